@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,23 +16,45 @@ import plain
 import pyarrow as pa
 import pytest
 import requests
+import safetensors.torch
 import serving
 import talker as talking
 import tiny
 import torch
+from opentelemetry import trace
 
 from reasonscope import live, schema, store
 from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.rows import EVERYWHERE, Edit, Row, Sampling, Span
 from reasonscope.backend.server import serve
 from reasonscope.backend.server.door import open_door
-from reasonscope.backend.server.protocol import MAX_ARMS, MAX_BODY_BYTES, MAX_REQUESTS, MAX_TOKENS
+from reasonscope.backend.server.protocol import (
+    MAX_ARMS,
+    MAX_BODY_BYTES,
+    MAX_CHARACTERS,
+    MAX_REQUESTS,
+    MAX_STEERING,
+    MAX_THOUGHT,
+    MAX_TOKENS,
+)
 from reasonscope.errors import UserError
 from reasonscope.live_client import Backend, Sweep
+from reasonscope.precompute.runner import run_study
+from reasonscope.study.files import load_study
 
 WEIGHTS = np.random.default_rng(0).standard_normal((3, 48), np.float32)
 TONE = Vector("tone", "contrast", {1: WEIGHTS[0]}, residual_norm=20.0)
 OWN = Vector("own", "imported", {1: WEIGHTS[1], 2: WEIGHTS[2]}, steer_from="prompt")
+THINKING_STUDY = """
+model = "./model"
+max_new_tokens = 5
+strengths = [-1, 1]
+samples = 0
+memory_gb = 0.1
+thinking = { budget = 6, steer = "thought" }
+tasks.talk = { prompts = ["Hi", "Why?", "Go on.", "Well then", "So?", "Say more"], pattern = "so" }
+contrasts.tone = { positive = ["So gloomy."], negative = ["So sunny!"], tasks = ["talk"] }
+"""
 HELLO = [{"role": "user", "content": "Hello ☃"}]
 
 
@@ -301,6 +324,11 @@ def test_arms_come_in_one_message_a_step_and_equal_a_plain_hook(server):
         ({"model": "gpt-4o"}, 404, "model"),
         ({"n": MAX_ARMS + 1}, 400, "n"),
         ({"max_tokens": MAX_TOKENS + 1}, 400, "max_tokens"),
+        ({"thinking_budget": MAX_THOUGHT + 1}, 400, "thinking_budget"),
+        ({"thinking_budget": 4090}, 400, "thinking_budget"),
+        ({"thinking_budget": 5}, 400, "thinking_budget"),
+        ({"steering": [{"vector": "tone", "strength": 0}] * (MAX_STEERING + 1)}, 400, "steering"),
+        ({"messages": [{"role": "user", "content": "x" * MAX_CHARACTERS}] * 2}, 400, "messages"),
         ({"max_completion_tokens": 4090}, 400, "max_tokens"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, 400, "messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages[0].content"),
@@ -325,6 +353,22 @@ def test_bad_requests_name_the_field(server, change, status, param):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (status, param)
     assert error["type"] == "invalid_request_error" and (param or "limit") in error["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/arms", "/v1/shifts", "/v1/features"])
+def test_the_other_routes_name_the_field_too(server, path):
+    body = {"messages": HELLO, "strengths" if path == "/v1/arms" else "tokens": [1]}
+    for entry, param in (
+        ({"values": [np.nan] * 48, "layer": 1}, "steering[0].values[0]"),
+        ({"values": [1] * 47, "layer": 1}, "steering[0].values"),
+        ({"vector": "mood", "strength": 1}, "steering[0].vector"),
+    ):
+        text, headers = (
+            json.dumps(body | {"steering": [entry]}),
+            {"Content-Type": "application/json"},
+        )
+        response = requests.post(server.url + path, text, headers=headers)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
 def test_other_bad_bodies(server):
@@ -375,6 +419,30 @@ def test_only_the_part_of_a_reply_that_the_study_steered_is_steered(tmp_path, pa
             backend.post("/v1/chat/completions", body | {"model": "tone@1"})
 
 
+def test_a_thinking_budget_gives_the_studys_replies(tmp_path):
+    talking.save(tmp_path / "model", thinks=True)
+    (tmp_path / "study.toml").write_text(THINKING_STUDY)
+    run_study(load_study(tmp_path / "study.toml"), tmp_path, only="sweep")
+    with serving.backend(tmp_path / "model", tmp_path) as server, store.Results(tmp_path) as run:
+        replies = run.rows(
+            """SELECT prompt, strength, text, tokens, thought_tokens, finish
+            FROM replies JOIN items USING (task, item_id) WHERE arm = 'tone'"""
+        )
+        for reply in replies:
+            body = {"messages": [{"role": "user", "content": reply["prompt"]}], "temperature": 0}
+            body |= {"max_tokens": 5, "thinking_budget": 6}
+            steered = body | {"steering": live.steering(run, {"tone": 1})}
+            sweep = Sweep(backend := Backend(server.url), steered, [strength := reply["strength"]])
+            assert sweep.ended.wait(90) and sweep.problem is None
+            assert vars(sweep.replies[strength]) == {
+                k: reply[k] for k in ("text", "tokens", "finish")
+            }
+            named = backend.post("/v1/chat/completions", body | {"model": f"tone@{strength}"})
+            assert named["choices"][0]["message"]["content"] == reply["text"]
+    assert max(len(reply["tokens"]) for reply in replies) > 6
+    assert any(reply["thought_tokens"] == 6 for reply in replies)  # cut off, so with no answer
+
+
 def test_vectors_appear_as_a_study_publishes_them(tmp_path):
     with serving.backend(tiny.folder(), tmp_path) as server:
         health = Backend(server.url).health
@@ -383,6 +451,9 @@ def test_vectors_appear_as_a_study_publishes_them(tmp_path):
         assert health()["vectors"] == ["tone"]
         publish(tmp_path, [TONE, OWN])
         assert health()["vectors"] == ["own", "tone"]
+        vars(server.engine.card)["revision"] = "newer"
+        publish(tmp_path, [TONE])
+        assert health()["vectors"] == [] and "another revision" in health()["problem"]
         publish(tmp_path, [TONE], model="another/model")
         assert health()["vectors"] == [] and "another/model" in health()["problem"]
 
@@ -415,3 +486,45 @@ def test_bad_starts_get_one_line_before_any_model_is_read(server, tmp_path):
     publish(tmp_path, [TONE])
     with pytest.raises(UserError, match=r"do not fit \./unread"):
         serve(tmp_path, "./unread", port=0)
+
+
+def test_a_tracer_in_the_process_is_told_nothing(client, monkeypatch):
+    """FastAPI reports every request to any tracer that a library has set up."""
+    asked = []
+
+    class Listening(trace.TracerProvider):
+        def get_tracer(self, name, *_, **__):
+            asked.append(name)
+            return trace.NoOpTracer()
+
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", Listening())
+    assert text_of(client) and asked == []
+
+
+def test_pickled_weights_are_never_opened(tmp_path, monkeypatch):
+    weights = shutil.copytree(tiny.folder(), tmp_path / "model") / "model.safetensors"
+    torch.save(safetensors.torch.load_file(weights), weights.with_name("pytorch_model.bin"))
+    weights.unlink()
+    monkeypatch.setattr(torch, "load", None)
+    with pytest.raises(UserError, match="safetensors weights"):
+        serve(None, str(weights.parent), port=0)
+
+
+def test_code_that_comes_with_a_model_is_never_run(tmp_path, monkeypatch):
+    model, mark = shutil.copytree(tiny.folder(), tmp_path / "model"), tmp_path / "ran"
+    (model / "own.py").write_text(f"open({str(mark)!r}, 'w')")
+    monkeypatch.setattr("builtins.input", lambda _: "y")  # transformers would ask
+
+    def point_at_it(file, **changes):
+        settings = json.loads((model / file).read_text())
+        (model / file).write_text(json.dumps(settings | changes))
+
+    classes = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "own.Own")
+    point_at_it("config.json", auto_map=classes)
+    point_at_it("tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    with serving.backend(model) as server:
+        assert Backend(server.url).health()["status"] == "ok"
+    point_at_it("config.json", model_type="own")
+    with pytest.raises(UserError, match="custom code"):
+        serve(None, str(model), port=0)
+    assert not mark.exists()

@@ -31,7 +31,7 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
     batcher.engine.warm_up(edits_of([Term(vector, 0.1) for vector in offered]), MAX_ARMS)
     app = FastAPI(
         openapi_url=None,  # its pages would load scripts from elsewhere
-        telemetry={"auto_configure": False},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         max_body_size=MAX_BODY_BYTES,  # for a body that does not state its length
         exception_handlers=dict.fromkeys(
             (Refusal, UserError, RequestValidationError, HTTPException, Exception), _refuse

@@ -52,7 +52,7 @@ def _rows(service: Service, body: ChatRequest) -> list[Row]:
     prompt = service.prompt(body)
     ways = [service.sampling(body, prompt, choice) for choice in range(body.n)]
     arms = [(replace(way, top_logprobs=body.top_logprobs), 1.0) for way in ways]
-    return sampled_rows(service.card, prompt, mix, arms)
+    return sampled_rows(service.card, prompt, mix, arms, body.thinking_budget)
 
 
 def _named_in(service: Service, model: str) -> list[Term]:

@@ -37,8 +37,11 @@ class Library:
             return self._published
 
     def _read(self, run: Path) -> Published:
+        card = self.engine.card
         try:
-            with open_run(run, self.engine.card.name) as results:
+            with open_run(run, card.name) as results:
+                if card.revision and results.run["revision"] != card.revision:
+                    raise UserError("The run is of another revision: restart the backend.")
                 study = results.study
                 how = study["chat_template"], study["thinking"]["steer"]
                 return Published(results.vectors(), study["strengths"], *how)

@@ -24,7 +24,8 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
     def rows() -> list[Row]:
         mix, prompt = service.mix(body.steering), service.prompt(body)
         sampling = service.sampling(body, prompt)  # shared noise: arms differ by steering alone
-        return sampled_rows(service.card, prompt, mix, [(sampling, s) for s in body.strengths])
+        arms = [(sampling, strength) for strength in body.strengths]
+        return sampled_rows(service.card, prompt, mix, arms, body.thinking_budget)
 
     async def messages() -> AsyncIterator[list[Any]]:
         texts = [TextStream(service.pieces) for _ in body.strengths]

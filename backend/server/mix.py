@@ -23,7 +23,7 @@ Mix = Sequence[Term]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Thought(Row):
-    """Stops where its thought ends. The answer is steered differently, in a row of its own."""
+    """Stops where its thought ends. The answer is a row of its own, with its edits and limit."""
 
     answer: Callable[[Tokens], Row]
 
@@ -41,20 +41,29 @@ def edits_of(mix: Mix, scale: float = 1.0, thought: int | None = None) -> tuple[
 
 
 def sampled_rows(
-    card: ModelCard, prompt: Tokens, mix: Mix, arms: Sequence[tuple[Sampling, float]]
+    card: ModelCard,
+    prompt: Tokens,
+    mix: Mix,
+    arms: Sequence[tuple[Sampling, float]],
+    budget: int | None,
 ) -> list[Row]:
-    """A row for each way to sample and scale of the whole mix."""
+    """A row for each way to sample and scale of the whole mix. `budget` is the thought's own."""
     edits = {scale: edits_of(mix, scale) for scale in {scale for _, scale in arms}}
-    if (end := _turning_token(card, prompt, mix)) is None:
+    end = _turning_token(card, prompt, mix)
+    if budget:
+        end = _end_token(card, "thinking_budget")
+    if end is None:
         return [Row(prompt, (), sampling, edits[scale]) for sampling, scale in arms]
 
     def thinking(sampling: Sampling, scale: float) -> Thought:
         def answer(thought: Tokens) -> Row:
             # The token that stopped the thought is drawn again, and kept this time.
-            rest = replace(sampling, max_tokens=sampling.max_tokens - len(thought))
+            left = sampling.max_tokens - (0 if budget else len(thought))
+            rest = replace(sampling, max_tokens=left)
             return Row(prompt, thought, rest, edits_of(mix, scale, len(thought)))
 
-        until_end = replace(sampling, stop=card.stop_tokens | {end})
+        most = budget or sampling.max_tokens
+        until_end = replace(sampling, max_tokens=most, stop=card.stop_tokens | {end})
         return Thought(prompt, (), until_end, edits[scale], answer=answer)
 
     return [thinking(*arm) for arm in arms]
@@ -70,11 +79,15 @@ def _turning_token(card: ModelCard, prompt: Tokens, mix: Mix) -> int | None:
     """The token that ends a thought, if the steering changes there."""
     if all(term.part == "both" for term in mix):
         return None
-    need = "only the thought or the answer is to be steered, but"
-    try:
-        end = end_of_thought(card)
-    except UserError:
-        raise Refusal(400, f"{need} this model writes no thought", "steering") from None
+    end = _end_token(card, "steering")
     if card.decode(prompt[-8:]).rstrip().endswith(card.decode([end])):
-        raise Refusal(400, f"{need} these turn thinking off", "chat_template_kwargs")
+        message = "only the thought or the answer is to be steered, but these turn thinking off"
+        raise Refusal(400, message, "chat_template_kwargs")
     return end
+
+
+def _end_token(card: ModelCard, param: str) -> int:
+    try:
+        return end_of_thought(card)
+    except UserError:
+        raise Refusal(400, "it needs a thought, and this model writes none", param) from None

@@ -11,6 +11,7 @@ from reasonscope.study.core import ReplyPart
 MAX_BODY_BYTES = 2**23
 MAX_CHARACTERS = 2**20  # of all messages
 MAX_TOKENS = 4096  # of one reply
+MAX_THOUGHT = 2**15  # more of them, for a thought with a budget of its own
 MAX_ARMS = 64  # replies to one request: `n`, or `strengths`
 MAX_STEERING = 256  # entries
 MAX_REQUESTS = 64  # running or waiting
@@ -104,6 +105,7 @@ class Prompted(Strict):
 
 class Sampled(Prompted):
     max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    thinking_budget: int | None = Field(None, ge=1, le=MAX_THOUGHT)  # beside `max_tokens`
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
@@ -143,5 +145,5 @@ class InspectRequest(Prompted):
     """A reply, to be replayed with and without `steering`."""
 
     tokens: list[Annotated[int, Field(ge=0)]] = Field(
-        min_length=1, max_length=MAX_TOKENS, fail_fast=True
+        min_length=1, max_length=MAX_THOUGHT + MAX_TOKENS, fail_fast=True
     )

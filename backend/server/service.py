@@ -43,14 +43,15 @@ class Service:
             raise Refusal(400, str(error), "messages") from error
 
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:
-        room = self.card.context - len(prompt)
-        most = body.max_tokens or min(MAX_TOKENS, max(room, 1))
-        if most > room:
+        room, budget = self.card.context - len(prompt), body.thinking_budget or 0
+        most = body.max_tokens or min(MAX_TOKENS, max(room - budget, 1))
+        if budget + most > room:
+            limit = "thinking_budget" if budget and budget >= room else "max_tokens"
             raise Refusal(
                 400,
-                f"{len(prompt)} prompt tokens and {most} new ones exceed the context of "
-                f"{self.card.context}; shorten the prompt or lower max_tokens",
-                "max_tokens" if room > 0 else "messages",
+                f"{len(prompt)} prompt tokens and {budget + most} new ones exceed the context of "
+                f"{self.card.context}; shorten the prompt or lower {limit}",
+                limit if room > 0 else "messages",
             )
         source = random.Random(None if body.seed is None else f"{body.seed}/{choice}")
         return Sampling(most, body.temperature, source.getrandbits(60), body.top_p)
