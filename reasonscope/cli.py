@@ -1,9 +1,10 @@
 """The command line. Each command imports what it needs, so that --help is instant."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -65,7 +66,8 @@ def run(
     with Results(folder) as results:
         for note in results.column("SELECT message FROM notes WHERE kind <> 'cut_off'"):
             console.print(f"Note: {note}")
-        console.print(f"Wrote {results.path}. Browse it with: reasonscope dashboard {folder}")
+        browse = shlex.join(["reasonscope", "dashboard", str(folder)])
+        console.print(f"Wrote {results.path}. Browse it with: {browse}")
 
 
 @app.command()
@@ -77,7 +79,8 @@ def init(
     from reasonscope.study.files import write_study
 
     path = write_study(name, preset)
-    print(f"Wrote {path}. Edit it, then check it with: reasonscope run {path} --dry-run")
+    dry_run = shlex.join(["reasonscope", "run", str(path), "--dry-run"])
+    print(f"Wrote {path}. Edit it, then check it with: {dry_run}")
 
 
 @app.command()
@@ -87,15 +90,20 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     device: Annotated[str, Option(help="auto, cpu, mps or cuda[:N].")] = "auto",
-    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    memory_gb: Annotated[float | None, Option(min=0, help="A cap on memory.")] = None,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], Option(help="The weights' precision.")
+    ] = "auto",
+    memory_gb: Annotated[float | None, Option(min=0.01, help="A cap on memory.")] = None,
+    study: Annotated[str | None, Option(hidden=True)] = None,  # from `start`
 ) -> None:
     """Start the live backend, which speaks OpenAI's API."""
     from reasonscope.backend import server
+    from reasonscope.study.files import load_study
 
-    if dtype not in ("auto", "float32", "bfloat16", "float16"):
-        raise UserError(f"--dtype {dtype} is unknown. Use auto, float32, bfloat16 or float16.")
-    server.serve(run, model, host, port, device, dtype, memory_gb)
+    if study:
+        server.serve_study(load_study(study), _folder(study, run), host, port)
+    else:
+        server.serve(run, model, host, port, device, dtype, memory_gb)
 
 
 @app.command()
@@ -109,14 +117,18 @@ def dashboard(
 ) -> None:
     """Browse results. Needs neither torch nor a GPU."""
     from reasonscope.launch import dashboard_command
-    from reasonscope.listening import bind
+    from reasonscope.listening import bind, url
 
     for folder in folders or []:
-        if not folder.exists():
+        if not folder.exists() or folder.suffix == ".toml":
             raise UserError(f"There is no run at {folder}. Give a folder that `run --out` wrote.")
+        if not (folder / "results.duckdb").exists() and any(folder.glob("*/results.duckdb")):
+            raise UserError(f"{folder} is a folder of runs. For all of them, give {folder}/*")
+    if backend and not backend.startswith(("http://", "https://")):
+        raise UserError(f"--backend {backend} is no URL. Write it like http://127.0.0.1:8000.")
     bind(host, port).close()
     argv, environment = dashboard_command(folders or [], backend, host, port)
-    print(f"Dashboard: http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    print(f"Dashboard: {url(host, port)}", flush=True)
     os.execve(argv[0], argv, environment)
 
 

@@ -21,7 +21,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def bind(host: str, port: int) -> socket.socket:
+def url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def bind(host: str, port: int, option: str = "--port") -> socket.socket:
     """A listening socket. Call it before slow work, so that a busy port is reported at once."""
     if not is_loopback(host) and not token():
         raise UserError(
@@ -33,9 +37,9 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise UserError(f"Port {port} is in use: choose another with --port.") from None
+            raise UserError(f"Port {port} is in use: choose another with {option}.") from None
         raise UserError(
-            f"Cannot listen on {host}:{port} ({error}): check --host and --port."
+            f"Cannot listen on {host}:{port} ({error}): check --host and {option}."
         ) from None
     # Connections inherit this; without it, small streamed messages wait up to 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from reasonscope.errors import UserError
-from reasonscope.listening import bind
+from reasonscope.listening import bind, url
 from reasonscope.study.files import load_study
 
 HOST = "127.0.0.1"
@@ -33,22 +33,17 @@ def interrupt_once() -> None:
 def run_together(source: str, out: Path, port: int, backend_port: int) -> None:
     study = load_study(source)
     with bind(HOST, port):
-        try:
-            bind(HOST, backend_port).close()
-        except UserError as error:
-            raise UserError(str(error).replace("--port", "--backend-port")) from None
+        bind(HOST, backend_port, "--backend-port").close()
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make {out}: {error.strerror}. Give another --out.") from None
-    backend = f"http://{HOST}:{backend_port}"
     commands = {
-        "dashboard": [out, "--backend", backend, "--port", port],
+        "dashboard": [out, "--backend", url(HOST, backend_port), "--port", port],
         "run": [source, "--out", out],
     }
     if study.model:
-        commands["serve"] = ["--run", out, "--model", study.model, "--port", backend_port]
-        commands["serve"] += ["--device", study.device, "--dtype", study.dtype]
+        commands["serve"] = ["--run", out, "--study", source, "--port", backend_port]
 
     interrupt_once()
     children: dict[str, subprocess.Popen[bytes]] = {}
@@ -61,12 +56,9 @@ def run_together(source: str, out: Path, port: int, backend_port: int) -> None:
                 preexec_fn=(lambda: os.nice(STUDY_NICENESS)) if name == "run" else None,
             )
         print("Starting the study, the dashboard and the live backend. Ctrl-C stops all three.")
-        while True:
-            # The study may end, or fail with its own message; what it published stays on show.
-            for name, child in children.items():
-                if child.poll() is not None and name != "run":
-                    raise UserError(f"`reasonscope {name}` stopped; its own message is above.")
-            time.sleep(0.2)
+        # The study or the backend may fail, with its own message; the results stay on show.
+        children["dashboard"].wait()
+        raise UserError("The dashboard stopped; its own message is above.")
     except KeyboardInterrupt:
         pass
     finally:

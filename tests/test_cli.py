@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import requests
 from browser import free_port
 
-from reasonscope import cli
+from reasonscope import cli, launch, listening
 from reasonscope.precompute import machine
 from reasonscope.precompute.preview import count_replies
 from reasonscope.precompute.stages.items import load_tasks
@@ -97,6 +98,32 @@ def test_the_dashboard_refuses_a_missing_run_and_needs_a_token_off_loopback(comm
     assert "needs a token" in command("dashboard", "--host", "0.0.0.0")[0]
 
 
+def test_the_dashboard_names_the_usual_slips(command, tmp_path):
+    (tmp_path / "runs/a").mkdir(parents=True)
+    (tmp_path / "runs/a/results.duckdb").touch()
+    command("init", "mine")
+    assert "no run at mine.toml" in command("dashboard", "mine.toml")[0]
+    assert command("dashboard", "runs")[0].endswith("give runs/*")
+    assert "is no URL" in command("dashboard", "runs/a", "--backend", "localhost:8000")[0]
+
+
+def test_by_default_both_servers_listen_on_loopback_and_report_nothing(command, monkeypatch):
+    hosts, launched = [], []
+
+    def bind(host, _):
+        hosts.append(host)
+        return socket.create_server(("127.0.0.1", 0))
+
+    monkeypatch.setattr(listening, "bind", bind)
+    monkeypatch.setattr(os, "execve", lambda _, *given: launched.extend(given))
+    monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
+    assert command("dashboard")[0] == 0 and "no model" in command("serve")[0]
+    assert hosts == ["127.0.0.1", "127.0.0.1"]
+    argv, environment = launched
+    assert {"--server.address=127.0.0.1", "--browser.gatherUsageStats=false"} <= set(argv)
+    assert environment["HF_HUB_DISABLE_TELEMETRY"] == "1"
+
+
 def answered(supervisor, method, url, **options):
     deadline = time.monotonic() + 240
     while supervisor.poll() is None and time.monotonic() < deadline:
@@ -109,8 +136,10 @@ def answered(supervisor, method, url, **options):
     pytest.fail(f"{url} never answered")
 
 
-def test_start_steers_live_with_the_studys_vector_and_ctrl_c_stops_everything(talker, tmp_path):
+def test_start_steers_live_outlives_its_backend_and_stops_at_ctrl_c(talker, tmp_path):
     (tmp_path / "tone.toml").write_text(TONE_ONLY.format(model=talker))
+    # The study has been edited since it last ran: these results are of another model.
+    shutil.copytree(launch.EXAMPLE, tmp_path / "runs/tone")
     page, backend = free_port(), free_port()
     argv = [sys.executable, "-m", "reasonscope", "start", "tone.toml"]
     argv += ["--port", str(page), "--backend-port", str(backend)]
@@ -119,11 +148,14 @@ def test_start_steers_live_with_the_studys_vector_and_ctrl_c_stops_everything(ta
         try:
             answered(supervisor, "GET", f"http://127.0.0.1:{page}/_stcore/health")
             children = psutil.Process(supervisor.pid).children()
+            [server] = [child for child in children if "serve" in child.cmdline()]
             body = {"model": "tone@0.3", "messages": [{"role": "user", "content": "Hi"}]}
             url = f"http://127.0.0.1:{backend}/v1/chat/completions"
-            assert answered(supervisor, "POST", url, json=body | {"max_tokens": 4}).json()[
-                "choices"
-            ]
+            reply = answered(supervisor, "POST", url, json=body | {"max_tokens": 4})
+            assert reply.json()["choices"]
+            server.kill()
+            with pytest.raises(subprocess.TimeoutExpired):
+                supervisor.wait(1)
         finally:
             os.killpg(supervisor.pid, signal.SIGINT)
     assert supervisor.returncode == 0

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from reasonscope import store
-from reasonscope.backend.server.door import open_door
+from reasonscope.backend.server.door import Door, open_door
 from reasonscope.errors import UserError
+from reasonscope.study import Study
 
 BATCH_ROWS = 256  # further rows wait; a larger cache would leave a study on this GPU no room
 
@@ -20,20 +21,38 @@ def serve(
 ) -> None:
     """Serves until interrupted. Given `model`, the run need not have published anything yet."""
     with open_door(host, port) as door:
-        model, revision = _model_to_serve(run, model)
-        print(f"Loading {model}", flush=True)
-        # Imported only now, so that a busy port or a wrong run is reported at once.
-        from reasonscope.backend.engine import load_engine
-        from reasonscope.backend.model import read_card
-        from reasonscope.backend.server.app import make_app
-        from reasonscope.backend.server.batcher import Batcher
+        _serve(door, run, *_model_to_serve(run, model), device, dtype, memory_gb)
 
-        card = read_card(model, revision)
-        engine = load_engine(card, device, dtype, memory_gb=memory_gb, max_rows=BATCH_ROWS)
-        batcher = Batcher(engine)
-        door.app = make_app(batcher, run)
-        print(f"Serving {model} on {engine.device.type} at {door.url}", flush=True)
-        batcher.run()
+
+def serve_study(study: Study, run: Path, host: str, port: int) -> None:
+    """The study's model, even while `run` still holds the results of an earlier one."""
+    assert study.model
+    with open_door(host, port) as door:
+        _serve(door, run, study.model, study.revision, study.device, study.dtype, study.memory_gb)
+
+
+def _serve(
+    door: Door,
+    run: Path | None,
+    model: str,
+    revision: str | None,
+    device: str,
+    dtype: str,
+    memory_gb: float | None,
+) -> None:
+    print(f"Loading {model}", flush=True)
+    # Imported only now, so that a busy port or a wrong run is reported at once.
+    from reasonscope.backend.engine import load_engine
+    from reasonscope.backend.model import read_card
+    from reasonscope.backend.server.app import make_app
+    from reasonscope.backend.server.batcher import Batcher
+
+    card = read_card(model, revision)
+    engine = load_engine(card, device, dtype, memory_gb=memory_gb, max_rows=BATCH_ROWS)
+    batcher = Batcher(engine)
+    door.app = make_app(batcher, run)
+    print(f"Serving {model} on {engine.device.type} at {door.url}", flush=True)
+    batcher.run()
 
 
 def _model_to_serve(run: Path | None, model: str | None) -> tuple[str, str | None]:

@@ -62,8 +62,7 @@ class Door:
 def open_door(host: str, port: int) -> Iterator[Door]:
     """Serves HTTP on a thread of its own, which leaves the calling thread to the engine."""
     with listening.bind(host, port) as listener:
-        name = f"[{host}]" if ":" in host else host
-        door = Door(f"http://{name}:{listener.getsockname()[1]}", listening.token())
+        door = Door(listening.url(host, listener.getsockname()[1]), listening.token())
         config = uvicorn.Config(
             door, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=1
         )
