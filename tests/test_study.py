@@ -80,6 +80,12 @@ def test_an_unknown_study_lists_the_presets():
         load_study("quikc")
 
 
+def test_a_study_named_without_its_suffix_is_pointed_to(tmp_path):
+    (tmp_path / "own.toml").write_text(OWN)
+    with pytest.raises(UserError, match=r"Did you mean .*own\.toml"):
+        load_study(tmp_path / "own")
+
+
 def test_the_manual_names_every_setting_stage_and_preset():
     page = (Path(__file__).parents[1] / "docs/studies.md").read_text("utf-8")
     keys = [

@@ -43,6 +43,8 @@ def load_study(source: str | Path, limit: int | None = None) -> Study:
     folder = path.parent
     if not path.is_file():
         if str(source) not in PRESETS:
+            if Path(f"{source}.toml").is_file():
+                raise UserError(f"There is no study file {source}. Did you mean {source}.toml?")
             raise UserError(
                 f"There is no study file {source}. Give a .toml file (reasonscope init writes "
                 f"one) or a preset: {', '.join(PRESETS)}."
@@ -98,13 +100,13 @@ def _keys(location: Sequence[str | int]) -> list[str]:
     section: type[BaseModel] = Study
     for part in location:
         if field := section.model_fields.get(str(part)):
-            section = next(sections(field.annotation), section)
+            section = next(_sections(field.annotation), section)
     return list(section.model_fields)
 
 
-def sections(annotation: Any) -> Iterator[type[BaseModel]]:
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
     """The section classes that a field's type mentions."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from sections(argument)
+        yield from _sections(argument)

@@ -10,26 +10,18 @@ from reasonscope.study.base import Section, StudyPath
 class SaeSettings(Section):
     """With no source named: the model's published SAE if we know of one, else one trained here."""
 
-    release: str | None = Field(
-        default=None, description="A SAELens release, such as llama_scope_lxr_8x."
-    )
-    id: str | None = Field(
-        default=None, description="The SAE within it; {layer} stands for the layer."
-    )
+    release: str | None = Field(None, description="A SAELens release, such as llama_scope_lxr_8x.")
+    id: str | None = Field(None, description="The SAE within it; {layer} stands for the layer.")
     folder: StudyPath | None = Field(
-        default=None, description="A folder that SAELens saved; {layer} stands for the layer."
+        None, description="A folder that SAELens saved; {layer} stands for the layer."
     )
-    train: bool = Field(default=False, description="Train one even where one is published.")
-    expansion: int = Field(default=4, ge=1, description="Training: features per hidden dimension.")
-    active: int = Field(default=64, ge=1, description="Training: features active at each token.")
-    tokens: int = Field(
-        default=2_000_000, ge=1, description="Training: at most this many reply tokens."
-    )
-    epochs: int = Field(default=10, ge=1, description="Training: passes over those tokens.")
+    train: bool = Field(False, description="Train one even where one is published.")
+    expansion: int = Field(4, ge=1, description="Training: features per hidden dimension.")
+    active: int = Field(64, ge=1, description="Training: features active at each token.")
+    tokens: int = Field(2_000_000, ge=1, description="Training: at most this many reply tokens.")
+    epochs: int = Field(10, ge=1, description="Training: passes over those tokens.")
     min_explained_variance: float = Field(
-        default=0.25,
-        le=1,
-        description="An SAE that explains less of this run's activations is not used.",
+        0.25, le=1, description="An SAE that explains less of this run's activations is not used."
     )
 
     @model_validator(mode="after")
@@ -44,55 +36,43 @@ class SaeSettings(Section):
 class RefineSettings(Section):
     """Joint refinement of two or more tasks' probes."""
 
-    enabled: bool = Field(
-        default=True, description="Refine, given two or more tasks with a vector."
-    )
+    enabled: bool = Field(True, description="Refine, given two or more tasks with a vector.")
     complementary_weight: NonNegativeFloat = Field(
-        default=0.1, description="Weight of the loss that draws the vectors together."
+        0.1, description="Weight of the loss that draws the vectors together."
     )
     subspace_weight: NonNegativeFloat = Field(
-        default=0.01, description="Weight of the loss that holds each vector in its SAE subspace."
+        0.01, description="Weight of the loss that holds each vector in its SAE subspace."
     )
     quantile: float = Field(
-        default=0.9,
-        ge=0,
-        lt=1,
-        description="Quantile of the success-to-failure ratio that features reach.",
+        0.9, ge=0, lt=1, description="Quantile of the success-to-failure ratio that features reach."
     )
     max_features: int | None = Field(
-        default=None,
+        None,
         ge=1,
         description="Most features in a subspace. Default: 3000/4096 of the hidden size.",
     )
     complementary_grid: tuple[NonNegativeFloat, ...] = Field(
-        default=(0.01, 0.1, 1.0),
-        description="Complementary weights of the sensitivity grid; [] for none.",
+        (0.01, 0.1, 1.0), description="Complementary weights of the sensitivity grid; [] for none."
     )
     subspace_grid: tuple[NonNegativeFloat, ...] = Field(
-        default=(0.001, 0.01, 0.1), description="Subspace weights of the sensitivity grid."
+        (0.001, 0.01, 0.1), description="Subspace weights of the sensitivity grid."
     )
-    transfer: bool = Field(
-        default=True, description="Try every task's vectors on every other task."
-    )
+    transfer: bool = Field(True, description="Try every task's vectors on every other task.")
     own_strength: bool = Field(
-        default=True,
+        True,
         description="Ablations, grid and transfer choose their own strengths on dev. If false, "
         "variants take the complementary vector's, and transfer the one from a vector's own task.",
     )
     items: int | None = Field(
-        default=None,
-        ge=1,
-        description="Items of a split for ablations, grid and transfer. Default: all.",
+        None, ge=1, description="Items of a split for ablations, grid and transfer. Default: all."
     )
 
 
 class FeatureSettings(Section):
     """Which SAE features steering moves."""
 
-    enabled: bool = Field(default=True, description="Run the feature analysis.")
+    enabled: bool = Field(True, description="Run the feature analysis.")
     layer: int | None = Field(
-        default=None,
-        ge=0,
-        description="The layer analysed. Default: the one after the steered layer.",
+        None, ge=0, description="The layer analysed. Default: the one after the steered layer."
     )
-    items: int = Field(default=1000, ge=1, description="At most this many test items of each task.")
+    items: int = Field(1000, ge=1, description="At most this many test items of each task.")
