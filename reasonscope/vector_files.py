@@ -20,7 +20,9 @@ _OURS = "reasonscope."  # the prefix of our metadata keys
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
-def read_vectors(path: Path, layers: Sequence[int] | None = None) -> dict[int, np.ndarray]:
+def read_vectors(
+    path: Path, layers: Sequence[int] | None = None, n_layers: int | None = None
+) -> dict[int, np.ndarray]:
     """A float32 [d_model] for each layer that the file steers, at the file's own scale.
 
     Tensors name their layers ("direction.13", "layers.13", "13"), or one matrix has a row for
@@ -29,6 +31,12 @@ def read_vectors(path: Path, layers: Sequence[int] | None = None) -> dict[int, n
     with _reading(path) as suffix:
         tensors = _READERS[suffix](path)
     vectors = _by_layer(path, {name: tensor.squeeze() for name, tensor in tensors.items()}, layers)
+    if n_layers and max(vectors, default=0) == n_layers and n_layers not in (layers or ()):
+        # Keeping only some layers would hide that all are off by one.
+        raise UserError(
+            f"{path.name} reaches layer {n_layers}, but the model's last is {n_layers - 1}. If it "
+            "counts as `hidden_states` does, drop the embeddings and number the rest from 0."
+        )
     if missing := set(layers or ()) - set(vectors):
         raise UserError(f"{path.name} has no layer {min(missing)}; choose from {sorted(vectors)}.")
     vectors = {n: vectors[n] for n in layers or vectors}

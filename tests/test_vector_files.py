@@ -81,6 +81,13 @@ def test_layers_repeat_a_bare_vector_and_select_from_several(tmp_path):
         read_vectors(tmp_path / "many.npy", [9])
 
 
+def test_a_matrix_with_a_row_for_the_embeddings_is_refused(tmp_path):
+    np.save(tmp_path / "v.npy", V)
+    assert as_lists(read_vectors(tmp_path / "v.npy", [1], n_layers=4)) == {1: V[1].tolist()}
+    with pytest.raises(UserError, match="drop the embeddings"):
+        read_vectors(tmp_path / "v.npy", [1], n_layers=3)
+
+
 def test_a_matrix_has_a_row_for_each_layer_and_zero_rows_steer_nothing(tmp_path):
     np.save(tmp_path / "v.npy", V * np.array([[0], [1], [0], [1]]))
     assert as_lists(read_vectors(tmp_path / "v.npy")) == {1: V[1].tolist(), 3: V[3].tolist()}
