@@ -1,4 +1,7 @@
-"""The bundled example run. It is also the fixture of stored format 1."""
+"""The bundled example run, and a fixture of every stored format. The example is its format's."""
+
+import hashlib
+from pathlib import Path
 
 import pytest
 from browser import free_port, listed_pages, plain
@@ -6,22 +9,54 @@ from browser import free_port, listed_pages, plain
 from reasonscope import launch, schema, store
 
 EXAMPLE = launch.EXAMPLE
+FIXTURES = [store.locate(EXAMPLE), *sorted(Path(__file__).parent.glob("formats/*.duckdb"))]
+LAYOUTS = {
+    1: "9b775e0feb430b8e"
+}  # by format: a digest of its columns. Add to these; never change one.
 # These hold what `quick` does not ask for, or what only a published SAE has.
 UNUSED = {"layer_choice", "feature_explanations"}
+
+
+def layout(tables):
+    columns = tables.rows(
+        """SELECT table_name, column_name, data_type FROM duckdb_columns()
+        WHERE NOT internal AND NOT starts_with(table_name, '_') ORDER BY table_name, column_index"""
+    )
+    return hashlib.sha256(repr(columns).encode()).hexdigest()[:16]
+
+
+def test_columns_change_only_with_the_format():
+    schema.create(con := store.connect(), comments=False)
+    with store.Tables(con) as tables:
+        assert layout(tables) == LAYOUTS.get(schema.FORMAT), "Raise FORMAT, and add it to LAYOUTS."
+
+
+@pytest.mark.parametrize("number", LAYOUTS)
+def test_every_format_has_a_fixture(number):
+    found = []
+    for fixture in FIXTURES:
+        with store.Results(fixture) as run:
+            found.append((run.run["format"], layout(run)))
+    assert (number, LAYOUTS[number]) in found, (
+        f"No file of format {number} is left. For a new format, run `make example`. For an old "
+        "one, keep the example that was replaced: mkdir -p tests/formats && git show "
+        f"COMMIT:reasonscope/example/results.duckdb > tests/formats/{number}.duckdb"
+    )
 
 
 def test_it_is_small_real_and_whole():
     assert (EXAMPLE / store.FILE).stat().st_size <= 5e6
     with store.Results(EXAMPLE) as run:
-        assert run.run["format"] == 1 and not run.run["random_weights"]
+        assert run.run["format"] == schema.FORMAT and not run.run["random_weights"]
         assert set(run.column("SELECT state FROM stages")) == {"done"}
         published = (table for table in schema.tables() if not table.startswith("_"))
         assert {table for table in published if not len(run.arrow(f'FROM "{table}"'))} == UNUSED
 
 
 @pytest.mark.parametrize("page", listed_pages())
-def test_a_first_visit_finds_every_page_full(show, page, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "EXAMPLE", EXAMPLE)
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.stem)
+def test_a_first_visit_finds_every_page_full(show, fixture, page, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "EXAMPLE", fixture)
     monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{free_port()}")
     app = show(page, [tmp_path / "quick"])
     notices = plain([*app.info, *app.warning])
