@@ -1,27 +1,36 @@
 """A whole preset through `reasonscope run`, at a model's true shape with random weights.
 
-    python benchmarks/study.py SHAPE_FOLDER --data FOLDER [--limit 16] [--only STAGE]
+    python benchmarks/study.py SHAPE_FOLDER --data FOLDER --limit 3 30
+    python benchmarks/study.py SHAPE_FOLDER --bias
 
 Random weights never answer or stop, so some token ids that the tokenizer lacks are made to read as
 answers, and others to end the reply. Scores are then chance, and the work is that of a real study.
-The SAEs are random too, at Llama Scope's width.
+The SAEs are random too, at the published widths. Several limits are run in turn on one engine.
 """
 
 import argparse
+import functools
+import gc
 import shutil
-import sys
 import tempfile
 import time
 import tomllib
+from collections import Counter, defaultdict
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 import torch
+import torch._dynamo
 import transformers
 
 from reasonscope import cli
+from reasonscope.backend import sae_sources
 from reasonscope.backend.engine import Engine
+from reasonscope.errors import UserError
+from reasonscope.precompute import machine
+from reasonscope.precompute.runner import Run
 from reasonscope.store import Results
 
 ANSWERS = ("TRUE", "FALSE", "UNCERTAIN", "A", "B", "12")
@@ -32,6 +41,7 @@ FULL = {
     "abductive": {"train": 4000, "dev": 200, "test": 1532},
     "gsm8k": {"dev": 200, "test": 1319},
 }
+LOADING = ("start", "items", "sae")  # these only check the study, and read data and SAEs
 
 
 def talking_model(shape, folder, reply_tokens):
@@ -47,82 +57,138 @@ def talking_model(shape, folder, reply_tokens):
     return config
 
 
-def random_saes(folder, d_model, layers):
+def random_saes(folder, d_model, width, layers):
     from sae_lens import TopKSAE, TopKSAEConfig
 
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for layer in layers:
-        config = TopKSAEConfig(d_in=d_model, d_sae=8 * d_model, k=50, dtype="bfloat16")
+        config = TopKSAEConfig(d_in=d_model, d_sae=width, k=50, dtype="bfloat16", device=device)
         config.metadata.hook_name = f"blocks.{layer}.hook_resid_post"
         TopKSAE(config).save_model(folder / str(layer))
+    return {"folder": "sae/{layer}", "min_explained_variance": -1e9}
 
 
 def write_study(args, scratch):
-    study = tomllib.loads((files("reasonscope") / "presets/llama-3.1-8b.toml").read_text())
-    config = talking_model(args.shape, scratch / "model", args.reply_tokens)
-    random_saes(scratch / "sae", config.hidden_size, [args.layer, args.layer + 1])
-    study |= {"model": "model", "random_weights": True, "layer": args.layer}
-    study["sae"] = {"folder": "sae/{layer}", "min_explained_variance": -1e9}
-    study["extraction"] |= {"min_pairs": 2, "samples": args.pair_samples}
-    study["circuits"] = {"patch_items": 2}
-    study["tasks"]["inductive"] |= {"success": 1e-6, "failure": 1.0}
-    for task in study["tasks"].values():
-        task["folder"] = str(args.data.absolute() / task["benchmark"])
+    preset = "fixed-bias" if args.bias else "llama-3.1-8b"
+    study = tomllib.loads((files("reasonscope") / f"presets/{preset}.toml").read_text())
+    d_model = talking_model(args.shape, scratch / "model", args.reply_tokens).hidden_size
+    layer = args.layer or study["layer"]
+    study |= {"model": "model", "random_weights": True, "layer": layer}
+    if args.bias:
+        layers = [layer * 2 // 5, layer]
+        sae = random_saes(scratch / "sae", d_model, d_model * 32 // 7, layers)
+        # Random weights write no rule, so the stages that need answers go by likelihood.
+        study["bias"] |= {"hosted": [], "readouts": ["likelihood", "written"]}
+        study["bias"]["mechanism"]["sae_layers"] = {str(each): sae for each in layers}
+    else:
+        study["sae"] = random_saes(scratch / "sae", d_model, 8 * d_model, [layer, layer + 1])
+        study["extraction"] |= {"min_pairs": 2, "samples": args.pair_samples}
+        study["circuits"] = {"patch_items": 2}
+        study["tasks"]["inductive"] |= {"success": 1e-6, "failure": 1.0}
+        for task in study["tasks"].values():
+            task["folder"] = str(args.data.absolute() / task["benchmark"])
     if args.memory_gb:
         study["memory_gb"] = args.memory_gb
     (scratch / "study.toml").write_text(tomli_w.dumps(study))
     return scratch / "study.toml"
 
 
-def time_steps():
-    """Returns a list that gathers each engine step's seconds. The rest is planning and scoring."""
-    seconds, step = [], Engine.step
+class Clock:
+    """Books each millisecond of a run to loading and compiling, to the engine, or to the rest."""
 
-    def timed(engine):
-        start = time.perf_counter()
-        events = step(engine)
-        seconds.append(time.perf_counter() - start)
-        return events
+    def __init__(self):
+        self.spans, self.engines, begun = defaultdict(list), set(), []
+        step, finish, complete = Engine.step, Run._finish, Run.complete
+        Engine.step = self.timed("engine", lambda engine: self.engines.add(engine) or step(engine))
+        machine.load_engine = functools.cache(self.timed("loading", machine.load_engine))
+        sae_sources.load_sae = self.timed("loading", sae_sources.load_sae)
+        torch._dynamo.on_compile_start(lambda _: begun.append(time.monotonic()))
+        torch._dynamo.on_compile_end(lambda _: self.book("loading", begun.pop()))
+        Run.complete = lambda *args: (self.lap("start"), complete(*args))
+        Run._finish = lambda *args, **named: (finish(*args, **named), self.lap(args[1].stage.name))
 
-    Engine.step = timed
-    return seconds
+    def book(self, kind, start):
+        self.spans[kind].append((start, time.monotonic()))
+
+    def timed(self, kind, function):
+        def call(*args):
+            start, result = time.monotonic(), function(*args)
+            self.book(kind, start)
+            return result
+
+        return call
+
+    def reset(self):
+        for engine in self.engines:
+            engine.forget()
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.totals, self.peak, self.start = Counter(), 0.0, time.monotonic()
+
+    def lap(self, stage):
+        ticks = np.arange(self.start, now := time.monotonic(), 1e-3)
+        kinds = np.full(len(ticks), "loading" if stage in LOADING else "rest", object)
+        for kind in ("engine", "loading"):
+            for start, stop in ticks.searchsorted(self.spans.pop(kind, [])):
+                kinds[start:stop] = kind
+        seconds = {kind: (kinds == kind).sum() / 1e3 for kind in ("loading", "engine", "rest")}
+        line = f"| {stage:<14}{now - self.start:7.1f} s:"
+        line += "".join(f"  {kind} {each:6.1f}" for kind, each in seconds.items())
+        if torch.cuda.is_available():
+            peak, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+            line += f"  GPU peak {peak / 1e9:.2f} GB, {held / 1e9:.2f} reserved"
+            line += f", {torch.cuda.memory_stats().get('num_ooms', 0)} out-of-memory errors so far"
+            self.peak = max(self.peak, peak / 1e9)
+            torch.cuda.reset_peak_memory_stats()
+        print(line, flush=True)
+        self.totals.update(seconds)
+        self.start = now
+
+
+def summarise(results, clock):
+    loading, engine, rest = (clock.totals[kind] for kind in ("loading", "engine", "rest"))
+    run = results.value("SELECT sum(tokens)::BIGINT FROM stages")
+    print(f"Loading and compiling {loading:.1f} s; then {engine + rest:.1f} s, in which the engine")
+    print(f"had work for {engine:.1f} s ({run:,} tokens run): the rest adds {rest / engine:.1%}.")
+    idle = results.column("SELECT stage FROM stages WHERE tokens = 0 AND stage NOT IN ?", [LOADING])
+    print(f"GPU peak {clock.peak:.2f} GB. Stages that ran no token: {', '.join(idle) or 'none'}.")
+    if splits := results.rows(
+        """SELECT task, split, count(DISTINCT item_id) AS items, count(*) AS replies,
+        sum(len(tokens))::BIGINT AS tokens FROM replies GROUP BY ALL"""
+    ):
+        replies, tokens = (sum(row[key] for row in splits) for key in ("replies", "tokens"))
+        share = tokens / sum(r["tokens"] * FULL[r["task"]][r["split"]] / r["items"] for r in splits)
+        print(f"{replies:,} replies with {tokens:,} new tokens: {share:.2%} of the full preset's,")
+        print(f"which take {(engine + rest) / share / 3600:.2f} h at this rate.\n", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Path, help="a folder that shapes.py wrote")
-    parser.add_argument("--data", type=Path, required=True, help="a folder for each benchmark")
-    parser.add_argument("--limit", default="16")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--data", type=Path, help="a folder for each benchmark")
+    which.add_argument("--bias", action="store_true", help="fixed-bias, without hosted models")
+    parser.add_argument("--limit", type=int, nargs="+", default=[None])
     parser.add_argument("--only")
-    parser.add_argument("--layer", type=int, default=13)
+    parser.add_argument("--layer", type=int, help="for a model with fewer layers")
     parser.add_argument("--reply-tokens", type=int, default=200, help="roughly their mean")
     parser.add_argument("--pair-samples", type=int, default=0)
     parser.add_argument("--memory-gb", type=float)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        study, out, steps = write_study(args, Path(scratch)), Path(scratch, "run"), time_steps()
-        sys.argv = ["reasonscope", "run", str(study), "--out", str(out), "--limit", args.limit]
-        sys.argv += ["--only", args.only] if args.only else []
-        start = time.perf_counter()
-        try:
-            cli.main()
-        except SystemExit as ended:
-            if ended.code:
-                raise
-        wall, results = time.perf_counter() - start, Results(out)
-        staged = results.value("SELECT sum(seconds) FROM stages")
-        splits = results.rows(
-            """SELECT task, split, count(DISTINCT item_id) AS items, count(*) AS replies,
-            sum(len(tokens)) AS tokens FROM replies GROUP BY ALL"""
-        )
-    replies, tokens = (int(sum(row[key] for row in splits)) for key in ("replies", "tokens"))
-    print(f"{replies:,} replies, {tokens:,} new tokens in {wall:.1f} s ({staged:.1f} s in stages)")
-    print(f"engine steps {sum(steps):.1f} s; all else adds {wall / sum(steps) - 1:.1%}")
-    full = sum(int(r["tokens"]) * FULL[r["task"]][r["split"]] / r["items"] for r in splits)
-    hours = full / tokens * staged / 3600
-    print(f"{tokens / full:.2%} of the full preset's new tokens: {hours:.1f} h at this rate")
-    if torch.cuda.is_available():
-        print(f"peak GPU memory {torch.cuda.max_memory_reserved() / 1e9:.1f} GB")
+        study, clock, out = write_study(args, Path(scratch)), Clock(), Path(scratch, "run")
+        for limit in args.limit:
+            print(f"--limit {limit}", flush=True)
+            clock.reset()
+            try:
+                cli.run(str(study), out, limit, args.only)
+            except UserError as error:
+                print(f"Error: {error}")
+            clock.lap("publishing")
+            with Results(out) as results:
+                summarise(results, clock)
+            shutil.rmtree(out)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.machine import JOBS_AT_ONCE, Done, Job, Machine
+from reasonscope.precompute.machine import AT_ONCE, Done, Job, Machine, kind
 from reasonscope.study import Study
 
 RESTARTS = 3
@@ -42,42 +42,52 @@ class Actor:
 
 class Cluster:
     def __init__(self, actors: Sequence[Any], files: Path) -> None:
-        self._actors, self._files = list(actors), files
+        self._files = files
         self._sent: dict[str, Any] = {}
+        self._actors = list(actors)
+        self._waiting: dict[str, deque[Job]] = {name: deque() for name in AT_ONCE}
+        self._running: dict[Any, tuple[Any, Job]] = {}  # by Ray's reference to the result
 
     def rows_run(self) -> int:
         """Unknown until a job ends."""
         return 0
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Done]]:
-        """Yields jobs as they end. Ray restarts a killed actor and gives it its jobs again."""
+    def start(self, job: Job) -> None:
+        self._waiting[kind(job)].append(job)
+        self._hand_out()
+
+    def ended(self) -> Iterator[tuple[Job, Done | BaseException]]:
+        """Ray restarts a killed actor and gives it its jobs again."""
         import ray
         from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
 
-        waiting, slots = deque(jobs), deque(self._actors * JOBS_AT_ONCE)
-        running: dict[Any, tuple[Any, Job]] = {}
-        failure = None
-        while running or (waiting and not failure):
-            while waiting and slots and not failure:
-                actor, job = slots.popleft(), waiting.popleft()
-                running[actor.do.remote(job, self._send(job))] = actor, job
-            if not running:
-                raise UserError("Every Ray worker has died. Check the cluster, then run again.")
-            [ended], _ = ray.wait(list(running))
-            actor, job = running.pop(ended)
+        while self._running:
+            [ended], _ = ray.wait(list(self._running))
+            actor, job = self._running.pop(ended)
             try:
                 done = ray.get(ended)
             except (RayActorError, ActorUnschedulableError):  # gone for good: the others take over
                 self._actors = [each for each in self._actors if each is not actor]
-                slots = deque(each for each in slots if each is not actor)
-                waiting.appendleft(job)
+                self.start(job)
             except RayTaskError as error:
-                failure = failure or (error.cause if isinstance(error.cause, UserError) else error)
+                yield job, error.cause if isinstance(error.cause, UserError) else error
             else:
-                slots.append(actor)
+                self._hand_out()
                 yield job, done
-        if failure:
-            raise failure
+
+    def cancel(self) -> None:
+        for jobs in self._waiting.values():
+            jobs.clear()
+
+    def _hand_out(self) -> None:
+        if not self._actors:
+            raise UserError("Every Ray worker has died. Check the cluster, then run again.")
+        for name, jobs in self._waiting.items():
+            loads = Counter(actor for actor, job in self._running.values() if kind(job) == name)
+            while jobs and loads[actor := min(self._actors, key=loads.__getitem__)] < AT_ONCE[name]:
+                job = jobs.popleft()
+                self._running[actor.do.remote(job, self._send(job))] = actor, job
+                loads[actor] += 1
 
     def _send(self, job: Job) -> dict[str, Any]:
         import ray
@@ -144,7 +154,7 @@ def cluster(address: str, study: Study, files: Path) -> Iterator[Cluster]:
                 actor = ray.remote(Actor).options(
                     num_gpus=_share(gpus, count),
                     num_cpus=_share(cpus, count),
-                    max_concurrency=JOBS_AT_ONCE,
+                    max_concurrency=sum(AT_ONCE.values()),
                     max_restarts=RESTARTS,
                     max_task_retries=RESTARTS,
                 )

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import stats as tests
 from sklearn.model_selection import StratifiedGroupKFold
+from torch import Tensor
 
 from reasonscope import stats
 from reasonscope.stats import Array
@@ -20,20 +22,24 @@ def folds(labels: Array, worlds: Sequence[str]) -> list[tuple[Array, Array]]:
     return list(StratifiedGroupKFold(count).split(labels, labels, worlds))
 
 
-def held_out(x: Array, labelings: Array, splits: list[tuple[Array, Array]]) -> Array:
+def held_out(x: Tensor, labelings: Array, splits: list[tuple[Array, Array]]) -> Array:
     """Ridge classifiers with balanced classes: x [example, layer, d] to [labeling, example, layer].
 
     They are solved in the dual, where all labelings of a fold share one Gram matrix a layer.
     """
     guesses = np.zeros((*labelings.shape, x.shape[1]), bool)
     for train, test in splits:
-        scaled = ((x - x[train].mean(0)) / (x[train].std(0) + 1e-6)).transpose(1, 0, 2)
+        spread, centre = torch.std_mean(x[train], dim=0, correction=0)
+        scaled = (x - centre).div_(spread + 1e-6).transpose(0, 1)
         gram = scaled @ scaled[:, train].mT / x.shape[2] + 1  # the constant is the intercept
-        for guess, labels in zip(guesses, labelings[:, train], strict=True):
-            share = np.where(labels, labels.mean(), 1 - labels.mean())
-            system = gram[:, train] + np.diag(2 * RIDGE * share)
-            duals = np.linalg.solve(system, np.where(labels, 1.0, -1.0)[:, None])
-            guess[test] = (gram[:, test] @ duals)[..., 0].T > 0
+        seen, unseen = gram[:, train], gram[:, test]
+        for guess, labels in zip(guesses, torch.tensor(labelings[:, train]).to(x), strict=True):
+            share = torch.where(labels > 0, labels.mean(), 1 - labels.mean())
+            signs = (2 * labels - 1)[None, :, None]
+            duals = torch.linalg.solve(
+                seen + torch.diag(2 * RIDGE * share), signs.expand(len(seen), -1, 1)
+            )
+            guess[test] = ((unseen @ duals)[..., 0].T > 0).cpu().numpy()
     return guesses
 
 
@@ -46,7 +52,7 @@ def _balanced(a: Array, b: Array, worlds: Sequence[str]) -> stats.Estimate:
     return stats.Estimate(both.value, se, np.minimum(first.n, second.n), stats.SHARE)
 
 
-def probe_rows(name: str, x: Array, labels: Array, worlds: Sequence[str]) -> list[dict[str, Any]]:
+def probe_rows(name: str, x: Tensor, labels: Array, worlds: Sequence[str]) -> list[dict[str, Any]]:
     """Rows of `bias_probes`, from x [example, layer, d_model] and boolean labels."""
     splits, rng = folds(labels, worlds), np.random.default_rng(0)
     labelings = np.tile(labels, (1 + SHUFFLES, 1))

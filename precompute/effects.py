@@ -8,7 +8,8 @@ import numpy as np
 from reasonscope import stats
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.measures import CUT_OFF_SHARE
-from reasonscope.precompute.stage import Output, card_of
+from reasonscope.precompute.stage import card_of
+from reasonscope.precompute.tasks.task import Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
@@ -21,7 +22,7 @@ _NEW_ARMS = f"""
 WITH by_item AS (
     SELECT {_ARM}, item_id, avg(score::DECIMAL(18, 12)) AS score, count(*) AS replies,
         count(answer) AS parsed, count(*) FILTER (finish = 'length') AS cut
-    FROM generations WHERE split <> 'train' GROUP BY ALL
+    FROM generations WHERE task = ? AND split <> 'train' GROUP BY ALL
 )
 SELECT a.task, a.split, a.variant, a.arm, a.strength, a.decoding,
     (a.task, a.arm, a.strength) IN (SELECT task, arm, strength FROM choices) AS chosen,
@@ -40,21 +41,21 @@ ORDER BY a.task, a.split, a.variant, a.arm, a.strength, a.decoding
 """
 
 
-def effect_rows(results: Tables) -> Output:
-    """For the arms that have replies on dev or test and no effects yet."""
-    effects = [_effect(**arm) for arm in results.rows(_NEW_ARMS)]
+def effect_rows(results: Tables, task: str) -> tuple[list[dict[str, Any]], list[dict[str, str]]]:
+    """Effects and notes, for the arms that have replies on dev or test and no effects yet."""
+    effects = [_effect(**arm) for arm in results.rows(_NEW_ARMS, [task])]
     # Controls, variants and transfers are many, and their `cut_off` column is flag enough.
     main = results.rows(
         "SELECT name, task FROM vectors WHERE control_of IS NULL AND kind <> 'variant'"
     )
     homes = {UNSTEERED: None} | {vector["name"]: vector["task"] for vector in main}
-    cut: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    cut: dict[str, list[dict[str, Any]]] = {}
     for effect in effects:
-        task, arm = effect["task"], effect["arm"]
+        arm = effect["arm"]
         at_home = arm in homes and homes[arm] in (None, task) and effect["variant"] != "swapped"
         if at_home and effect["split"] == "test" and effect["cut_off"] > CUT_OFF_SHARE:
-            cut.setdefault((task, arm), []).append(effect)
-    return {"effects": effects, "notes": [_cut_off_note(*key, arms) for key, arms in cut.items()]}
+            cut.setdefault(arm, []).append(effect)
+    return effects, [_cut_off_note(task, *each) for each in cut.items()]
 
 
 def _effect(
@@ -105,24 +106,17 @@ def first_token_share(study: Study, results: Tables, task: str) -> float:
 
 
 def first_token_notes(
-    study: Study, results: Tables, tried: Sequence[tuple[str, Vector]]
+    study: Study, results: Tables, task: Task, tried: Sequence[Vector]
 ) -> list[dict[str, str]]:
     noted = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
-    tasks = {task for task, vector in tried if vector.steer_from == "generated"} - set(noted)
-    kinds = {row["task"]: row["scoring"] for row in results.rows("FROM tasks")}
-    shares = {
-        task: first_token_share(study, results, task)
-        for task in sorted(tasks)
-        if kinds[task] != "meteor"  # an open answer goes on after its first token
-    }
-    return [
-        {
-            "task": task,
-            "kind": "first_token",
-            "message": f"On {task}, {share:.0%} of answers come in the first token, which steering "
-            "cannot reach, so a flat curve says nothing about the vector. Set steer_from = "
-            '"last_prompt_token", or ask for the reasoning first.',
-        }
-        for task, share in shares.items()
-        if share > FIRST_TOKEN_SHARE
-    ]
+    reached = all(vector.steer_from != "generated" for vector in tried)
+    if reached or task.name in noted or task.scorer.kind == "meteor":  # an open answer goes on
+        return []
+    if (share := first_token_share(study, results, task.name)) <= FIRST_TOKEN_SHARE:
+        return []
+    message = (
+        f"On {task.name}, {share:.0%} of answers come in the first token, which steering cannot "
+        "reach, so a flat curve says nothing about the vector. Set steer_from = "
+        '"last_prompt_token", or ask for the reasoning first.'
+    )
+    return [{"task": task.name, "kind": "first_token", "message": message}]

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -108,31 +109,35 @@ def _sync(path: Path) -> None:
 
 
 class Working(store.Tables):
-    """What plans see: the schema's tables, holding only the rows of the stages now in view."""
+    """What plans see: the schema's tables, holding only the rows of the owners now in view."""
 
     def __init__(self, spill: Path) -> None:
         super().__init__(store.connect())
         schema.create(self._con, comments=False)
         self._con.execute(f"SET temp_directory = {store.quote(spill)}; CREATE SCHEMA whole")
         self._filled: set[str] = set()
-        self.show([-1])
+        self.new_owner = count().__next__
+        self._shown: set[int] = set()
+        self.show({-1})
 
-    def show(self, stages: Iterable[int]) -> None:
-        listed = ", ".join(map(str, stages))
-        self._con.execute(f"CREATE OR REPLACE MACRO in_view(stage) AS stage IN ({listed})")
+    def show(self, owners: set[int]) -> None:
+        if owners != self._shown:
+            listed = ", ".join(map(str, owners))
+            self._con.execute(f"CREATE OR REPLACE MACRO in_view(owner) AS owner IN ({listed})")
+            self._shown = set(owners)
 
-    def add(self, stage: int, parts: Iterable[Saved]) -> None:
+    def add(self, owner: int, parts: Iterable[Saved]) -> None:
         for table, files in _by_table(parts).items():
             if table not in self._filled:
                 self._filled.add(table)
                 self._con.execute(
-                    f"""CREATE TABLE whole."{table}" AS SELECT *, 0 AS _stage FROM "{table}";
+                    f"""CREATE TABLE whole."{table}" AS SELECT *, 0 AS _owner FROM "{table}";
                     DROP TABLE "{table}";
                     CREATE VIEW "{table}" AS
-                    SELECT * EXCLUDE (_stage) FROM whole."{table}" WHERE in_view(_stage)"""
+                    SELECT * EXCLUDE (_owner) FROM whole."{table}" WHERE in_view(_owner)"""
                 )
             try:
-                _read(self._con, files).project(f"*, {stage}").insert_into(f'whole."{table}"')
+                _read(self._con, files).project(f"*, {owner}").insert_into(f'whole."{table}"')
             except duckdb.InvalidInputException as error:
                 cause = str(error).splitlines()[0]
                 raise UserError(f"A saved part is damaged; delete its folder. {cause}") from error

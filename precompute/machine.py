@@ -3,11 +3,13 @@
 import gc
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +21,13 @@ from reasonscope.study import Study
 T = TypeVar("T")
 
 JOB_ROWS = 512
-JOBS_AT_ONCE = 4  # twice the largest batch is in flight, so a job's tail never drains the GPU
+# Each kind of job has its own queue, so grading never waits behind the engine's work.
+AT_ONCE = {
+    "packed": 8,  # most replies end early, and the other jobs' rows then keep the batch full
+    "model": 2,  # these hold activations on the device; one prepares while the other runs
+    "plain": 4,
+}
+SWITCH_SECONDS = 1e-4
 
 Job = Sequence[Part]
 
@@ -31,6 +39,10 @@ class Done:
     outputs: list[Output]
     tokens: int  # run since the last job ended, as jobs share batches
     hardware: str
+
+
+def kind(job: Job) -> str:
+    return "packed" if job[0].packed else "model" if job[0].model else "plain"
 
 
 def pack(parts: Sequence[Part]) -> Sequence[Job]:
@@ -56,10 +68,13 @@ class Machine:
     def __init__(self, study: Study, files: Path) -> None:
         self.study, self.files = study, files
         self._loading, self._counting = threading.RLock(), threading.Lock()
-        self._kept: dict[Hashable, Any] = {}
+        self._kept: dict[Hashable, tuple[str, Any]] = {}
         self._model: str | None = None
         self._engine: Engine | None = None
         self._counted = 0
+        self._pools = {name: ThreadPoolExecutor(count) for name, count in AT_ONCE.items()}
+        self._started: dict[Future[Done], Job] = {}
+        self._ended: SimpleQueue[Future[Done]] = SimpleQueue()
 
     @property
     def device(self) -> torch.device:
@@ -80,15 +95,20 @@ class Machine:
                 study, card = self.study, card_of(self.study, model)
                 weights = study.device, study.dtype, study.random_weights
                 engine = load_engine(card, *weights, study.memory_gb, study.max_rows)
+                if engine.device.type != "cpu":
+                    # A step gives up the GIL at each call into torch. By default, any thread
+                    # that is grading would then keep it for 5 ms.
+                    sys.setswitchinterval(SWITCH_SECONDS)
                 with self._counting:
                     self._model, self._engine, self._counted = model, engine, engine.tokens_run
             return self._engine
 
-    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+    def keep(self, place: Hashable, make: Callable[[], T], name: str = "") -> T:
         with self._loading:
-            if key not in self._kept:
-                self._kept[key] = make()
-            return self._kept[key]
+            if place not in self._kept or self._kept[place][0] != name:
+                self._kept.pop(place, None)  # first, as the next needs the memory
+                self._kept[place] = name, make()
+            return self._kept[place][1]
 
     def do(self, job: Job) -> Done:
         first = job[0]
@@ -102,26 +122,19 @@ class Machine:
             tokens, self._counted = total - self._counted, total
         return Done(outputs, tokens, self._describe())
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Done]]:
-        """Yields jobs as they end. After a failure, those already running still end and count."""
-        pool = ThreadPoolExecutor(JOBS_AT_ONCE)
-        futures = {pool.submit(self.do, job): job for job in jobs}
-        failure = None
-        try:
-            for future in as_completed(futures):
-                job = futures.pop(future)
-                if future.cancelled():
-                    continue
-                if error := future.exception():
-                    failure = failure or error
-                    for waiting in futures:
-                        waiting.cancel()
-                else:
-                    yield job, future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if failure:
-            raise failure
+    def start(self, job: Job) -> None:
+        future = self._pools[kind(job)].submit(self.do, job)
+        self._started[future] = job
+        future.add_done_callback(self._ended.put)
+
+    def ended(self) -> Iterator[tuple[Job, Done | BaseException]]:
+        while self._started:
+            future = self._ended.get()
+            if job := self._started.pop(future, None):
+                yield job, future.exception() or future.result()
+
+    def cancel(self) -> None:
+        self._started = {f: job for f, job in self._started.items() if not f.cancel()}
 
     def _describe(self) -> str:
         device = self.device

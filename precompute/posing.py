@@ -1,8 +1,9 @@
 """Put ontology puzzles to a model, local or hosted, and judge what comes back."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from operator import itemgetter
 from typing import Any, Literal
 
 from torch import Tensor
@@ -11,19 +12,34 @@ from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.likelihood import option_logprobs
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Sampling, Span
-from reasonscope.backend.steering import steering_edits
+from reasonscope.backend.steering import end_of_thought, steering_edits
 from reasonscope.chat import Chat
-from reasonscope.precompute.stage import Output, Part, Unfinished, Worker, chunks, ready
+from reasonscope.errors import UserError
+from reasonscope.precompute.replies import Draft, complete
+from reasonscope.precompute.stage import (
+    Output,
+    Part,
+    Plan,
+    Unfinished,
+    Worker,
+    card_of,
+    chunks,
+    ready,
+)
 from reasonscope.precompute.tasks import rules
 from reasonscope.precompute.tasks.ontology import Puzzle
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Hosted, Readout
+from reasonscope.study.core import Thinking
 from reasonscope.thoughts import HARMONY, THINK, opens_thought, split_thought
 
 PART = 256  # puzzles
+_PUZZLE_KEY = ("condition", "format", "split", "item")
+_REPLY_KEY = ("model", "readout", "arm", "strength", *_PUZZLE_KEY)
 
 Template = dict[str, Any]
+Reply = dict[str, Any]  # columns of `_bias_replies`
 Asking = Readout | Literal["first_token"]  # the likelihood of the deciding token alone
 
 
@@ -75,8 +91,35 @@ class Questions:
     template: Template
     readout: Asking
     max_tokens: int  # 0 unless written
+    thinking: Thinking  # likewise the default
     vector: Vector | None
     strengths: Sequence[float]
+
+    @property
+    def distinct(self) -> Iterable[Puzzle]:
+        """Set 1's two labels share one prompt."""
+        return {puzzle.prompt: puzzle for puzzle in self.puzzles}.values()
+
+    def output(self, replies: Iterator[Reply]) -> Output:
+        """Takes the next reply for each distinct puzzle and each strength."""
+        given = {(p.prompt, s): next(replies) for p in self.distinct for s in self.strengths}
+        name = self.vector.name if self.vector else UNSTEERED
+        return {
+            "_bias_replies": [
+                _key(self.model, self.readout, name, s, p) | given[p.prompt, s]
+                for p in self.puzzles
+                for s in self.strengths
+            ]
+        }
+
+
+def thinking_of(study: Study, model: str) -> Thinking:
+    """The study's budget and steered part. Another of its models may have no thoughts."""
+    try:
+        end_of_thought(card_of(study, model))
+    except UserError:
+        return Thinking()
+    return Thinking(budget=study.thinking.budget, steer=study.thinking.steer)
 
 
 def local_parts(
@@ -88,51 +131,57 @@ def local_parts(
     strengths: Sequence[float] = (0.0,),
 ) -> list[Part]:
     assert study.bias
-    longest = study.bias.max_new_tokens if readout == "written" else 0
+    written = readout == "written"
+    room = (study.bias.max_new_tokens, thinking_of(study, model)) if written else (0, Thinking())
     return [
         Part(
-            _answer,
-            Questions(model, some, study.chat_template, readout, longest, vector, strengths),
+            _write if written else _weigh,
+            Questions(model, some, study.chat_template, readout, *room, vector, strengths),
             model,
             len(some) * len(strengths),
+            packed=True,
         )
         for some in chunks(puzzles, PART)
     ]
 
 
-def _answer(asked: Questions, worker: Worker) -> Output:
-    edits = {strength: steering_edits(asked.vector, strength) for strength in asked.strengths}
-    distinct = {puzzle.prompt: puzzle for puzzle in asked.puzzles}  # Set 1's two labels share one
-    card, replies = worker.card, dict[tuple[str, float], dict[str, Any]]()
-    cells = [(prompt, strength) for prompt in distinct for strength in asked.strengths]
-    if asked.readout == "written":
-        texts = {prompt: render(card, p, asked.template) for prompt, p in distinct.items()}
-        tokens = {prompt: card.encode(text) for prompt, text in texts.items()}
-        rows = [Row(tokens[p], (), Sampling(asked.max_tokens), edits[s]) for p, s in cells]
-        for cell, end in zip(cells, worker.engine.run(rows), strict=True):
-            reply = {"text": card.decode(end.tokens), "finish": end.reason}
-            replies[cell] = reply | {"thinking": opens_thought(texts[cell[0]])}
-    else:
-        posed = {prompt: pose(card, p, asked.template) for prompt, p in distinct.items()}
-        rows = [Row(posed[p].prompt, posed[p].cue, edits=edits[s]) for p, s in cells]
+def _write(parts: Sequence[Questions], worker: Worker) -> list[Output]:
+    card, drafts, opened = worker.card, [], []
+    for asked in parts:
+        edits = {s: steering_edits(asked.vector, s, asked.thinking.steer) for s in asked.strengths}
+        for puzzle in asked.distinct:
+            text = render(card, puzzle, asked.template)
+            row = Row(card.encode(text), (), Sampling(asked.max_tokens))
+            drafts += [Draft(replace(row, edits=edits[s]), asked.vector, s) for s in edits]
+            opened += [opens_thought(text)] * len(edits)
+    complete(worker.engine, drafts, parts[0].thinking)
+    replies = (
+        {"text": card.decode(draft.tokens), "finish": draft.finish, "thinking": thinking}
+        for draft, thinking in zip(drafts, opened, strict=True)
+    )
+    return [asked.output(replies) for asked in parts]
+
+
+def _weigh(parts: Sequence[Questions], worker: Worker) -> list[Output]:
+    puzzles, rows, options = [], [], []
+    for asked in parts:
+        arms = [steering_edits(asked.vector, strength) for strength in asked.strengths]
         length = 1 if asked.readout == "first_token" else None
-        options = [[option[:length] for option in posed[p].options] for p, _ in cells]
-        scored = option_logprobs(worker.engine, rows, options)
-        for cell, scores in zip(cells, scored, strict=True):
-            puzzle = distinct[cell[0]]
-            replies[cell] = {
-                "text": puzzle.say(puzzle.candidates[int(scores.argmax())]),
-                "finish": "forced",
-                "margin": float(scores[0] - scores[1:].max()) if len(scores) > 1 else None,
-            }
-    name = asked.vector.name if asked.vector else UNSTEERED
-    arm = {"model": asked.model, "readout": asked.readout, "arm": name}
+        for puzzle in asked.distinct:
+            posed = pose(worker.card, puzzle, asked.template)
+            puzzles += [puzzle] * len(arms)
+            rows += [Row(posed.prompt, posed.cue, edits=edits) for edits in arms]
+            options += [[option[:length] for option in posed.options]] * len(arms)
+    replies = map(_likeliest, puzzles, option_logprobs(worker.engine, rows, options))
+    return [asked.output(replies) for asked in parts]
+
+
+def _likeliest(puzzle: Puzzle, logprobs: Tensor) -> Reply:
+    scores = logprobs.numpy()
     return {
-        "_bias_replies": [
-            _identify(puzzle) | arm | {"strength": strength} | replies[puzzle.prompt, strength]
-            for puzzle in asked.puzzles
-            for strength in asked.strengths
-        ]
+        "text": puzzle.say(puzzle.candidates[scores.argmax()]),
+        "finish": "forced",
+        "margin": float(scores[0] - scores[1:].max()) if len(scores) > 1 else None,
     }
 
 
@@ -145,22 +194,26 @@ def _call(inputs: tuple[Hosted, Sequence[Puzzle]], worker: Worker) -> Output:
     chat = worker.keep(hosted.model_dump_json(), lambda: Chat(hosted))
     # Set 1 is asked once under each label, since a hosted model may answer a prompt two ways.
     replies = chat.ask([(f"{p.condition} {p.index}", p.prompt) for p in puzzles])
-    arm = {"model": hosted.label, "readout": "written", "arm": UNSTEERED, "strength": 0.0}
-    rows = [_identify(p) | arm | asdict(reply) for p, reply in zip(puzzles, replies, strict=True)]
-    complete = all(reply.text is not None for reply in replies)
-    return {"_bias_replies": rows} if complete else Unfinished(_bias_replies=rows)
+    rows = [
+        _key(hosted.label, "written", UNSTEERED, 0.0, puzzle) | asdict(reply)
+        for puzzle, reply in zip(puzzles, replies, strict=True)
+    ]
+    answered = all(reply.text is not None for reply in replies)
+    return {"_bias_replies": rows} if answered else Unfinished(_bias_replies=rows)
 
 
-def _identify(puzzle: Puzzle) -> dict[str, Any]:
-    return {key: getattr(puzzle, key) for key in ("condition", "format", "split")} | {
-        "item": puzzle.index
-    }
+def _identify(puzzle: Puzzle) -> tuple[str, str, str, int]:
+    return puzzle.condition, puzzle.format, puzzle.split, puzzle.index
+
+
+def _key(model: str, readout: str, arm: str, strength: float, puzzle: Puzzle) -> Reply:
+    return dict(zip(_REPLY_KEY, (model, readout, arm, strength, *_identify(puzzle)), strict=True))
 
 
 def stored(puzzles: Iterable[Puzzle]) -> Part:
     drawn = ("kinds", "facts", "observations", "rule")
     rows = [
-        _identify(puzzle)
+        dict(zip(_PUZZLE_KEY, _identify(puzzle), strict=True))
         | {"world": puzzle.world, "prompt": puzzle.prompt, "rule": puzzle.say(puzzle.rule)}
         | {"statements": json.dumps({key: getattr(puzzle, key) for key in drawn})}
         for puzzle in puzzles
@@ -168,18 +221,24 @@ def stored(puzzles: Iterable[Puzzle]) -> Part:
     return ready({"bias_puzzles": rows})
 
 
-def judging_parts(results: Tables, puzzles: Iterable[Puzzle]) -> list[Part]:
+def ask(results: Tables, parts: Sequence[Part], puzzles: Sequence[Puzzle]) -> Plan:
+    """A lane: the parts that reply to these puzzles, then those that judge the replies."""
+    yield parts
+    yield _judging_parts(results, puzzles)
+
+
+def _judging_parts(results: Tables, puzzles: Iterable[Puzzle]) -> list[Part]:
     """For the replies to these puzzles that are not judged yet."""
-    by_key = {tuple(_identify(puzzle).values()): puzzle for puzzle in puzzles}
-    key = "model, readout, arm, strength, condition, format, split, item"
+    by_key = {_identify(puzzle): puzzle for puzzle in puzzles}
+    key = ", ".join(_REPLY_KEY)
     replies = results.rows(
         f"FROM _bias_replies ANTI JOIN bias_answers USING ({key}) ORDER BY {key}"
     )
-    pairs = [(by_key[r["condition"], r["format"], r["split"], r["item"]], r) for r in replies]
-    return [Part(_judge, some) for some in chunks(pairs, 16 * PART)]
+    pairs = [(by_key[itemgetter(*_PUZZLE_KEY)(reply)], reply) for reply in replies]
+    return [Part(_judge, some, size=0) for some in chunks(pairs, 16 * PART)]
 
 
-def _judge(pairs: Sequence[tuple[Puzzle, dict[str, Any]]], worker: Worker) -> Output:
+def _judge(pairs: Sequence[tuple[Puzzle, Reply]], worker: Worker) -> Output:
     rows = []
     for puzzle, reply in pairs:
         row = {key: value for key, value in reply.items() if key != "thinking"}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 
 def fit_probes(
@@ -15,21 +15,25 @@ def fit_probes(
     start: tuple[Tensor, Tensor] | None = None,
     penalty: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Fit a probe to each x [example, d_model] and y [example], on the inputs' device.
+    """Fit probes to each task's x [example, d_model] and y [..., example], on x's device.
 
-    Minimises the sum of the probes' mean cross-entropies plus `penalty(weights)`, which alone ties
-    them together. Gives weights [probe, d_model] and bias [probe].
+    A label of NaN leaves its example out. Minimises the sum of the probes' mean cross-entropies
+    plus `penalty(weights)`, which alone ties them together. Gives weights [..., task, d_model] and
+    bias [..., task].
     """
     with torch.inference_mode(False), torch.enable_grad():
-        zeros = xs[0].new_zeros(len(xs), xs[0].shape[1]), xs[0].new_zeros(len(xs))
+        shape = (*ys[0].shape[:-1], len(xs))
+        zeros = xs[0].new_zeros(*shape, xs[0].shape[1]), xs[0].new_zeros(shape)
         weights, bias = (t.to(xs[0]).clone().requires_grad_() for t in start or zeros)
-        labels = [y.to(xs[0]) for y in ys]
+        labels = [y.nan_to_num().to(xs[0]) for y in ys]
+        shares = [normalize(y.isfinite().to(xs[0]), p=1, dim=-1) for y in ys]
         optimiser = torch.optim.Adam([weights, bias], lr=lr)
         for _ in range(steps):
             optimiser.zero_grad()
+            tasks = zip(xs, labels, shares, weights.unbind(-2), bias.unbind(-1), strict=True)
             losses = [
-                binary_cross_entropy_with_logits(x @ w + b, y)
-                for x, y, w, b in zip(xs, labels, weights, bias, strict=True)
+                binary_cross_entropy_with_logits(w @ x.T + b[..., None], y, share, reduction="sum")
+                for x, y, share, w, b in tasks
             ]
             loss = torch.stack(losses).sum()
             (loss + penalty(weights) if penalty else loss).backward()

@@ -1,4 +1,4 @@
-"""The bar for a round of parts."""
+"""The bar for a stage, whose total grows as its plan goes on."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,8 +9,9 @@ from rich.console import Console, RenderableType
 class Bar(progress.Progress):
     """Jobs end far apart, so between them it follows the rows that the engine has finished."""
 
-    def __init__(self, title: str, total: int, rows: Callable[[], int], console: Console) -> None:
-        self.saved, self._rows, self._rows_before = 0, rows, rows()
+    def __init__(self, title: str, rows: Callable[[], int], console: Console) -> None:
+        self.planned = self.saved = 0
+        self._rows, self._rows_before = rows, rows()
         super().__init__(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}"),
@@ -26,10 +27,12 @@ class Bar(progress.Progress):
             speed_estimate_period=3600,
             disable=not console.is_terminal,
         )
-        self.advance(self.add_task(title, total=total), 0)  # a first sample for the rate
+        self.advance(self.add_task(title, total=None), 0)  # a first sample for the rate
 
     def get_renderables(self) -> Iterable[RenderableType]:
         for task in self.tasks:
-            running = min(self._rows() - self._rows_before, (task.total or 0) - 1)
+            running = min(self._rows() - self._rows_before, self.planned - 1)
+            # Given to `update`, a new total would make it forget the rate.
+            task.total, task.finished_time = self.planned, None
             self.update(task.id, completed=max(self.saved, running))
         return super().get_renderables()

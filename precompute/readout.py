@@ -4,10 +4,10 @@ Each arm's own reply is cut before its first stated answer, since a model would 
 Then a cue is appended, and the whole options are scored with steering on.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,33 +21,27 @@ from reasonscope.backend.steering import steering_edits
 from reasonscope.measures import repetition
 from reasonscope.precompute.replies import GRADING, as_asked, conversation
 from reasonscope.precompute.stage import Output, Part, Worker, card_of
-from reasonscope.precompute.stages.items import read_tasks, starts_in_thought
+from reasonscope.precompute.stages.items import starts_in_thought
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
 from reasonscope.precompute.tokens import prompt_tokens, tokens_before
 from reasonscope.stats import Array
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
-ITEMS_A_PART = 32
 IMPOSSIBLE = -1e4  # stands in for a log-probability that overflowed
 
 # On test, no verdict reads the rest of a curve, or a variant that took a given strength.
 _UNREAD = f"""
-SELECT task, g.split, variant, place // {ITEMS_A_PART} AS chunk, arm, item_id, reply_id, strength,
+SELECT task, variant, place // $size AS block, arm, item_id, reply_id, strength,
     text, tokens, thought_tokens, finish, answer, first_answer
-FROM generations g ANTI JOIN readouts USING (reply_id)
-JOIN (
-    SELECT task, item_id,
-        row_number() OVER (PARTITION BY task, split ORDER BY position) - 1 AS place
-    FROM items
-) USING (task, item_id)
-WHERE sample = 0 AND g.split <> 'train' AND (
-    g.split = 'dev' OR arm = '{UNSTEERED}' OR (task, arm, strength) IN (
+FROM generations ANTI JOIN readouts USING (reply_id)
+JOIN (SELECT unnest($items) AS item_id, unnest(range(len($items))) AS place) USING (item_id)
+WHERE task = $task AND arm IN $arms AND sample = 0 AND (
+    split = 'dev' OR arm = '{UNSTEERED}' OR (task, arm, strength) IN (
         SELECT c.task, arm, strength FROM choices c JOIN vectors ON name = arm
         WHERE criterion <> 'given' OR control_of IS NOT NULL))
-ORDER BY task, g.split, variant, chunk, arm, place, strength
+ORDER BY variant, block, arm, place, strength
 """
-_LABEL = ("task", "split", "variant", "chunk")
 
 
 @dataclass(frozen=True)
@@ -65,32 +59,35 @@ class Reading:
     grading: int = GRADING
 
 
-def readout_parts(study: Study, results: Tables) -> list[Part]:
-    """For the scored replies that need a readout and have none yet."""
-    unread = results.arrow(_UNREAD)
-    if not len(unread):
-        return []
-    tasks, vectors = read_tasks(results), results.vectors()
-    items = {(name, item.id): item for name, task in tasks.items() for item in task.items}
-    references = {name: _unrelated_references(task) for name, task in tasks.items()}
+def readout_parts(
+    study: Study,
+    results: Tables,
+    task: Task,
+    blocks: Sequence[Sequence[Item]],
+    arms: Mapping[str, Vector | None],
+) -> list[Part]:
+    """For these arms' scored replies to these items, if they need a readout and have none yet."""
+    items = {item.id: item for block in blocks for item in block}
+    unread = results.arrow(
+        _UNREAD,
+        {"task": task.name, "arms": list(arms), "items": list(items), "size": len(blocks[0])},
+    )
+    references = _unrelated_references(task)
     asking = study.chat_template, study.thinking.steer, starts_in_thought(card_of(study), study)
-    parts = []
+    as_shown = cache(lambda id, variant: _asked(items[id], variant))
+    parts, start = [], 0
     # The replies stay in Arrow: as Python lists, their tokens would take ten times the memory.
-    keys = zip(*(unread[column].to_pylist() for column in (*_LABEL, "arm")), strict=True)
-    for (*label, arm), group in groupby(enumerate(keys), lambda entry: entry[1]):
-        places = [place for place, _ in group]
+    keys = zip(*unread.select(["variant", "block", "arm"]).to_pydict().values(), strict=True)
+    for (variant, block, arm), count in Counter(keys).items():
         # A copy, since a slice would carry the whole table to another machine.
-        replies = unread.slice(places[0], len(places)).take(np.arange(len(places)))
-        task, split, variant, _ = label
-        vector = vectors.get(arm)
-        ids = dict.fromkeys(replies["item_id"].to_pylist())
-        asked = {id: _asked(items[task, id], variant) for id in ids}
-        weighed = split == "test" and not (vector and vector.control_of)  # others only compete
-        others = {id: references[task][id] for id in ids if weighed and id in references[task]}
-        reading = Reading(tasks[task].scorer, asked, others, replies, vector, *asking)
-        parts.append(
-            Part(read_out, reading, study.model, len(replies), packed=True, together=str(label))
-        )
+        replies, start = unread.slice(start, count).take(np.arange(count)), start + count
+        vector, ids = arms[arm], dict.fromkeys(replies["item_id"].to_pylist())
+        asked = {id: as_shown(id, variant) for id in ids}
+        weighed = not (vector and vector.control_of)  # the others only compete
+        others = {id: references[id] for id in ids if weighed and id in references}
+        reading = Reading(task.scorer, asked, others, replies, vector, *asking)
+        label = str((task.name, variant, blocks[block][0].id))
+        parts.append(Part(read_out, reading, study.model, count, packed=True, together=label))
     return parts
 
 

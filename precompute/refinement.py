@@ -37,14 +37,23 @@ def span(directions: Tensor) -> Tensor:
     """An orthonormal basis, [rank, d_model]. QR would invent one for each dependent direction."""
     if not len(directions):
         return directions
-    _, sizes, basis = torch.linalg.svd(directions, full_matrices=False)
-    return basis[sizes > sizes[0] * max(directions.shape) * torch.finfo(sizes.dtype).eps]
+    # From the Gram matrix, as an SVD of thousands of directions takes a GPU several seconds.
+    rows = directions.to(_solver(directions)).double()
+    squares, axes = torch.linalg.eigh(rows @ rows.T)
+    noise = max(rows.shape) * torch.finfo(directions.dtype).eps
+    real = squares > squares[-1] * noise**2
+    return ((axes[:, real] / squares[real].sqrt()).T @ rows).to(directions.dtype).to(directions)
 
 
 def random_span(like: Tensor, seed: int) -> Tensor:
     """A uniformly random subspace of the same rank."""
     noise = torch.randn(like.T.shape, generator=torch.Generator().manual_seed(seed))
-    return torch.linalg.qr(noise).Q.T.to(like)
+    return torch.linalg.qr(noise.to(_solver(like))).Q.T.to(like)
+
+
+def _solver(tensor: Tensor) -> torch.device:
+    """Apple's GPUs have neither float64 nor these decompositions."""
+    return tensor.device if tensor.is_cuda else torch.device("cpu")
 
 
 def outside(vectors: Tensor, basis: Tensor) -> Tensor:
@@ -71,15 +80,12 @@ def refine(
 
     Adam treats every number alone, so one fit of all settings equals a fit of each.
     """
-    shape = (len(settings), len(xs))
     complementary, subspace = torch.tensor(settings).to(xs[0]).T
 
-    def penalty(weights: Tensor) -> Tensor:
-        vectors = weights.unflatten(0, shape)
+    def penalty(vectors: Tensor) -> Tensor:
         strays = torch.stack([outside(vectors[:, i], basis) for i, basis in enumerate(bases)])
         return (subspace * strays.sum(0) - complementary * other_cosines(vectors).sum(-1)).sum()
 
     n = len(settings)
-    start = start[0].repeat(n, 1), start[1].repeat(n)
-    weights, _ = fit_probes([*xs] * n, [*ys] * n, steps, lr, start, penalty)
-    return weights.unflatten(0, shape)
+    start = start[0].repeat(n, 1, 1), start[1].repeat(n, 1)
+    return fit_probes(xs, [y.expand(n, -1) for y in ys], steps, lr, start, penalty)[0]

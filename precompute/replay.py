@@ -8,7 +8,7 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute.replies import as_asked, conversation
-from reasonscope.precompute.stages.items import read_tasks
+from reasonscope.precompute.stages.items import read_task
 from reasonscope.precompute.tasks.task import Conversation, Item
 from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.store import Parameters, Tables
@@ -63,7 +63,8 @@ def stored_replies(
         ORDER BY task, i.position, variant, arm, strength, sample""",
         parameters,
     )
-    items = {(t.name, item.id): item for t in read_tasks(results).values() for item in t.items}
+    tasks = {row["task"] for row in rows}
+    items = {(task, item.id): item for task in tasks for item in read_task(results, task).items}
     vectors = results.vectors()
     return [
         Stored(

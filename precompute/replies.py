@@ -1,14 +1,15 @@
 """The parts that write replies and those that score them: apart, so either can be redone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import GENERATED, Row, Sampling, Span
+from reasonscope.backend.rows import GENERATED, Row, Sampling, Span, Tap
 from reasonscope.backend.steering import end_of_thought, part_of_reply, steering_edits
 from reasonscope.backend.taps import Keep, Mean
 from reasonscope.precompute.stage import Output, Worker, number
@@ -17,6 +18,8 @@ from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.study.core import Thinking
 
 GRADING = 1  # raise it when a reply would now be graded otherwise: scores are redone, replies kept
+
+Cell = tuple[str, float, int]  # item, strength, sample
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Request:
     variant: str
     vector: Vector | None
     prompts: dict[str, Conversation]  # by item
-    cells: list[tuple[str, float, int]]  # item, strength, sample
+    cells: list[Cell]
     sampling: Sampling  # its key is the study's seed
     chat_template: dict[str, Any]
     thinking: Thinking
@@ -46,13 +49,13 @@ class Request:
 
 
 @dataclass
-class _Reply:
-    request: Request
-    item: str
-    strength: float
-    sample: int
+class Draft:
+    """A reply being written. `row` is what the engine is to do next."""
+
     row: Row
-    tokens: list[int]
+    vector: Vector | None
+    strength: float
+    tokens: list[int] = field(default_factory=list)
     finish: str = "length"
     thought: int | None = None
 
@@ -71,34 +74,40 @@ def as_asked(item: Item, variant: str) -> Item:
 def write(requests: Sequence[Request], worker: Worker) -> list[Output]:
     """Requests of one call share their pooling and thinking settings."""
     engine, card = worker.engine, worker.card
-    thinking, pooling = requests[0].thinking, requests[0].pooling
+    taps = {layer: pooling_taps(layer) for layer in requests[0].pooling.layers}
     prompts: dict[tuple[str, str, str], list[int]] = {}
     groups = [_start(request, card, prompts) for request in requests]
-    replies = [reply for group in groups for reply in group]
-    if thinking.separate:
-        replies = _think(engine, replies, thinking)
-
-    taps = {layer: pooling_taps(layer) for layer in pooling.layers}
-    pooled: dict[int, list[dict[str, Any]]] = {}
-    ends = engine.run([reply.row for reply in replies], [t for pair in taps.values() for t in pair])
-    for index, (reply, end) in enumerate(zip(replies, ends, strict=True)):
-        reply.tokens, reply.finish = reply.tokens + end.tokens, end.reason
-        pooled[id(reply)] = [
+    read = complete(engine, list(chain(*groups)), requests[0].thinking, list(chain(*taps.values())))
+    pooled = {
+        id(draft): [
             {"layer": layer, "mean": mean.numpy(), "norms": norms.take(index).numpy()}
             for layer, (means, norms) in taps.items()
             if (mean := means.take(index)) is not None
         ]
-
+        for index, draft in enumerate(read)
+    }
     outputs: list[Output] = []
-    for group in groups:
-        rows = [_describe(reply, card) for reply in group]
+    for request, group in zip(requests, groups, strict=True):
+        cells = zip(request.cells, group, strict=True)
+        rows = [_describe(request, cell, draft, card) for cell, draft in cells]
         activations = [
             {"reply_id": row["reply_id"]} | layer
-            for row, reply in zip(rows, group, strict=True)
-            for layer in pooled.get(id(reply), ())
+            for row, draft in zip(rows, group, strict=True)
+            for layer in pooled.get(id(draft), ())
         ]
         outputs.append({"replies": rows, "_activations": activations})
     return outputs
+
+
+def complete(
+    engine: Engine, drafts: list[Draft], thinking: Thinking, taps: Sequence[Tap] = ()
+) -> list[Draft]:
+    """Write them all. Gives those that the taps read, by row: an unfinished thought is not."""
+    if thinking.separate:
+        drafts = _think(engine, drafts, thinking)
+    for draft, end in zip(drafts, engine.run([draft.row for draft in drafts], taps), strict=True):
+        draft.tokens, draft.finish = draft.tokens + end.tokens, end.reason
+    return drafts
 
 
 def pooling_taps(layer: int) -> tuple[Mean, Keep]:
@@ -108,10 +117,10 @@ def pooling_taps(layer: int) -> tuple[Mean, Keep]:
 
 def _start(
     request: Request, card: ModelCard, prompts: dict[tuple[str, str, str], list[int]]
-) -> list[_Reply]:
+) -> list[Draft]:
     strengths = {strength for _, strength, _ in request.cells}
     edits = {s: steering_edits(request.vector, s, request.thinking.steer) for s in strengths}
-    replies = []
+    drafts = []
     for item, strength, sample in request.cells:
         asked = request.task, request.variant, item
         if asked not in prompts:
@@ -121,11 +130,11 @@ def _start(
             # Arms share an item's noise, which pairs their samples.
             sampling = replace(sampling, key=number(sampling.key, request.task, item, sample))
         row = Row(prompts[asked], (), sampling, edits[strength], request.pooling.span)
-        replies.append(_Reply(request, item, strength, sample, row, []))
-    return replies
+        drafts.append(Draft(row, request.vector, strength))
+    return drafts
 
 
-def _think(engine: Engine, replies: list[_Reply], thinking: Thinking) -> list[_Reply]:
+def _think(engine: Engine, replies: list[Draft], thinking: Thinking) -> list[Draft]:
     """Write the thoughts. Gives the replies that ended theirs, with rows that go on to answer."""
     stop = frozenset({*engine.card.stop_tokens, end_of_thought(engine.card)})
     rows = []
@@ -140,25 +149,25 @@ def _think(engine: Engine, replies: list[_Reply], thinking: Thinking) -> list[_R
         if end.reason == "length":
             continue
         # The token that stopped the thought is drawn again, and kept this time.
-        row, request = reply.row, reply.request
+        row = reply.row
         assert row.sampling
         left = row.sampling.max_tokens - (0 if thinking.budget else reply.thought)
         read = part_of_reply(row.read, thinking.pool, reply.thought) or row.read
-        edits = steering_edits(request.vector, reply.strength, thinking.steer, reply.thought)
+        edits = steering_edits(reply.vector, reply.strength, thinking.steer, reply.thought)
         reply.row = Row(row.prompt, end.tokens, replace(row.sampling, max_tokens=left), edits, read)
         going_on.append(reply)
     return going_on
 
 
-def _describe(reply: _Reply, card: ModelCard) -> dict[str, Any]:
-    request = reply.request
+def _describe(request: Request, cell: Cell, reply: Draft, card: ModelCard) -> dict[str, Any]:
+    item, strength, sample = cell
     identity = {
         "task": request.task,
-        "item_id": reply.item,
+        "item_id": item,
         "variant": request.variant,
         "arm": request.arm,
-        "strength": reply.strength,
-        "sample": reply.sample,
+        "strength": strength,
+        "sample": sample,
     }
     return identity | {
         "reply_id": number(*identity.values()),
@@ -180,7 +189,7 @@ class Marking:
     grading: int = GRADING
 
 
-def score(marking: Marking, worker: Worker | None = None) -> Output:
+def score(marking: Marking, worker: Worker) -> Output:
     @cache  # gentle steering often leaves a reply as it was
     def graded(item: str, text: str, cut_off: bool) -> Grade:
         return marking.scorer.grade(text, marking.items[item], marking.thinking, cut_off)

@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,10 +16,11 @@ from reasonscope.errors import UserError
 from reasonscope.precompute import provenance
 from reasonscope.precompute.cluster import cluster
 from reasonscope.precompute.folder import CannotWrite, Folder, Saved
+from reasonscope.precompute.lanes import Lanes
 from reasonscope.precompute.machine import Done, Job, Machine, pack
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.progress import Bar
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, card_of, digest
+from reasonscope.precompute.stage import Output, Part, Stage, card_of, digest
 from reasonscope.study import Study
 
 PUBLISH_SECONDS = 10  # the shortest wait between publishes inside a stage
@@ -28,7 +28,14 @@ PUBLISH_SHARE = 0.03  # and the most of the run's time that they take
 
 
 class Workers(Protocol):
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Done]]: ...
+    def start(self, job: Job) -> None: ...
+
+    def ended(self) -> Iterator[tuple[Job, Done | BaseException]]:
+        """Jobs as they end, until none is left. More may be started meanwhile."""
+
+    def cancel(self) -> None:
+        """Drop the jobs that have not begun."""
+
     def rows_run(self) -> int: ...
 
 
@@ -42,14 +49,11 @@ class StageRun:
     uses: set["StageRun"]  # likewise: the others that it waits for, and sees if they finish
     state: str = "waiting"
     error: str | None = None
-    plan: Plan | None = None
-    parts: dict[str, Saved | None] = field(default_factory=dict)  # by key, in planned order
-    loaded: int = 0  # how many of them the plans can see
-    pending: dict[Part, str] = field(default_factory=dict)  # the current round's, with their keys
+    lanes: Lanes | None = None
 
     @property
     def saved(self) -> list[Saved]:
-        return [part for part in self.parts.values() if part]
+        return self.lanes.saved if self.lanes else []
 
     @property
     def ready(self) -> bool:
@@ -62,13 +66,14 @@ class StageRun:
 
     def row(self, ended: bool = False) -> dict[str, Any]:
         """Of the `stages` table."""
+        saved = self.saved
         return {
             "position": self.position,
             "stage": self.stage.name,
             "state": "stopped" if ended and self.state in ("waiting", "running") else self.state,
-            "parts": len(self.saved),
-            "seconds": sum(part.seconds for part in self.saved),
-            "tokens": sum(part.tokens for part in self.saved),
+            "parts": len(saved),
+            "seconds": sum(part.seconds for part in saved),
+            "tokens": sum(part.tokens for part in saved),
             "error": self.error,
         }
 
@@ -95,6 +100,8 @@ def run_study(
     chosen = run.choose(only)
     for each in chosen:
         each.stage.check(study)
+    for each in chosen:
+        each.stage.fetch(study)
     with folder.locked(), ExitStack() as stack:
         workers: Workers = Machine(study, folder.files)
         if ray:
@@ -145,15 +152,14 @@ class Run:
             _raise_failure(vital)
             self._publish_at = time.monotonic() + PUBLISH_SECONDS
             for run in chosen:
-                if run.pending:
-                    run.state = "running"
-                    if under_way:
-                        self._publish()  # without waiting, so that the GPU does not stand idle
-                    self._finish(run, workers)
-                    self._survey()
+                self._begin(run)
+                if run.lanes and run.state == "waiting":
+                    self._finish(run, run.lanes, workers, publish=under_way)
                     if not under_way:
+                        self._survey()
                         _raise_failure(vital)
                     under_way = True
+            self._survey()
         except BaseException:
             if self._publishing:
                 with suppress(CannotWrite):  # a full disk must not hide the first error
@@ -162,6 +168,7 @@ class Run:
         else:
             self._publish(ended=True).result()
         finally:
+            workers.cancel()
             self._tables.close()
             self._publisher.shutdown()
         _raise_failure(chosen)
@@ -169,77 +176,74 @@ class Run:
     def _survey(self) -> None:
         """Take each stage as far as its parts on disk go, so that none drops out of the file."""
         for run in self.stages.values():
-            if run.plan is None and run.ready:
-                try:
-                    self._advance(run)
-                except UserError as error:
-                    run.state, run.error = "failed", str(error)
+            self._begin(run)
 
-    def _advance(self, run: StageRun) -> None:
-        """Plan on, up to a round with work in it."""
-        done = (each for each in run.needs | run.uses if each.state == "done")
-        self._tables.show(each.position for each in (*done, run))
-        run.plan = run.plan or run.stage.plan(self.study, self._tables)
-        while not run.pending:
-            self._tables.add(run.position, run.saved[run.loaded :])
-            run.loaded = len(run.parts)
-            parts = next(run.plan, None)
-            if parts is None:
-                run.state = "done"
-                return
-            for part in parts:
-                key = self._key(run.stage, part)
-                if key not in run.parts:
-                    saved = run.parts[key] = self.folder.find(run.stage.name, key)
-                    if saved is None or saved.unfinished:
-                        run.pending[part] = key
+    def _begin(self, run: StageRun) -> None:
+        if run.lanes or not run.ready:
+            return
+        done = [each.lanes for each in run.needs | run.uses if each.state == "done"]
+        view = (owner for lanes in done if lanes for owner in lanes.view)
+        plan = run.stage.plan(self.study, self._tables)
+        run.lanes = Lanes(plan, self._tables, view, partial(self._find, run.stage))
+        try:
+            run.lanes.begin()
+        except UserError as error:
+            run.state, run.error = "failed", str(error)
+        else:
+            run.state = "done" if run.lanes.done else "waiting"
 
-    def _key(self, stage: Stage, part: Part) -> str:
+    def _find(self, stage: Stage, part: Part) -> tuple[str, Saved | None]:
         study, model = self.study, None
         if part.model:
             model = part.model, self._revision(part.model), study.dtype, study.random_weights
-        return digest(stage.version, part.work.__name__, model, part.files, part.inputs)
+        key = digest(stage.version, part.work.__name__, model, part.files, part.inputs)
+        return key, self.folder.find(stage.name, key)
 
-    def _finish(self, run: StageRun, workers: Workers) -> None:
-        name, steps = run.stage.name, count(1)
-        try:
-            while run.pending:
-                total = sum(part.size for part in run.pending)
-                with Bar(
-                    f"{name}, step {next(steps)}", total, workers.rows_run, self.console
-                ) as bar:
-                    self._round(run, workers, bar)
-                self._advance(run)
-        except Exception as error:
-            run.state, run.error = "failed", str(error)
-            if not isinstance(error, UserError) or isinstance(error, CannotWrite):
-                raise
+    def _finish(self, run: StageRun, lanes: Lanes, workers: Workers, publish: bool) -> None:
+        name, run.state = run.stage.name, "running"
+        failure: BaseException | None = None
+        with Bar(name, workers.rows_run, self.console) as bar:
+            _start(lanes, workers, bar)
+            if publish:  # only now, so that the GPU does not stand idle
+                self._survey()
+                self._publish()
+            # After a failure, the jobs that are running still end and count.
+            for job, done in workers.ended():
+                try:
+                    if isinstance(done, BaseException):
+                        raise done
+                    self._save(run.stage, lanes, job, done)
+                    bar.saved += _rows(job)
+                    if not failure:
+                        _start(lanes, workers, bar)
+                except Exception as error:
+                    failure = failure or error
+                    run.state, run.error = "failed", str(failure)
+                    workers.cancel()
+                    if isinstance(error, CannotWrite):
+                        raise
+                if time.monotonic() > self._publish_at:
+                    self._publish()
+        if failure is None:
+            run.state = "done"
+            self.console.print("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
+        elif isinstance(failure, UserError):
             self.console.print(f"{name:<14}failed")
         else:
-            self.console.print("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
+            raise failure
 
-    def _round(self, run: StageRun, workers: Workers, bar: Bar) -> None:
-        for model in dict.fromkeys(part.model for part in run.pending):
-            jobs = pack([part for part in run.pending if part.model == model])
-            for job, done in workers.map(jobs):
-                self._save(run, job, done)
-                bar.saved += sum(part.size for part in job)
-                if time.monotonic() > self._publish_at:
-                    self._publish().result()
-
-    def _save(self, run: StageRun, job: Job, done: Done) -> None:
+    def _save(self, stage: Stage, lanes: Lanes, job: Job, done: Done) -> None:
         now = time.monotonic()
         seconds, tokens, self._last_saved = now - self._last_saved, done.tokens, now
         for part, output in zip(job, done.outputs, strict=True):
-            key = run.pending.pop(part)
             hardware = done.hardware if tokens else None
-            run.parts[key] = self.folder.save(
-                run.stage.name, key, output, seconds=seconds, tokens=tokens, hardware=hardware
-            )
+            cost = {"seconds": seconds, "tokens": tokens, "hardware": hardware}
+            lanes.finish(part, self.folder.save(stage.name, lanes.key(part), output, **cost))
             seconds, tokens = 0.0, 0  # a job's cost is booked to its first part
 
     def _publish(self, ended: bool = False) -> Future[None]:
-        if self._publishing:
+        """Without waiting. It takes the place of an earlier one that has not begun."""
+        if self._publishing and not self._publishing.cancel() and self._publishing.done():
             self._publishing.result()
         parts = [part for run in self.stages.values() for part in run.saved]
         hardware = (part.hardware for part in parts if part.hardware)
@@ -255,6 +259,16 @@ class Run:
         self.folder.publish(parts, about)
         end = time.monotonic()
         self._publish_at = end + max(PUBLISH_SECONDS, (end - start) / PUBLISH_SHARE)
+
+
+def _start(lanes: Lanes, workers: Workers, bar: Bar) -> None:
+    for job in pack(lanes.take()):
+        workers.start(job)
+        bar.planned += _rows(job)
+
+
+def _rows(job: Job) -> int:
+    return sum(part.size for part in job)
 
 
 def _raise_failure(runs: Sequence[StageRun]) -> None:

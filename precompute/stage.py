@@ -10,6 +10,10 @@ is finished and `results` shows its tables, so a later round can build on an ear
 A part is keyed by its inputs and skipped when that key is on disk, so the inputs must be all that
 it depends on, in a fixed order (ORDER BY), cut at bounds that ignore memory and worker count.
 Plans run again on every resume: keep them cheap, and put computation in parts.
+
+A round may also hold plans. These are lanes: each goes through its own rounds at its own pace, so
+one keeps the GPU busy while another is graded. A lane sees what its parent saw and its own tables,
+never a neighbour's, so lanes must share no part. Parts that may run at once name one model at most.
 """
 
 import dataclasses
@@ -23,6 +27,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from reasonscope.errors import UserError
@@ -64,7 +69,7 @@ class Part:
     files: tuple[str, ...] = ()  # earlier parts' files, which `worker.file` is to give
 
 
-Plan = Iterator[Sequence[Part]]
+Plan = Iterator[Sequence["Part | Plan"]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class Stage:
     version: int = 1  # raise it when the same inputs would now give another output
     wanted: Callable[[Study], object] = lambda study: study.tasks
     check: Callable[[Study], object] = lambda study: None  # raises UserError before any work
+    fetch: Callable[[Study], object] = lambda study: None  # then downloads, unless in a dry run
     uses: tuple[str, ...] = ()  # like needs, but it goes on without those that cannot finish
 
 
@@ -109,7 +115,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, pa.Table):
-        return value.to_pydict()
+        return dict(zip(value.column_names, value.columns, strict=True))
+    if isinstance(value, pa.ChunkedArray):
+        if pa.types.is_list(value.type):  # tokens and weights are too many to spell out
+            return pc.list_value_length(value), pc.list_flatten(value).to_numpy()
+        return value.to_pylist()
     if isinstance(value, BaseModel):
         return value.model_dump()
     if dataclasses.is_dataclass(value):
@@ -163,6 +173,6 @@ class Worker:
     def file(self, name: str) -> Path:
         return self._machine.files / name
 
-    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Make something costly, such as an SAE, once for all parts."""
-        return self._machine.keep(key, make)
+    def keep(self, place: Hashable, make: Callable[[], T], name: str = "") -> T:
+        """Make something costly once for all parts. It lasts until another name takes its place."""
+        return self._machine.keep(place, make, name)

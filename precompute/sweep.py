@@ -1,13 +1,16 @@
 """The one sweep. Every stage that tries a vector on a task only adds arms to it.
 
-Each function here is a piece of a plan, to `yield from`. Replies that the plan can already see
-are not written again, so a stage that needs "sweep" shares its unsteered baselines.
+`sweep` and `answer` are pieces of a plan, to `yield from`. Replies that the plan can already see
+are not written again, so a stage that needs "sweep" shares its unsteered baselines. Each task has a
+lane, and so has each share of its items.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, product
+from operator import itemgetter
 
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.rows import Sampling
@@ -24,14 +27,15 @@ from reasonscope.precompute.replies import (
     write,
 )
 from reasonscope.precompute.stage import Part, Plan, card_of, chunks, ready
-from reasonscope.precompute.stages.items import longest_reply, read_tasks, starts_in_thought
-from reasonscope.precompute.tasks.task import Split, Task
+from reasonscope.precompute.stages.items import longest_reply, read_task, starts_in_thought
+from reasonscope.precompute.tasks.task import Item, Split, Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.core import Thinking
 
 ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32}
 SCORES_A_PART = 2048
+LANES = 4  # for a split. Each costs a few queries, and only the last one's grading holds up the GPU
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,31 @@ class Ask:
 
 def sweep(study: Study, results: Tables, trials: Sequence[Trial], also: Sequence[Ask] = ()) -> Plan:
     """Choose each trial's strength on dev, then test it. `also` is asked in the same batches."""
+    lanes = []
+    for name in study.tasks:
+        own, asks = [t for t in trials if t.task == name], [a for a in also if a.task == name]
+        if own or asks:
+            lanes.append(_sweep_task(study, results, read_task(results, name), own, asks))
+    yield lanes
+
+
+def answer(study: Study, results: Tables, asks: Sequence[Ask], pooling: Pooling) -> Plan:
+    """Write and score replies to the train items."""
+    lanes = []
+    for name in dict.fromkeys(ask.task for ask in asks):
+        own = [ask for ask in asks if ask.task == name]
+        lanes += _lanes(study, results, read_task(results, name), own, pooling)
+    yield lanes
+
+
+def _sweep_task(
+    study: Study, results: Tables, task: Task, trials: Sequence[Trial], also: Sequence[Ask]
+) -> Plan:
     to_choose = [trial for trial in trials if trial.at is None]
     dev = [ask for ask in also if ask.split == "dev"]
     for trial in to_choose:
         dev += _with_baseline(trial, "dev", trial.strengths or study.strengths)
-    yield from _measure(study, results, dev)
+    yield _lanes(study, results, task, dev, Pooling())
 
     chosen = _choices(results)
     wanted = [(t.task, t.vector.name) for t in to_choose if (t.task, t.vector.name) not in chosen]
@@ -91,10 +115,11 @@ def sweep(study: Study, results: Tables, trials: Sequence[Trial], also: Sequence
             test += _with_baseline(trial, "test", curve if trial.curve else [strength])
             if trial.sampled:
                 test += _with_baseline(trial, "test", [strength], range(1, study.samples + 1))
-    yield from evaluate(study, results, test)
-    yield [
-        ready({"notes": first_token_notes(study, results, [(t.task, t.vector) for t in trials])})
-    ]
+    yield _lanes(study, results, task, test, Pooling())
+
+    effects, notes = effect_rows(results, task.name)
+    notes += first_token_notes(study, results, task, [trial.vector for trial in trials])
+    yield [ready({"effects": effects, "notes": notes})]
 
 
 def _choices(results: Tables) -> dict[tuple[str, str], float]:
@@ -110,83 +135,88 @@ def _with_baseline(
     ]
 
 
-def evaluate(study: Study, results: Tables, asks: Sequence[Ask]) -> Plan:
-    """Replies, scores, readouts, and the effects of every arm that has none yet."""
-    yield from _measure(study, results, asks)
-    yield [ready(effect_rows(results))]
+def _lanes(
+    study: Study, results: Tables, task: Task, asks: Sequence[Ask], pooling: Pooling
+) -> list[Plan]:
+    """The asks share one split. A block is the items of a part."""
+    if not asks:
+        return []
+    blocks = chunks(task.split(asks[0].split), ITEMS_A_PART[asks[0].split])
+    shares = chunks(blocks, max(1, math.ceil(len(blocks) / LANES)))
+    return [_measure(study, results, task, share, asks, pooling) for share in shares]
 
 
-def _measure(study: Study, results: Tables, asks: Sequence[Ask]) -> Plan:
-    if asks:
-        yield from answer(study, results, asks)
-        yield readout_parts(study, results)
-
-
-def answer(
-    study: Study, results: Tables, asks: Sequence[Ask], pooling: Pooling | None = None
+def _measure(
+    study: Study,
+    results: Tables,
+    task: Task,
+    blocks: Sequence[Sequence[Item]],
+    asks: Sequence[Ask],
+    pooling: Pooling,
 ) -> Plan:
-    """Write the replies, then score them."""
-    tasks = read_tasks(results)
-    yield _reply_parts(study, results, tasks, asks, pooling or Pooling())
-    yield _score_parts(study, results, tasks)
+    yield _reply_parts(study, results, task, blocks, asks, pooling)
+    yield _score_parts(study, results, task)
+    if asks[0].split != "train":
+        yield readout_parts(study, results, task, blocks, {ask.arm: ask.vector for ask in asks})
 
 
 def _reply_parts(
-    study: Study, results: Tables, tasks: dict[str, Task], asks: Sequence[Ask], pooling: Pooling
+    study: Study,
+    results: Tables,
+    task: Task,
+    blocks: Sequence[Sequence[Item]],
+    asks: Sequence[Ask],
+    pooling: Pooling,
 ) -> list[Part]:
     """A part holds one vector's arms, so a new vector leaves the others' keys alone. Parts on the
     same items are neighbours with one label, so they run together and share their prompts."""
     had = results.arrow(
-        """SELECT task, variant, arm, item_id, strength, sample FROM replies
-        WHERE arm IN $1 AND split IN $2""",
-        [[ask.arm for ask in asks], [ask.split for ask in asks]],
+        """SELECT variant, arm, item_id, strength, sample FROM replies
+        WHERE task = ? AND arm IN ? AND item_id IN ?""",
+        [task.name, list({ask.arm for ask in asks}), [item.id for item in chain(*blocks)]],
     )
     seen = set(zip(*had.to_pydict().values(), strict=True))
     thinking = study.thinking
     if thinking.separate and not pooling.layers:  # so that a change of pooling leaves sweeps alone
         thinking = Thinking(budget=thinking.budget, steer=thinking.steer)
-    by_items: dict[tuple[str, str, str, int], list[Part]] = defaultdict(list)
-    for ask in asks:
-        items = tasks[ask.task].split(ask.split)[: ask.items]
-        asked = [(item.id, text) for item in items if (text := conversation(item, ask.variant))]
+    greedy = Sampling(longest_reply(study, task.name))
+    sampled = Sampling(greedy.max_tokens, study.temperature, study.seed, study.top_p)
+    place = {item.id: n for n, item in enumerate(task.split(asks[0].split))}
+    by_items: dict[str, list[Part]] = defaultdict(list)
+    for ask, block in product(asks, blocks):
+        items = [item for item in block if ask.items is None or place[item.id] < ask.items]
+        prompts = {item.id: text for item in items if (text := conversation(item, ask.variant))}
         strengths = sorted({float(s) for s in ask.strengths if s}) if ask.vector else [0.0]
-        greedy = Sampling(longest_reply(study, ask.task))
-        sampled = Sampling(greedy.max_tokens, study.temperature, study.seed, study.top_p)
-        for index, prompts in enumerate(chunks(asked, ITEMS_A_PART[ask.split])):
-            for is_sampled, samples in groupby(sorted(ask.samples), bool):
-                cells = [
-                    (item, strength, sample)
-                    for sample in samples
-                    for item, _ in prompts
-                    for strength in strengths
-                    if (ask.task, ask.variant, ask.arm, item, strength, sample) not in seen
-                ]
-                if not cells:
-                    continue
-                seen.update((ask.task, ask.variant, ask.arm, *cell) for cell in cells)
-                request = Request(
-                    *(ask.task, ask.split, ask.variant, ask.vector, dict(prompts), cells),
-                    *(sampled if is_sampled else greedy, study.chat_template, thinking, pooling),
-                )
-                label = ask.task, ask.split, ask.variant, index
-                by_items[label].append(
-                    Part(write, request, study.model, len(cells), packed=True, together=str(label))
-                )
-    return [part for parts in by_items.values() for part in parts]
+        for is_sampled, samples in groupby(sorted(ask.samples), bool):
+            cells = [
+                (item, strength, sample)
+                for sample, item, strength in product(samples, prompts, strengths)
+                if (ask.variant, ask.arm, item, strength, sample) not in seen
+            ]
+            if not cells:
+                continue
+            seen.update((ask.variant, ask.arm, *cell) for cell in cells)
+            request = Request(
+                *(task.name, ask.split, ask.variant, ask.vector, prompts, cells),
+                *(sampled if is_sampled else greedy, study.chat_template, thinking, pooling),
+            )
+            label = str((task.name, ask.variant, block[0].id))
+            by_items[label].append(
+                Part(write, request, study.model, len(cells), packed=True, together=label)
+            )
+    return list(chain(*by_items.values()))
 
 
-def _score_parts(study: Study, results: Tables, tasks: dict[str, Task]) -> list[Part]:
-    unscored = results.rows(
-        """SELECT task, variant, reply_id, item_id, text, finish = 'length' AS cut_off
-        FROM replies ANTI JOIN scores USING (reply_id) ORDER BY task, variant, item_id, reply_id"""
+def _score_parts(study: Study, results: Tables, task: Task) -> list[Part]:
+    unscored = results.arrow(
+        """SELECT variant, reply_id, item_id, text, finish = 'length' AS cut_off
+        FROM replies ANTI JOIN scores USING (reply_id) ORDER BY variant, item_id, reply_id"""
     )
     thinking = starts_in_thought(card_of(study), study)
+    items = {item.id: item for item in task.items}
     parts = []
-    for (task, variant), rows in groupby(unscored, lambda row: (row["task"], row["variant"])):
-        items = {item.id: as_asked(item, variant) for item in tasks[task].items}
-        replies = [(row["reply_id"], row["item_id"], row["text"], row["cut_off"]) for row in rows]
-        for chunk in chunks(replies, SCORES_A_PART):
-            used = {item: items[item] for _, item, _, _ in chunk}
-            marking = Marking(tasks[task].scorer, used, thinking, list(chunk))
-            parts.append(Part(score, marking, size=len(chunk)))
+    for variant, rows in groupby(zip(*unscored.to_pydict().values(), strict=True), itemgetter(0)):
+        for chunk in chunks([row[1:] for row in rows], SCORES_A_PART):
+            used = {item: as_asked(items[item], variant) for _, item, _, _ in chunk}
+            parts.append(Part(score, Marking(task.scorer, used, thinking, list(chunk)), size=0))
     return parts

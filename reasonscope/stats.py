@@ -130,9 +130,12 @@ def difference(
 
 def false_discovery(p: ArrayLike) -> Array:
     """Benjamini and Hochberg's adjusted p-values: keep those below the rate you accept."""
-    from scipy.stats import false_discovery_control  # slow to import
-
-    return false_discovery_control(np.nan_to_num(np.asarray(p, dtype=float), nan=1.0))
+    # SciPy has this in scipy.stats, whose import would hold up a page.
+    values = np.nan_to_num(np.asarray(p, dtype=float), nan=1.0)
+    order, adjusted = np.argsort(-values), np.empty_like(values)
+    ranks = np.arange(len(values), 0, -1)
+    adjusted[order] = np.minimum.accumulate(values[order] * len(values) / ranks)
+    return adjusted
 
 
 def average(weights: Array, values: ArrayLike) -> Array:

@@ -205,29 +205,35 @@ def test_the_probe_is_scikit_learns_ridge_classifier():
     scaled = np.c_[scaled, np.ones(120)]
     ridge = RidgeClassifier(decoding.RIDGE, fit_intercept=False, class_weight="balanced")
     expected = ridge.fit(scaled[train], labels[train]).predict(scaled[test])
-    assert (decoding.held_out(x, labels[None], [(train, test)])[0, test, 0] == expected).all()
+    assert (
+        decoding.held_out(torch.tensor(x), labels[None], [(train, test)])[0, test, 0] == expected
+    ).all()
 
 
 def test_a_probe_finds_a_planted_layer_and_is_not_fooled_by_a_rare_class():
     rng = np.random.default_rng(0)
     x, labels = rng.normal(size=(200, 2, 40)), np.arange(200) < 20
     x[labels, 1, :10] += 2
-    noise, planted = decoding.probe_rows("answer", x, labels, [str(n) for n in range(200)])
+    noise, planted = decoding.probe_rows(
+        "answer", torch.tensor(x), labels, [str(n) for n in range(200)]
+    )
     assert noise["majority"] == 0.9 and noise["low"] < 0.5 < noise["high"]
     assert planted["low"] > 0.85 and abs(planted["shuffled"] - 0.5) < 0.07
 
 
 def test_four_lucky_examples_do_not_beat_chance():
     x, labels = np.random.default_rng(0).normal(size=(30, 1, 10)), np.arange(30) < 4
-    (row,) = decoding.probe_rows("answer", x + 9 * labels[:, None, None], labels, np.arange(30))
+    (row,) = decoding.probe_rows(
+        "answer", torch.tensor(x + 9 * labels[:, None, None]), labels, np.arange(30)
+    )
     assert row["balanced"] == 1 and row["low"] < 0.5
 
 
 def test_a_probe_cannot_learn_a_world_by_heart():
     rng = np.random.default_rng(0)
     x, labels = rng.normal(size=(40, 1, 200)).repeat(4, 0), (np.arange(40) < 20).repeat(4)
-    (by_world,) = decoding.probe_rows("answer", x, labels, np.arange(40).repeat(4))
-    (by_row,) = decoding.probe_rows("answer", x, labels, rng.permutation(160))
+    (by_world,) = decoding.probe_rows("answer", torch.tensor(x), labels, np.arange(40).repeat(4))
+    (by_row,) = decoding.probe_rows("answer", torch.tensor(x), labels, rng.permutation(160))
     assert by_world["low"] < 0.5 and by_row["balanced"] > 0.9
 
 

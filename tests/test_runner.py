@@ -3,6 +3,7 @@
 import io
 import resource
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from rich.console import Console
 from reasonscope.errors import UserError
 from reasonscope.precompute import runner
 from reasonscope.precompute.folder import Folder
-from reasonscope.precompute.machine import JOB_ROWS, pack
+from reasonscope.precompute.machine import JOB_ROWS, Machine, pack
 from reasonscope.precompute.progress import Bar
 from reasonscope.precompute.runner import run_study
 from reasonscope.precompute.stage import Part, Stage, Unfinished, digest, ready
@@ -67,6 +68,13 @@ def states(out):
         return {row["stage"]: row["state"] for row in results.rows("FROM stages")}
 
 
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def test_a_change_recomputes_only_what_follows_and_stale_parts_are_not_published(tmp_path):
     out = tmp_path / "a=b [it's]*"
     rest = toy("other", "x"), echo("after", ("first",))
@@ -98,6 +106,46 @@ def test_a_round_sees_the_rounds_before_it_and_nothing_later(tmp_path):
     stage = Stage("count", plan, wanted=lambda study: True)
     assert run(tmp_path, stage) == run(tmp_path, stage) == ["0", "1", "2"]
     assert CALLS == []
+
+
+def say_after(texts, worker):
+    wait_for(lambda: texts[0] in CALLS)
+    return say(texts[1], worker)
+
+
+def test_lanes_overtake_each_other_but_see_and_publish_as_if_they_did_not(tmp_path):
+    def plan(study, results):
+        def lane(name, first):
+            yield [first]
+            yield from echo(name, ()).plan(study, results)
+
+        yield [Part(say, "a")]
+        yield [lane("slow", Part(say_after, ("fast(a,f)", "s"))), lane("fast", Part(say, "f"))]
+        yield from echo("end", ()).plan(study, results)
+
+    lanes = ["s", "slow(a,s)", "f", "fast(a,f)"]
+    for calls in (6, 0):
+        run(tmp_path, Stage("lanes", plan, wanted=lambda study: True))
+        assert len(CALLS) == calls
+        with Results(tmp_path) as results:
+            found = results.column("SELECT message FROM notes")
+        assert found == ["a", *lanes, f"end(a,{','.join(sorted(lanes))})"]
+
+
+def test_after_a_failure_running_parts_are_kept_and_no_more_begin(tmp_path, monkeypatch):
+    cancel = Machine.cancel
+    monkeypatch.setattr(Machine, "cancel", lambda self: (cancel(self), CALLS.append("failed")))
+
+    def lane():
+        yield [Part(say_after, ("failed", "running"))]
+        yield [Part(say, "later")]
+
+    def plan(study, results):
+        yield [lane(), Part(say, "wrong")]
+
+    with pytest.raises(UserError, match="That is wrong"):
+        run(tmp_path, toy("first", "a"), Stage("lanes", plan, wanted=lambda study: True))
+    assert published(tmp_path) == ["a", "running"]
 
 
 def test_a_failed_stage_holds_up_only_those_that_need_it(tmp_path):
@@ -163,10 +211,14 @@ def test_pages_fill_in_during_a_stage(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "PUBLISH_SECONDS", 0)
     seen = []
 
+    def look(_, worker):
+        wait_for((tmp_path / "results.duckdb").exists)
+        seen.append((published(tmp_path), states(tmp_path)))
+        return {}
+
     def plan(study, results):
         yield [Part(say, "early")]
-        seen.append((published(tmp_path), states(tmp_path)))
-        yield [Part(say, "late")]
+        yield [Part(look, None)]
 
     run(tmp_path, Stage("long", plan, wanted=lambda study: True))
     assert seen == [(["early"], {"long": "running"})]
@@ -224,7 +276,8 @@ def test_readers_never_fail_during_a_publish(tmp_path):
 def test_the_bar_follows_the_engine_between_jobs_and_gives_the_time_left():
     clock, rows = [0.0], [500]
     console = Console(file=io.StringIO(), width=100, get_time=lambda: clock[0])
-    bar = Bar("sweep", 100, lambda: rows[0], console)
+    bar = Bar("sweep", lambda: rows[0], console)
+    bar.planned = 100
     clock[0], rows[0] = 60, 525
     console.print(bar)
     assert "25/100 0:01:00 spent, 0:03:00 left" in console.file.getvalue()

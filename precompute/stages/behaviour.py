@@ -1,12 +1,13 @@
 """The fixed-bias study's puzzles, answered by every model, and by its own under steering."""
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 from reasonscope.chat import key_for
 from reasonscope.errors import UserError
 from reasonscope.precompute import posing
 from reasonscope.precompute.stage import Plan, Stage, card_of
-from reasonscope.precompute.stages.items import check_context
+from reasonscope.precompute.stages.items import check_context, check_template
 from reasonscope.precompute.tasks.ontology import HIDDEN, Puzzle, generate
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -50,14 +51,16 @@ def check(study: Study) -> None:
         key_for(hosted.base_url)
         if hosted.label == study.model:
             raise UserError(f"{hosted.label} is both local and hosted: give the hosted one a name.")
+    if study.model:
+        check_template(card_of(study), study)
     for model in _local(study):
-        card = card_of(study, model)
+        card, budget = card_of(study, model), posing.thinking_of(study, model).budget or 0
         lengths: dict[tuple[str, str], int] = {
             (p.condition, p.format): len(posing.pose(card, p, study.chat_template).prompt)
             for group in _asked(study, 2)
             for p in group
         }
-        check_context(card, "bias", lengths, study.bias.max_new_tokens)
+        check_context(card, "bias", lengths, study.bias.max_new_tokens + budget)
 
 
 def preview(study: Study) -> Iterator[str]:
@@ -77,14 +80,12 @@ def preview(study: Study) -> Iterator[str]:
 def plan(study: Study, results: Tables) -> Plan:
     assert study.bias
     groups = _asked(study, study.bias.items)
-    puzzles = [puzzle for group in groups for puzzle in group]
-    yield [posing.stored(group) for group in groups] + [
-        part
+    hosted = [
+        posing.ask(results, posing.hosted_parts(each, group), group)
         for group in groups
-        for h in study.bias.hosted
-        for part in posing.hosted_parts(h, group)
+        for each in study.bias.hosted
     ]
-    yield posing.judging_parts(results, puzzles)
+    yield [*map(posing.stored, groups), *hosted]
     for silent in results.rows(
         "SELECT model, mode(finish) AS why FROM bias_answers GROUP BY 1 HAVING count(text) = 0"
     ):
@@ -94,12 +95,10 @@ def plan(study: Study, results: Tables) -> Plan:
         )
     for model in _local(study):
         yield [
-            part
+            posing.ask(results, posing.local_parts(study, model, readout, group), group)
+            for readout in sorted(study.bias.readouts, reverse=True)  # the slower first
             for group in groups
-            for readout in study.bias.readouts
-            for part in posing.local_parts(study, model, readout, group)
         ]
-        yield posing.judging_parts(results, puzzles)
 
 
 def _steers(study: Study) -> bool:
@@ -115,15 +114,12 @@ def plan_steering(study: Study, results: Tables) -> Plan:
     sets = [name for name in STEERED_SETS if name in bias.sets]
     groups = list(_groups(study, sets, bias.formats[:1], min(bias.items, bias.steered_items)))
     strengths = sorted(set(bias.strengths or study.strengths) - {0})
-    yield [
-        part
-        for group in groups
-        for vector in results.vectors(*STEERED_KINDS).values()
-        for part in posing.local_parts(
-            study, study.model, bias.readouts[0], group, vector, strengths
-        )
-    ]
-    yield posing.judging_parts(results, (puzzle for group in groups for puzzle in group))
+    vectors, readout = results.vectors(*STEERED_KINDS).values(), bias.readouts[0]
+    lanes = []
+    for group, vector in product(groups, vectors):
+        parts = posing.local_parts(study, study.model, readout, group, vector, strengths)
+        lanes.append(posing.ask(results, parts, group))
+    yield lanes
 
 
 STAGE = Stage("behaviour", plan, version=2, wanted=lambda study: study.bias, check=check)

@@ -10,7 +10,7 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.pieces import Pieces
 from reasonscope.backend.rows import Row, Span
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import obtain, try_loading
+from reasonscope.backend.sae_sources import find, obtain, try_loading
 from reasonscope.backend.sae_tap import FeatureTap
 from reasonscope.precompute.decoding import FEWEST, differing_features
 from reasonscope.precompute.explanations import explain
@@ -68,6 +68,12 @@ def check(study: Study) -> None:
     for layer, source in _sources(study, study.layers).items():
         check_layer(card_of(study), layer, "bias.mechanism.sae_layers")
         if source.release or source.folder:
+            find(source, card_of(study), layer)
+
+
+def fetch(study: Study) -> None:
+    for layer, source in _sources(study, study.layers).items():
+        if source.release or source.folder:
             try_loading(source, card_of(study), layer)
 
 
@@ -89,4 +95,5 @@ STAGE = Stage(
     version=2,
     wanted=lambda study: mechanism.wanted(study) and mechanism.settings(study).sae_layers != {},
     check=check,
+    fetch=fetch,
 )

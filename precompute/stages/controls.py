@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from reasonscope.arms import Vector, vector_rows
+from reasonscope.arms import Floats, Vector, vector_rows
 from reasonscope.backend.likelihood import reply_kl
 from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute.neutral import neutral_rows
 from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, number, ready
-from reasonscope.precompute.stages.vectors import Pairs, task_vector, training_pairs
+from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
 from reasonscope.precompute.sweep import Ask, Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.study.core import Extraction
 
 JUDGED = ["naive", "complementary", "contrast", "imported"]
 OVERFLOW = 1e4  # stands in for the divergence of a model that steering drove past its precision
@@ -92,20 +91,10 @@ def cost_task(study: Study, results: Tables) -> str | None:
     return study.verdict.cost_task or results.value(first)
 
 
-def fit_control(inputs: tuple[Vector, Extraction, Pairs], worker: Worker) -> Output:
-    blank, extraction, pairs = inputs
-    weights, _ = task_vector(extraction, pairs, worker.device)
-    return {"vectors": vector_rows([replace(blank, weights=dict.fromkeys(blank.weights, weights))])}
-
-
-def shuffled(pairs: Pairs, seed: int) -> Pairs:
-    """Half of the pairs change sides, so neither side keeps more of the strong prompt."""
-    flip = np.random.default_rng(seed).permutation(len(pairs.strong))[:, None] % 2 == 1
-    strong, weak = (
-        np.where(flip, pairs.weak, pairs.strong),
-        np.where(flip, pairs.strong, pairs.weak),
-    )
-    return replace(pairs, strong=strong, weak=weak)
+def shuffled(pairs: Pairs, seed: int) -> Floats:
+    """Labels where half of the pairs change sides, so neither keeps more of the strong prompt."""
+    flip = np.random.default_rng(seed).permutation(len(pairs.strong)) % 2 == 1
+    return np.where(np.tile(flip, 2), 1 - pairs.y, pairs.y)
 
 
 def _extractors(study: Study, results: Tables, naive: Vector) -> list[Part]:
@@ -114,23 +103,19 @@ def _extractors(study: Study, results: Tables, naive: Vector) -> list[Part]:
     pairs = training_pairs(results, naive.name, layer)
     assert pairs is not None
 
-    def part(name: str, kind: str, method: str, data: Pairs) -> Part:
-        blank = replace(naive, name=f"{naive.name}/{name}", kind=kind, control_of=naive.name)
-        return Part(
-            fit_control, (blank, study.extraction.model_copy(update={"method": method}), data)
-        )
+    def part(kind: str, method: str, labels: dict[str, Floats]) -> Part:
+        blank = replace(naive, kind=kind, weights={}, control_of=naive.name)
+        blanks = [replace(blank, name=f"{naive.name}/{name}") for name in labels]
+        extraction = study.extraction.model_copy(update={"method": method})
+        return Part(fill_in, (blanks, layer, extraction, pairs.x, np.stack([*labels.values()])))
 
-    parts = [
-        part(
-            f"shuffled-{i + 1}",
-            "shuffled",
-            "probe",
-            shuffled(pairs, number(study.seed, naive.name, i)),
-        )
+    shuffles = {
+        f"shuffled-{i + 1}": shuffled(pairs, number(study.seed, naive.name, i))
         for i in range(study.verdict.shuffled_probes)
-    ]
+    }
+    parts = [part("shuffled", "probe", shuffles)] if shuffles else []
     if study.verdict.mean_difference and study.extraction.method == "probe":
-        parts.append(part("mean-difference", "mean_difference", "mean_difference", pairs))
+        parts.append(part("mean_difference", "mean_difference", {"mean-difference": pairs.y}))
     return parts
 
 
@@ -163,13 +148,13 @@ def plan(study: Study, results: Tables) -> Plan:
             also.append(Ask(case.task, "test", case.vector, [case.strength], "swapped"))
         if case.behaviour and other not in (None, case.task):
             also.append(Ask(str(other), "test", case.vector, [case.strength]))
-    yield from sweep(study, results, trials, also)
 
     arms = {(case.vector.name, case.strength): case.vector for case in judged}
-    yield [
+    divergences = [
         Part(diverge, (vector, strength, study.chat_template), study.model, 8, packed=True)
         for (_, strength), vector in arms.items()
     ]
+    yield [sweep(study, results, trials, also), *divergences]
 
 
 # It follows every stage that sweeps, so that none of their replies is written twice.

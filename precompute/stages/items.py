@@ -27,19 +27,17 @@ def load_tasks(study: Study) -> dict[str, Task]:
     }
 
 
-def read_tasks(results: Tables) -> dict[str, Task]:
-    """The tasks as this stage stored them."""
-    sql = "SELECT item FROM items WHERE task = ? ORDER BY position"
-    return {
-        row["task"]: Task(
-            name=row["task"],
-            items=[Item.model_validate_json(item) for item in results.column(sql, [row["task"]])],
-            scorer=Scorer(**json.loads(row["scorer"])),
-            hashes=json.loads(row["hashes"]),
-            **{key: row[key] for key in ("source", "split_note", "extracts", "behaviour", "floor")},
-        )
-        for row in results.rows("FROM tasks ORDER BY position")
-    }
+def read_task(results: Tables, name: str) -> Task:
+    """As this stage stored it."""
+    [row] = results.rows("FROM tasks WHERE task = ?", [name])
+    items = results.column("SELECT item FROM items WHERE task = ? ORDER BY position", [name])
+    return Task(
+        name=name,
+        items=[Item.model_validate_json(item) for item in items],
+        scorer=Scorer(**json.loads(row["scorer"])),
+        hashes=json.loads(row["hashes"]),
+        **{key: row[key] for key in ("source", "split_note", "extracts", "behaviour", "floor")},
+    )
 
 
 def longest_reply(study: Study, task: str) -> int:
@@ -62,6 +60,10 @@ def check(study: Study) -> None:
     card = card_of(study)
     for layer in study.layers:
         check_layer(card, layer)
+    check_template(card, study)
+
+
+def check_template(card: ModelCard, study: Study) -> None:
     card.render(_HELLO)  # names a missing template
     for key in study.chat_template:
         if not re.search(rf"\b{re.escape(key)}\b", card.tokenizer.get_chat_template()):

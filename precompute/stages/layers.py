@@ -3,27 +3,21 @@
 import numpy as np
 
 from reasonscope import verdict
-from reasonscope.arms import UNSTEERED, Vector, vector_rows
+from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.choice import is_behaviour, read_answers
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, ready
-from reasonscope.precompute.stages.vectors import Pairs, task_vector, training_pairs
+from reasonscope.precompute.stage import Part, Plan, Stage, ready
+from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
 from reasonscope.precompute.sweep import Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.study.core import Extraction
 
 CANDIDATE = "layer_candidate"
 
 
-def fit_candidate(inputs: tuple[str, int, str, Extraction, Pairs], worker: Worker) -> Output:
-    task, layer, steer_from, extraction, pairs = inputs
-    weights = {layer: task_vector(extraction, pairs, worker.device)[0]}
+def _candidate(study: Study, task: str, layer: int, pairs: Pairs) -> Part:
     name, norm = f"{task}/layer-{layer}", pairs.residual_norm
-    return {
-        "vectors": vector_rows(
-            [Vector(name, CANDIDATE, weights, task, norm, "add", steer_from, task)]
-        )
-    }
+    blank = Vector(name, CANDIDATE, {}, task, norm, "add", study.steer_from, task)
+    return Part(fill_in, ([blank], layer, study.extraction, pairs.x, pairs.y[None]))
 
 
 def _gain(results: Tables, task: str, name: str) -> float:
@@ -37,7 +31,7 @@ def _gain(results: Tables, task: str, name: str) -> float:
 
 def plan(study: Study, results: Tables) -> Plan:
     yield [
-        Part(fit_candidate, (task, layer, study.steer_from, study.extraction, pairs))
+        _candidate(study, task, layer, pairs)
         for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
         for layer in study.layers
         if (pairs := training_pairs(results, task, layer))

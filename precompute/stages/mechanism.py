@@ -108,7 +108,8 @@ def read_answers(inputs: tuple[Sample, int, str], worker: Worker) -> Output:
     norm = float(np.median(np.linalg.norm(at, axis=-1)))
     weights = {layer: at[parent].mean(0) - at[~parent].mean(0)}
     direction = Vector(DIRECTION, "generalisation", weights, None, norm, steer_from=steer_from)
-    probes = probe_rows("answer", x.numpy(), parent, [puzzle.world for puzzle in sample.puzzles])
+    worlds = [puzzle.world for puzzle in sample.puzzles]
+    probes = probe_rows("answer", x.to(engine.device), parent, worlds)
     return {"bias_lens": lens, "bias_probes": probes, "vectors": vector_rows([direction])}
 
 
@@ -136,7 +137,7 @@ def read_structure(inputs: tuple[str, list[Puzzle], Template], worker: Worker) -
         prompt = pose(worker.card, puzzle, template).prompt
         rows += [Row(prompt, worker.card.encode(text)) for text in contrasted(probe, puzzle)]
     labels, worlds = np.tile([True, False], len(puzzles)), np.repeat([p.world for p in puzzles], 2)
-    x = _residuals(worker.engine, rows).numpy()
+    x = _residuals(worker.engine, rows).to(worker.device)
     return {"bias_probes": probe_rows(probe, x, labels, worlds.tolist())}
 
 
@@ -229,8 +230,8 @@ def plan(study: Study, results: Tables) -> Plan:
     readout: Asking = "written" if study.bias.readouts[0] == "written" else "first_token"
     while drawn < most and sample.rarer < own.min_class:
         puzzles = _draw(study, range(drawn, drawn := min(drawn + step, most)))
-        yield [posing.stored(puzzles), *posing.local_parts(study, model, readout, puzzles)]
-        yield posing.judging_parts(results, puzzles)
+        asking = posing.local_parts(study, model, readout, puzzles)
+        yield [posing.stored(puzzles), posing.ask(results, asking, puzzles)]
         sample = answered(study, results)
 
     parts = [

@@ -69,13 +69,14 @@ def _settings(study: Study) -> SaeSettings:
 
 
 def check(study: Study) -> None:
+    for layer in sorted({n for steered in study.layers for n in _layers(study, steered).values()}):
+        find(_settings(study), card_of(study), layer)
+
+
+def fetch(study: Study) -> None:
     """Of several candidate layers, only the first has its SAEs downloaded, as proof of access."""
-    settings, card = _settings(study), card_of(study)
-    first, *others = (set(_layers(study, steered).values()) for steered in study.layers)
-    for layer in sorted(set().union(*others) - first):
-        find(settings, card, layer)
-    for layer in sorted(first):
-        try_loading(settings, card, layer)
+    for layer in sorted(set(_layers(study, study.layers[0]).values())):
+        try_loading(_settings(study), card_of(study), layer)
 
 
 def plan(study: Study, results: Tables) -> Plan:
@@ -139,7 +140,7 @@ def _output(found: dict[str, Found]) -> Output:
 def load(info: SaeInfo, worker: Worker) -> Sae:
     """In a part that lists `info.files`."""
     weights = worker.file(info.file) if info.file else None
-    return worker.keep(info.name, lambda: on_engine(worker.engine, info, weights))
+    return worker.keep("sae", lambda: on_engine(worker.engine, info, weights), info.name)
 
 
 def fit_row(role: str, task: str, setting: str, replies: int, totals: Totals) -> dict[str, Any]:
@@ -171,5 +172,10 @@ def misfit(fit: dict[str, Any], least: float, so: str) -> list[dict[str, Any]]:
 
 
 STAGE = Stage(
-    "sae", plan, ("vectors",), wanted=lambda study: refines(study) or analyses(study), check=check
+    "sae",
+    plan,
+    ("vectors",),
+    wanted=lambda study: refines(study) or analyses(study),
+    check=check,
+    fetch=fetch,
 )

@@ -1,7 +1,7 @@
 """Each task's knowledge vector, checks on what it learnt, and the cosines between vectors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,6 @@ class Pairs:
     strong: Floats  # [pair, d_model]
     weak: Floats
     pair_groups: list[str]
-    reply_ids: list[int]  # like `x`: the strong replies, then the weak
     residual_norm: float
 
     @property
@@ -36,15 +35,6 @@ class Pairs:
     @property
     def y(self) -> Floats:
         return np.repeat(np.array([1, 0], np.float32), len(self.strong))
-
-    @property
-    def groups(self) -> NDArray[np.str_]:
-        return np.array(self.pair_groups * 2)
-
-    def where(self, keep: NDArray[np.bool_]) -> "Pairs":
-        groups = np.array(self.pair_groups)[keep].tolist()
-        ids = np.array(self.reply_ids)[np.tile(keep, 2)].tolist()
-        return Pairs(self.strong[keep], self.weak[keep], groups, ids, self.residual_norm)
 
 
 @dataclass(frozen=True)
@@ -72,7 +62,7 @@ def _matrix(column: Any) -> Floats:
 
 def training_pairs(results: Tables, task: str, layer: int) -> Pairs | None:
     table = results.arrow(
-        """SELECT group_id, strong_reply, weak_reply, s.mean AS strong, w.mean AS weak
+        """SELECT group_id, s.mean AS strong, w.mean AS weak
         FROM pairs JOIN items USING (task, item_id)
         JOIN _activations s ON s.reply_id = strong_reply AND s.layer = $2
         JOIN _activations w ON w.reply_id = weak_reply AND w.layer = $2
@@ -87,9 +77,8 @@ def training_pairs(results: Tables, task: str, layer: int) -> Pairs | None:
             WHERE task = ? AND layer = ?)""",
         [task, layer],
     )
-    ids = table["strong_reply"].to_pylist() + table["weak_reply"].to_pylist()
     groups = table["group_id"].to_pylist()
-    return Pairs(_matrix(table["strong"]), _matrix(table["weak"]), groups, ids, norm)
+    return Pairs(_matrix(table["strong"]), _matrix(table["weak"]), groups, norm)
 
 
 def _pooled(results: Tables, task: str, layer: int) -> Pooled:
@@ -103,16 +92,24 @@ def _pooled(results: Tables, task: str, layer: int) -> Pooled:
     return Pooled(_matrix(table["mean"]), table["group_id"].to_pylist(), *marks)
 
 
-def task_vector(
-    extraction: Extraction, pairs: Pairs, device: torch.device | str = "cpu"
-) -> tuple[Floats, float]:
-    """Weights and bias, positive on the strong side."""
+def fit_vectors(
+    extraction: Extraction, x: Floats, labels: Floats, device: torch.device
+) -> tuple[Floats, Floats]:
+    """Weights [fit, d_model] and bias [fit], from labels [fit, example] of 1, 0 or NaN for none."""
     if extraction.method == "mean_difference":
-        weights = pairs.strong.mean(0) - pairs.weak.mean(0)
-        return weights, -float(pairs.x.mean(0) @ weights)
-    x, y = torch.from_numpy(pairs.x).to(device), torch.from_numpy(pairs.y)
-    fitted, bias = fit_probes([x], [y], extraction.steps, extraction.learning_rate)
-    return fitted[0].cpu().numpy(), bias.item()
+        means = np.array([[x[y == side].mean(0) for y in labels] for side in (1, 0)])
+        weights = means[0] - means[1]
+        return weights, -(means.mean(0) * weights).sum(-1)
+    xs, ys = [torch.from_numpy(x).to(device)], [torch.from_numpy(labels)]
+    fitted, bias = fit_probes(xs, ys, extraction.steps, extraction.learning_rate)
+    return fitted[:, 0].cpu().numpy(), bias[:, 0].cpu().numpy()
+
+
+def fill_in(inputs: tuple[list[Vector], int, Extraction, Floats, Floats], worker: Worker) -> Output:
+    """Give each blank vector the weights fitted to its row of labels."""
+    blanks, layer, extraction, x, labels = inputs
+    fitted = zip(blanks, fit_vectors(extraction, x, labels, worker.device)[0], strict=True)
+    return {"vectors": vector_rows(replace(blank, weights={layer: w}) for blank, w in fitted)}
 
 
 def cosine(a: Floats, b: Floats) -> float | None:
@@ -136,36 +133,38 @@ def _chance(d_model: int) -> float:
     return float(np.sqrt(special.betaincinv(0.5, (d_model - 1) / 2, 0.95)))
 
 
-def _cross_validate(
-    extraction: Extraction, pairs: Pairs, pooled: Pooled, device: torch.device
-) -> dict[str, float | None]:
+def _folds(pairs: Pairs, pooled: Pooled) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """What each fold holds out: [fold, example] of the pairs, and [fold, reply] of the pooled."""
     # Groups with pairs are dealt first, so every fold gets its share of them.
-    order = dict.fromkeys(pairs.pair_groups + pooled.groups)
-    folds = min(FOLDS, len(set(pairs.pair_groups)))
-    if folds < 2:
-        return {}
-    fold_of = {group: index % folds for index, group in enumerate(order)}
-    pair_fold = np.array([fold_of[group] for group in pairs.pair_groups])
-    reply_fold = np.array([fold_of[group] for group in pooled.groups])
-    right, wins, comparisons = 0, 0.0, 0
-    for fold in range(folds):
-        weights, bias = task_vector(extraction, pairs.where(pair_fold != fold), device)
-        held_out = pairs.where(pair_fold == fold)
-        right += int(((held_out.x @ weights + bias > 0) == held_out.y).sum())
+    order = {group: n for n, group in enumerate(dict.fromkeys(pairs.pair_groups + pooled.groups))}
+    count = min(FOLDS, len(set(pairs.pair_groups)))
+    folds = np.arange(count if count > 1 else 0)[:, None]
+    examples, replies = (
+        np.array([order[group] for group in groups]) % count == folds
+        for groups in (pairs.pair_groups * 2, pooled.groups)
+    )
+    return examples, replies
+
+
+def _correctness_auc(pooled: Pooled, weights: Floats, held_out: NDArray[np.bool_]) -> float | None:
+    """Right against wrong replies, each under one prompt and by a probe that has seen neither."""
+    wins, comparisons = 0.0, 0
+    for scores, fold in zip(weights @ pooled.x.T, held_out, strict=True):
         for prompt in (pooled.strong, ~pooled.strong):
-            keep = (reply_fold == fold) & prompt & (pooled.success | pooled.failure)
+            keep = fold & prompt & (pooled.success | pooled.failure)
             success = pooled.success[keep]
             if count := int(success.sum() * (~success).sum()):
-                scores = pooled.x[keep] @ weights
-                wins += count * stats.auc(np.ones((1, len(scores))), scores, success)[0]
+                wins += count * stats.auc(np.ones((1, len(success))), scores[keep], success)[0]
                 comparisons += count
-    auc = wins / comparisons if comparisons else None
-    return {"held_out_accuracy": right / len(pairs.y), "correctness_auc": auc}
+    return wins / comparisons if comparisons else None
 
 
 def fit(inputs: tuple[str, int, str, int, Extraction, Pairs, Pooled], worker: Worker) -> Output:
     task, layer, steer_from, items, extraction, pairs, pooled = inputs
-    weights, bias = task_vector(extraction, pairs, worker.device)
+    examples, replies = _folds(pairs, pooled)
+    x, labels = pairs.x, np.vstack([pairs.y, np.where(examples, np.float32("nan"), pairs.y)])
+    fitted, bias = fit_vectors(extraction, x, labels, worker.device)  # on all, then without a fold
+    weights, right = fitted[0], (fitted @ x.T + bias[:, None] > 0) == pairs.y
     vector = Vector(task, "naive", {layer: weights}, task, pairs.residual_norm, "add", steer_from)
     prompt_direction = pooled.x[pooled.strong].mean(0) - pooled.x[~pooled.strong].mean(0)
     probe = {
@@ -173,10 +172,12 @@ def fit(inputs: tuple[str, int, str, int, Extraction, Pairs, Pooled], worker: Wo
         "task": task,
         "items": items,
         "pairs": len(pairs.strong),
-        "bias": bias,
-        "train_accuracy": float(((pairs.x @ weights + bias > 0) == pairs.y).mean()),
+        "bias": float(bias[0]),
+        "train_accuracy": right[0].mean(),
         "prompt_cosine": cosine(weights, prompt_direction),
-    } | _cross_validate(extraction, pairs, pooled, worker.device)
+        "held_out_accuracy": right[1:][examples].mean() if len(examples) else None,
+        "correctness_auc": _correctness_auc(pooled, fitted[1:], replies),
+    }
     return {"vectors": vector_rows([vector]), "probes": [probe]}
 
 
