@@ -8,6 +8,7 @@ from pathlib import Path
 from reasonscope.listening import token
 
 DEFAULT_BACKEND = "http://127.0.0.1:8000"
+PYTHON_M = (sys.executable, "-P", "-m")  # without -P, a user's own files could shadow libraries
 
 _PACKAGE = Path(__file__).parent
 EXAMPLE = _PACKAGE / "example"
@@ -19,7 +20,7 @@ def dashboard_command(
     folders: Sequence[Path], backend: str | None, host: str, port: int
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of a dashboard process."""
-    argv = [sys.executable, "-m", "streamlit", "run", str(APP)]
+    argv = [*PYTHON_M, "reasonscope.warm_start", "run", str(APP)]
     argv += [f"--server.address={host}", f"--server.port={port}"]
     argv += ["--browser.gatherUsageStats=false"]
     argv += ["--logger.hideWelcomeMessage=true"]  # and Streamlit's offers, in console and page

@@ -3,12 +3,12 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from reasonscope.errors import UserError
+from reasonscope.launch import PYTHON_M
 from reasonscope.listening import bind, url
 from reasonscope.study.files import load_study
 
@@ -51,7 +51,7 @@ def run_together(source: str, out: Path, port: int, backend_port: int) -> None:
         for name, arguments in commands.items():
             # They stay in our session, as Linux weighs niceness only within one.
             children[name] = subprocess.Popen(
-                [sys.executable, "-m", "reasonscope", name, *map(str, arguments)],
+                [*PYTHON_M, "reasonscope", name, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 preexec_fn=(lambda: os.nice(STUDY_NICENESS)) if name == "run" else None,
             )

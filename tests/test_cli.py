@@ -140,8 +140,10 @@ def test_start_steers_live_outlives_its_backend_and_stops_at_ctrl_c(talker, tmp_
     (tmp_path / "tone.toml").write_text(TONE_ONLY.format(model=talker))
     # The study has been edited since it last ran: these results are of another model.
     shutil.copytree(launch.EXAMPLE, tmp_path / "runs/tone")
+    for library in ("torch", "streamlit"):
+        (tmp_path / f"{library}.py").write_text("raise SystemExit(1)")
     page, backend = free_port(), free_port()
-    argv = [sys.executable, "-m", "reasonscope", "start", "tone.toml"]
+    argv = [sys.executable, "-P", "-m", "reasonscope", "start", "tone.toml"]
     argv += ["--port", str(page), "--backend-port", str(backend)]
     environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
     with subprocess.Popen(argv, cwd=tmp_path, env=environment, process_group=0) as supervisor:
