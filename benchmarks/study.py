@@ -50,7 +50,8 @@ def talking_model(shape, folder, reply_tokens):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     count = config.vocab_size // reply_tokens
     blanks = [f"{n:b}".replace("0", " ").replace("1", "\t") for n in range(2 * count)]
-    tokenizer.add_tokens([f"\nAnswer: {answer}\n{blank}" for answer in ANSWERS for blank in blanks])
+    said = [f"\nIf so, then it is.\nAnswer: {answer}\n" for answer in ANSWERS]  # a rule, for DEER
+    tokenizer.add_tokens([text + blank for text in said for blank in blanks])
     tokenizer.save_pretrained(folder)
     ends = list(range(config.vocab_size - count, config.vocab_size))
     transformers.GenerationConfig(eos_token_id=ends).save_pretrained(folder)
@@ -100,7 +101,8 @@ class Clock:
         self.spans, self.engines, begun = defaultdict(list), set(), []
         step, finish, complete = Engine.step, Run._finish, Run.complete
         Engine.step = self.timed("engine", lambda engine: self.engines.add(engine) or step(engine))
-        machine.load_engine = functools.cache(self.timed("loading", machine.load_engine))
+        machine.load_engine = functools.cache(machine.load_engine)
+        machine.Machine.engine = self.timed("loading", machine.Machine.engine)
         sae_sources.load_sae = self.timed("loading", sae_sources.load_sae)
         torch._dynamo.on_compile_start(lambda _: begun.append(time.monotonic()))
         torch._dynamo.on_compile_end(lambda _: self.book("loading", begun.pop()))

@@ -13,6 +13,7 @@ from reasonscope import stats
 from reasonscope.stats import Array
 
 FOLDS, SHUFFLES, RIDGE = 5, 10, 0.3
+AT_ONCE = 2**25  # numbers in a tensor on the device, unless one layer has more
 FEWEST = 4  # examples of a class
 
 
@@ -52,13 +53,17 @@ def _balanced(a: Array, b: Array, worlds: Sequence[str]) -> stats.Estimate:
     return stats.Estimate(both.value, se, np.minimum(first.n, second.n), stats.SHARE)
 
 
-def probe_rows(name: str, x: Tensor, labels: Array, worlds: Sequence[str]) -> list[dict[str, Any]]:
+def probe_rows(
+    name: str, x: Tensor, labels: Array, worlds: Sequence[str], device: torch.device | str = "cpu"
+) -> list[dict[str, Any]]:
     """Rows of `bias_probes`, from x [example, layer, d_model] and boolean labels."""
     splits, rng = folds(labels, worlds), np.random.default_rng(0)
     labelings = np.tile(labels, (1 + SHUFFLES, 1))
     for _, test in splits:  # within folds, which thereby keep their share of each class
         labelings[1:, test] = rng.permuted(labelings[1:, test], axis=1)
-    right = held_out(x, labelings, splits) == labelings[..., None]
+    groups = x.split(max(1, AT_ONCE // (len(x) * max(len(x), x.shape[2]))), dim=1)
+    guesses = [held_out(layers.to(device), labelings, splits) for layers in groups]
+    right = np.concatenate(guesses, axis=-1) == labelings[..., None]
     classes = [np.where(labelings[..., None] == value, right, np.nan) for value in (True, False)]
     balanced = _balanced(classes[0][0], classes[1][0], worlds)
     shuffled = np.nanmean(np.stack(classes)[:, 1:], axis=2).mean((0, 1))

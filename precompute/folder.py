@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -223,6 +223,21 @@ class Folder:
             shutil.rmtree(path, ignore_errors=True)
             draft.rename(path)
         return Saved(path, **facts)
+
+    def unused(self, used: Collection[Saved]) -> list[Path]:
+        """The files that only other parts keep, and then those parts."""
+        paths, needed = {part.path for part in used}, {n for part in used for n in part.files}
+        others = sorted({file.parent for file in self._parts.glob("*/*/part.json")} - paths)
+        found = (self.find(path.parent.name, path.name) for path in others)
+        names = {name for part in found if part for name in part.files} - needed
+        return [*(file for file in self.files.glob("*") if file.name in names), *others]
+
+    def delete(self, paths: Iterable[Path]) -> None:
+        """At once as far as a run can tell, since the next one empties the scratch folder."""
+        with self._writing():
+            for index, path in enumerate(paths):
+                path.rename(self._scratch / str(index))
+            shutil.rmtree(self._scratch)
 
     def publish(self, parts: Iterable[Saved], about: Output) -> None:
         """Build the whole file from these parts, then put it in the old one's place."""

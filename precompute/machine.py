@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from reasonscope.backend.engine import Engine, load_engine
+from reasonscope.backend.sae import needing_memory
 from reasonscope.precompute.stage import Output, Part, Worker, card_of
 from reasonscope.study import Study
 
@@ -99,6 +100,9 @@ class Machine:
                     # A step gives up the GIL at each call into torch. By default, any thread
                     # that is grading would then keep it for 5 ms.
                     sys.setswitchinterval(SWITCH_SECONDS)
+                if engine.device.type == "cuda":
+                    # torch loads its solvers at their first use, and fails if two threads ask.
+                    torch.linalg.inv(torch.eye(2, device=engine.device))
                 with self._counting:
                     self._model, self._engine, self._counted = model, engine, engine.tokens_run
             return self._engine
@@ -113,10 +117,11 @@ class Machine:
     def do(self, job: Job) -> Done:
         first = job[0]
         worker = Worker(self, first.model)
-        if first.packed:
-            outputs = first.work([part.inputs for part in job], worker)
-        else:
-            outputs = [first.work(first.inputs, worker)]
+        with needing_memory("This stage", "raise memory_gb"):
+            if first.packed:
+                outputs = first.work([part.inputs for part in job], worker)
+            else:
+                outputs = [first.work(first.inputs, worker)]
         with self._counting:
             total = self._engine.tokens_run if self._engine else self._counted
             tokens, self._counted = total - self._counted, total

@@ -6,6 +6,8 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
+import torch
+
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import ModelCard
@@ -113,6 +115,11 @@ def complete(
 def pooling_taps(layer: int) -> tuple[Mean, Keep]:
     """A row's mean residual, and the residual's norm at each of its positions."""
     return Mean(("resid", layer)), Keep(("resid", layer), lambda x: x.float().norm(dim=-1))
+
+
+def median(tap: Keep, n_rows: int) -> float:
+    """Over all positions of all rows."""
+    return torch.cat([tap.take(row) for row in range(n_rows)]).quantile(0.5).item()
 
 
 def _start(

@@ -1,5 +1,6 @@
 """Runs a study's stages: skips the parts that are on disk, saves the rest, and publishes."""
 
+import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rich.console import Console
+from rich.filesize import decimal
 
 from reasonscope.errors import UserError
 from reasonscope.precompute import provenance
@@ -93,8 +95,12 @@ def run_study(
     source: str = "study.toml",
     ray: str | None = None,
     console: Console | None = None,
+    prune: bool = False,
 ) -> None:
-    """Compute or resume `study` into `out`. `only` names a stage; what it needs is run too."""
+    """Compute or resume `study` into `out`. `only` names a stage; what it needs is run too.
+
+    Parts made under other settings stay, so that going back costs nothing, unless told to `prune`.
+    """
     study, folder = resolve(study), Folder(out)
     run = Run(study, folder, stages, source, console or Console(quiet=True))
     chosen = run.choose(only)
@@ -103,10 +109,13 @@ def run_study(
     for each in chosen:
         each.stage.fetch(study)
     with folder.locked(), ExitStack() as stack:
+        gc.freeze()  # or each full collection walks all the libraries' objects, holding the GIL
+        stack.callback(gc.unfreeze)
         workers: Workers = Machine(study, folder.files)
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
         run.complete(chosen, workers)
+        run.tidy(prune)
 
 
 class Run:
@@ -172,6 +181,21 @@ class Run:
             self._tables.close()
             self._publisher.shutdown()
         _raise_failure(chosen)
+
+    def tidy(self, prune: bool) -> None:
+        """Only a finished study knows all the parts that it uses."""
+        if any(run.state != "done" for run in self.stages.values()):
+            if prune:
+                self.console.print("Nothing was pruned, as some stages have not finished.")
+            return
+        unused = self.folder.unused([part for run in self.stages.values() for part in run.saved])
+        files = (file for path in unused for file in (path, *path.glob("*")) if file.is_file())
+        work = f"{decimal(sum(file.stat().st_size for file in files))} of work on other settings"
+        if unused and prune:
+            self.folder.delete(unused)
+            self.console.print(f"Deleted {work}.")
+        elif unused:
+            self.console.print(f"Kept {work}, in case you go back. Add --prune to delete it.")
 
     def _survey(self) -> None:
         """Take each stage as far as its parts on disk go, so that none drops out of the file."""

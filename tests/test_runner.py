@@ -1,6 +1,7 @@
 """The runner, on toy stages that need no model."""
 
 import io
+import re
 import resource
 import threading
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from rich.console import Console
 
 from reasonscope.errors import UserError
@@ -205,6 +207,38 @@ def test_files_pass_between_parts_and_are_remade_if_deleted(tmp_path):
     (tmp_path / "files/big.bin").unlink()
     run(tmp_path, stage)
     assert (tmp_path / "files/big.bin").read_bytes() == b"weights"
+
+
+def test_parts_of_other_settings_are_kept_until_a_finished_study_is_pruned(tmp_path):
+    def stages(text):
+        def plan(study, results):
+            yield [ready({f"{text}.bin": b"x" * 5000, "both.bin": b"x"}), Part(say, text)]
+
+        return Stage("files", plan, wanted=lambda study: True), echo("after", ("files",))
+
+    def said(text, **options):
+        CALLS.clear()
+        console = Console(file=io.StringIO(), width=200)
+        run_study(STUDY, tmp_path, stages=stages(text), console=console, **options)
+        return console.file.getvalue()
+
+    assert "prune" not in said("a")
+    (tmp_path / "files/mine.txt").write_text("The user's own.")
+    assert "Nothing was pruned" in said("b", only="files", prune=True)
+    assert re.search(r"Kept \d\.\d kB .* --prune", said("b"))
+    assert "Deleted" in said("a", prune=True) and CALLS == []
+    assert {file.name for file in tmp_path.glob("files/*")} == {"a.bin", "both.bin", "mine.txt"}
+    assert len(list(tmp_path.glob("parts/*/*"))) == 3
+    assert said("a") == "" and published(tmp_path) == ["a", "after(a)"]
+
+
+def test_a_part_that_runs_out_of_memory_gets_one_line(tmp_path):
+    def greedy(_, worker):
+        raise torch.OutOfMemoryError
+
+    stage = Stage("big", lambda *_: iter([[Part(greedy, None)]]), wanted=lambda study: True)
+    with pytest.raises(UserError, match=r"^This stage needs more memory.*max_rows"):
+        run(tmp_path, stage)
 
 
 def test_pages_fill_in_during_a_stage(tmp_path, monkeypatch):

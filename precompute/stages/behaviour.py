@@ -126,7 +126,8 @@ STAGE = Stage("behaviour", plan, version=2, wanted=lambda study: study.bias, che
 STEERING = Stage(
     "steer-bias",
     plan_steering,
-    ("behaviour", "mechanism", "vectors", "refine"),
+    ("behaviour", "mechanism", "vectors"),
+    uses=("refine",),
     version=2,
     wanted=_steers,
 )

@@ -8,7 +8,7 @@ from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row
 from reasonscope.errors import UserError
-from reasonscope.precompute.replies import pooling_taps
+from reasonscope.precompute.replies import median, pooling_taps
 from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import check_layer
 from reasonscope.store import Tables
@@ -45,7 +45,7 @@ def extract(inputs: tuple[str, Contrast, int, str, dict[str, Any]], worker: Work
     worker.engine.run(rows, [means, norms])
     x = torch.stack([mean for i in range(len(rows)) if (mean := means.take(i)) is not None])
     weights = x[: len(contrast.positive)].mean(0) - x[len(contrast.positive) :].mean(0)
-    norm = torch.cat([norms.take(i) for i in range(len(rows))]).quantile(0.5).item()
+    norm = median(norms, len(rows))
     vector = Vector(name, "contrast", {layer: weights.numpy()}, None, norm, steer_from=steer_from)
     return {"vectors": vector_rows([vector])}
 

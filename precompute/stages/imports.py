@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.rows import STEER_FROM
 from reasonscope.errors import UserError
 from reasonscope.precompute.neutral import neutral_rows
-from reasonscope.precompute.replies import pooling_taps
+from reasonscope.precompute.replies import median, pooling_taps
 from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import check_layer
 from reasonscope.precompute.sweep import Trial
@@ -23,7 +21,8 @@ from reasonscope.vector_files import read_metadata, read_vectors
 def load(study: Study, name: str) -> Vector:
     """At the file's own scale, checked against the model."""
     spec, card, key = study.vectors[name], card_of(study), f"vectors.{name}"
-    weights = read_vectors(spec.file, range(card.n_layers) if spec.layers == "all" else spec.layers)
+    layers = range(card.n_layers) if spec.layers == "all" else spec.layers
+    weights = read_vectors(spec.file, layers, card.n_layers)
     for layer, values in weights.items():
         check_layer(card, layer, f"{key}: layer")
         if len(values) != card.d_model:
@@ -64,8 +63,7 @@ def rescale(inputs: tuple[Vector, dict[str, Any]], worker: Worker) -> Output:
     rows = neutral_rows(worker.card, template)
     _, norms = pooling_taps(next(iter(vector.weights)))
     worker.engine.run(rows, [norms])
-    norm = torch.cat([norms.take(row) for row in range(len(rows))]).quantile(0.5).item()
-    return {"vectors": vector_rows([replace(vector, residual_norm=norm)])}
+    return {"vectors": vector_rows([replace(vector, residual_norm=median(norms, len(rows)))])}
 
 
 def check(study: Study) -> None:

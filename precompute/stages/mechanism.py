@@ -109,7 +109,7 @@ def read_answers(inputs: tuple[Sample, int, str], worker: Worker) -> Output:
     weights = {layer: at[parent].mean(0) - at[~parent].mean(0)}
     direction = Vector(DIRECTION, "generalisation", weights, None, norm, steer_from=steer_from)
     worlds = [puzzle.world for puzzle in sample.puzzles]
-    probes = probe_rows("answer", x.to(engine.device), parent, worlds)
+    probes = probe_rows("answer", x, parent, worlds, worker.device)
     return {"bias_lens": lens, "bias_probes": probes, "vectors": vector_rows([direction])}
 
 
@@ -137,8 +137,8 @@ def read_structure(inputs: tuple[str, list[Puzzle], Template], worker: Worker) -
         prompt = pose(worker.card, puzzle, template).prompt
         rows += [Row(prompt, worker.card.encode(text)) for text in contrasted(probe, puzzle)]
     labels, worlds = np.tile([True, False], len(puzzles)), np.repeat([p.world for p in puzzles], 2)
-    x = _residuals(worker.engine, rows).to(worker.device)
-    return {"bias_probes": probe_rows(probe, x, labels, worlds.tolist())}
+    x = _residuals(worker.engine, rows)
+    return {"bias_probes": probe_rows(probe, x, labels, worlds.tolist(), worker.device)}
 
 
 def patch_layers(engine: Engine, recipient: Posed, donor: Posed) -> tuple[float, Tensor]:
