@@ -8,12 +8,13 @@ million replies, each with 128 tokens and about 600 characters of shuffled words
 
 import argparse
 import math
+import re
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +75,38 @@ def build(source: Path, folder: Path) -> None:
             )
 
 
-def timed(page: Any, server: psutil.Process, act: Callable[[], object]) -> tuple[float, float]:
-    """Milliseconds until the page is redrawn, and of the server's CPU time."""
-    before = sum(server.cpu_times()[:2])
-    act()
-    page.wait_for_function("window.took", polling=50)
-    cpu = sum(server.cpu_times()[:2]) - before
-    return browser.settle(page).evaluate("window.took"), 1000 * cpu
+def cpu_seconds(*processes: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def actions(page: Any) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Each click to time, with the page made ready for it. No filter's choice comes twice."""
+
+    def choices(where: str, label: str) -> Iterator[tuple[str, Callable[[], object]]]:
+        for n in range(REPEATS):
+            page.get_by_role("combobox", name=label).click()
+            other = page.get_by_role("option", selected=False).nth(n)
+            yield f"{where}: {label.lower()}", other.click
+
+    menu = page.get_by_test_id("stSidebarNav")
+    for name in browser.listed_pages() * REPEATS:
+        yield name.capitalize(), menu.get_by_role("link", name=name.capitalize()).click
+    browser.open_from_menu(page, "examples")
+    yield from choices("Examples", "Task")
+    yield from choices("Examples", "Strength")
+    for outcome in ("Fixed", "Broken", "Truncated", "All"):
+        yield "Examples: outcome", page.get_by_role("radio", name=outcome).click
+    for words in ("is a", "the", "no such words"):
+        page.get_by_role("textbox", name="Search").fill(words)
+        yield "Examples: search", lambda: page.keyboard.press("Enter")
+    browser.choose(browser.open_from_menu(page, "strength"), "Task", "deductive")
+    yield from choices("Strength", "Task")
+
+
+def peak_mb(process: psutil.Process) -> float:
+    """The most that it has ever had resident."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
 def measure(folder: Path) -> None:
@@ -88,40 +114,30 @@ def measure(folder: Path) -> None:
         server = psutil.Process(dashboard.process.pid)
         start = time.perf_counter()
         page = dashboard.visit("compare")
-        print(f"First visit, with imports: {time.perf_counter() - start:.1f} s")
+        print(f"First visit, as the server's port opens: {time.perf_counter() - start:.1f} s")
         page.evaluate(STOPWATCH)
-        times: dict[str, list[tuple[float, float]]] = {}
-        peak = 0
+        renderers = [p for p in psutil.Process().children(recursive=True) if p != server]
+        times: dict[str, list[tuple[float, ...]]] = {}
+        for name, act in actions(page):
+            before = cpu_seconds(server), cpu_seconds(*renderers)
+            act()
+            page.wait_for_function("window.took", polling=50)
+            used = cpu_seconds(server) - before[0], cpu_seconds(*renderers) - before[1]
+            took = browser.settle(page).evaluate("window.took")
+            times.setdefault(name, []).append((took, *(1000 * seconds for seconds in used)))
+        browsing = peak_mb(server)
+        for kind in ("SVG", "CSV", "LaTeX") * REPEATS:
+            with page.expect_download():
+                page.get_by_role("button", name=kind).first.click()
+        downloading = peak_mb(server)
 
-        def record(name: str, act: Callable[[], object]) -> None:
-            nonlocal peak
-            times.setdefault(name, []).append(timed(page, server, act))
-            peak = max(peak, server.memory_info().rss)
-
-        menu = page.get_by_test_id("stSidebarNav")
-        for name in browser.listed_pages() * REPEATS:
-            record(name.capitalize(), menu.get_by_role("link", name=name.capitalize()).click)
-        browser.open_from_menu(page, "examples")
-        for outcome in ("Fixed", "Broken", "Unparsed", "All"):
-            record("Filter by outcome", page.get_by_role("radio", name=outcome).click)
-        for label in ("Strength", "Task") * REPEATS:
-            page.get_by_role("combobox", name=label).click()
-            other = page.get_by_role("option", selected=False).last
-            record(f"Filter by {label.lower()}", other.click)
-        for words in ("is a", "the", "no such words"):
-            page.get_by_role("textbox", name="Search").fill(words)
-            record("Search", lambda: page.keyboard.press("Enter"))
-        browser.open_from_menu(page, "strength")
-        with page.expect_download():
-            page.get_by_role("button", name="SVG").first.click()
-        with_svg = server.memory_info().rss
-
-    print("| Action | First, ms | Median, ms | Median server CPU, ms |\n|---|---|---|---|")
+    print("| Milliseconds | First | Median | Slowest | Median server CPU | Median browser CPU |")
+    print("|---" * 6 + "|")
     for name, trials in times.items():
-        wall, cpu = map(statistics.median, zip(*trials, strict=True))
-        print(f"| {name} | {trials[0][0]:.0f} | {wall:.0f} | {cpu:.0f} |")
-    print(f"Most memory resident after an action: {peak / 1e6:.0f} MB")
-    print(f"After an SVG download: {with_svg / 1e6:.0f} MB")
+        wall, *cpu = zip(*trials, strict=True)
+        figures = wall[0], statistics.median(wall), max(wall), *map(statistics.median, cpu)
+        print(f"| {name} |", " | ".join(f"{figure:.0f}" for figure in figures), "|")
+    print(f"Peak memory: {browsing:.0f} MB; {downloading:.0f} MB with downloads")
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ def evidence() -> None:
         title=behaviour_text.conservation_title(table),
         how=behaviour_text.CONSERVATION,
         name="conservation",
-        note=f"{note} Grey diamonds are Kiron's published figures, from different prompts.",
+        note=f"{note} Grey outlines are Kiron's published figures, from different prompts.",
     )
     shown = behaviour.bracketed(table, ends(TENDENCY), ".2f")
     widgets.table(
@@ -103,7 +103,7 @@ def sets() -> None:
     if len(changes := behaviour.factorial(responders)):
         widgets.figure(
             charts.intervals(
-                changes, "Contrast", *ends("Change"), colour="Model", value_format=".0%"
+                changes, "Contrast", *ends("Change"), colour="Model", value_format="+.0%"
             ),
             changes,
             title=behaviour_text.factorial_title(changes),
@@ -114,7 +114,7 @@ def sets() -> None:
         )
     widgets.table(
         table.drop(columns=list(ends("Strong accuracy")[1:])),
-        title="Strong and weak accuracy, and hedging",
+        title=behaviour_text.usable_title(table),
         how="Weak: the reply's rules explain every observation asked about and contradict none. "
         "Usable: it names one level. Missing replies are left out of every share.",
         name="conditions",
@@ -135,7 +135,9 @@ def steering() -> None:
             shown, columns = table, (name,)
         else:
             shown, columns = table[table["Vector"] == chosen], ends(name)
-        bands = "Choose one vector for its band." if chosen == ALL else "95% bands."
+        bands = (
+            "Lines may coincide: choose a vector for its band." if chosen == ALL else "95% bands."
+        )
         widgets.figure(
             charts.curve(shown, "Strength", *columns, colour="Vector", y_domain=RANGES.get(name)),
             shown,

@@ -21,11 +21,14 @@ names = st.multiselect(
 )
 runs = {}
 for name in names:
-    opened = open_run(offered[name])
-    if isinstance(opened, UserError):
-        widgets.notice(str(opened), "warning")
-    elif opened:
-        runs[name] = opened
+    try:
+        if isinstance(opened := open_run(offered[name]), UserError):
+            raise UserError(str(opened))
+        if opened:
+            comparison.check(opened)
+            runs[name] = opened
+    except UserError as error:
+        widgets.notice(str(error), "warning")
 if len(runs) < 2:
     widgets.notice(
         "A comparison needs two runs with results. Change the model, layer or seed in a study, run "

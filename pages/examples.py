@@ -15,10 +15,11 @@ PROMPTS = {"weak": "Weak (evaluation)", "strong": "Strong", "swapped": "Options 
 run = shell.start("Examples", "What the model wrote, with and without steering.")
 shell.require(run, "replies", "sweep")
 
+arms = generations.arms(run)
 filters = st.columns([3, 4, 2, 3, 2, 2])
 with filters[0]:
-    task = shell.choose("task", "Task", generations.tasks(run))
-arms = generations.arms(run, task)
+    task = shell.choose("task", "Task", arms["task"])
+arms = arms[arms["task"] == task]
 with filters[1]:
     vector = shell.choose("vector", "Vector", arms["arm"])
 arms = arms[arms["arm"] == vector]

@@ -84,13 +84,13 @@ def show_coactivation(run: Results, sae: dict[str, Any]) -> None:
             name="shared-features",
         )
     if len(pairs):
-        beside = feature_widgets.show_published(run)
+        beside = widgets.choose_published(run.run["model"], [published.LLAMA])
         widgets.table(
             published.beside(pairs, published.coactivation() if beside else None, "Tasks"),
-            title="Co-activation of each pair of tasks",
+            title=feature_tables.closest_title(pairs),
             how="Both tasks under the same setting. A rise means that they draw closer.",
             name="coactivation-pairs",
-            note=published.NOTE * beside,
+            note=published.NOTE * bool(beside),
         )
 
 

@@ -9,11 +9,7 @@ from reasonscope.generations import Arm
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "patched_replies", "heads")
 patched = spans.vectors(run, "patched_replies")
-filters = st.columns([2, 2, 3])
-with filters[0]:
-    task = shell.choose("task", "Task", patched)
-with filters[1]:
-    vector = shell.choose("vector", "Vector", patched[task])
+task, vector, _ = shell.choose_trial(patched)
 
 about = {name: heads.about(run, task, name) for name in heads.compared(task, vector, patched[task])}
 grids = {name: heads.grid(run, task, name) for name in about}
@@ -28,8 +24,7 @@ measure, spec = about[vector]["measure"], heads.number_format(limit)
 signed = measure == heads.LOGITS
 
 
-def heatmap(grid: pd.DataFrame, name: str, of: str, signed: bool, **words: str) -> None:
-    value = "Effect of undoing"
+def heatmap(grid: pd.DataFrame, name: str, of: str, value: str, signed: bool, **words: str) -> None:
     grid = grid.rename(columns={"Effect": value})
     chart = charts.heatmap(
         grid, "Head", "Layer", value, signed=signed, limit=limit, value_format=spec, pick=True
@@ -50,6 +45,7 @@ for n, (column, (name, grid)) in enumerate(zip(st.columns(len(grids)), grids.ite
             grid,
             f"heads-{n}",
             name,
+            "Effect of undoing",
             signed,
             title=heads.role(name, task) + heads.concentration(grid, signed),
             how=Arm(task, "test", name, about[name]["strength"]).label,
@@ -72,7 +68,10 @@ picked = widgets.table(
     formats=dict.fromkeys(items.columns[1:4], spec),
     pick=True,
 )
-item = (items.iloc[0] if picked is None else picked)["Item"]
+carried = items[items["Item"] == shell.selected("item")]
+item = ((carried if len(carried) else items).iloc[0] if picked is None else picked)["Item"]
+if picked is not None:
+    shell.select(task=task, item=item)
 generation_widgets.cards(run, Arm(task, "test", vector, about[vector]["strength"]), [item])
 
 if difference is not None and len(difference):
@@ -82,6 +81,7 @@ if difference is not None and len(difference):
             difference,
             "heads-difference",
             vector,
+            "Refined − naive",
             True,
             title=heads.difference_title(difference, spec),
             how="Refined minus naive, item by item, on the same colour scale. "

@@ -18,7 +18,8 @@ health = live_widgets.health(url)
 problem = health if isinstance(health, str) else live.mismatch(health, run)
 names = [] if problem else live.offered(run, health, shell.selected("vector"))
 if not names:
-    widgets.notice(problem or "There is no vector yet. It will appear once one is made.", "warning")
+    lacking = "There is no vector yet. It will appear once one is made."
+    widgets.notice(f"{problem} {live.remedy(run, url)}" if problem else lacking, "warning")
     live_widgets.wait_for_change(url, health)
     if run:
         live_widgets.recorded(run)
@@ -51,6 +52,7 @@ body = {
     "messages": messages,
     "steering": live.steering(run, weights),
     "chat_template_kwargs": run.study["chat_template"] if run else None,
+    "thinking_budget": run.study["thinking"]["budget"] if run else None,
     "max_tokens": max_tokens,
     "temperature": temperature,
     "seed": seed,

@@ -50,10 +50,10 @@ widgets.figure(
     name="probes",
     note=f"{model}; 95% bands. The title allows for having tried every layer.",
 )
-best = bracketed(mechanism.best_layers(probes), ("Balanced accuracy", "Low", "High"), ".0%")
+best = mechanism.best_layers(probes)
 widgets.table(
-    best,
-    title="Each probe at its best layer, beside its baselines",
+    bracketed(best, ("Balanced accuracy", "Low", "High"), ".0%"),
+    title=mechanism.best_title(best),
     how="Plain accuracy means little until it passes the majority rate. Picking the best layer "
     "flatters every figure here.",
     name="probe-baselines",

@@ -27,12 +27,6 @@ SCORED_OVER = {"all": "All items", "parsed": "Replies with an answer, as in the 
 run = shell.start("Overview", "Does steering make the model reason better, or only shift a bias?")
 
 
-@st.cache_data(max_entries=16, show_spinner=False)
-def other_analyses(*publish: object) -> dict[str, list[str]]:
-    """Their intervals are resampled, which is too slow to do on every click."""
-    return findings.analyses(run)
-
-
 def show_evidence(finding: findings.Finding, index: int) -> None:
     for exhibit in findings.evidence(run, finding):
         text = {"title": exhibit.title, "how": exhibit.how, "name": f"{exhibit.name}-{index}"}
@@ -51,8 +45,19 @@ def show_evidence(finding: findings.Finding, index: int) -> None:
 
 def show_verdicts() -> None:
     verdicts = findings.verdicts(run)
-    labels = [finding.verdict for finding in verdicts]
-    widgets.heading(run_tables.tally(labels), run_tables.legend(labels))
+    summary = findings.summary(run)
+    point = widgets.figure(
+        summary.chart(),
+        summary.table,
+        title=summary.title,
+        how=summary.how,
+        name=summary.name,
+        note="Each vector is fitted on train, gets its strength on dev, and is judged on test "
+        "against random directions. Click a point to read its replies.",
+    )
+    generation_widgets.open_replies(point)
+    legend = run_tables.legend([finding.verdict for finding in verdicts])
+    widgets.heading("Each verdict, and its evidence", f"{legend} {findings.BRACKETS}")
     for index, finding in enumerate(verdicts):
         badge = f":{BADGES.get(finding.verdict, 'gray')}-badge[{md(finding.verdict.capitalize())}]"
         with st.container(border=True, gap="xxsmall"):
@@ -69,25 +74,16 @@ def show_verdicts() -> None:
                 st.space("xsmall")
                 with st.container():
                     show_evidence(finding, index)
-    st.caption(
-        "Each vector is fitted on train, gets its strength on dev, and is judged on test against "
-        "random directions. Square brackets hold paired 95% intervals."
-    )
 
 
 def show_scores() -> None:
     generation_widgets.changes(score_tables.changes(run), colour="Task")
-    same_model = published.model_of(run.run["model"])
-    models = [published.LLAMA, published.GEMMA, published.GPT_OSS]
     with st.container(horizontal=True, vertical_alignment="bottom"):
         over = shell.choose(
             "over", "Score over", SCORED_OVER, describe=SCORED_OVER.__getitem__, buttons=True
         )
-        with st.container(width=260):
-            beside = shell.choose(
-                "published", "Published figures", ["None", *models], default=same_model
-            )
-    table = score_tables.table_one(run, over == "parsed", beside if beside in models else None)
+        beside = widgets.choose_published(run.run["model"], published.MODELS)
+    table = score_tables.table_one(run, over == "parsed", beside)
     if table.empty:
         return
     widgets.table(
@@ -101,33 +97,25 @@ def show_scores() -> None:
             else "Changes are in points. A clear one's 95% interval, uncorrected, leaves out zero."
         ),
         name="table-1",
-        note=f"Rows marked Published are for {beside}. {published.NOTE}" * (beside in models),
+        note=f"Rows marked Published are for {beside}. {published.NOTE}" * bool(beside),
         formats=score_tables.FORMATS,
     )
 
 
-if shell.has_rows(run, "tasks"):
-    if shell.require(run, "verdicts", stop=False):
-        show_verdicts()
-    if shell.require(run, "effects", "sweep", stop=False):
-        show_scores()
-elif run.study.get("tasks"):
-    shell.require(run, "tasks", "items", stop=False)
-else:
-    widgets.notice("This study has no tasks, so it has no verdicts or scores.")
-
-if notes := findings.notes(run):
-    widgets.heading("Before you rely on these figures")
-    widgets.points(notes)
-
-if analyses := other_analyses(run.path, run.run["published"]):
+def show_analyses() -> None:
+    """Only the open tab is worked out: some resample their intervals."""
+    first = next((title for title, tell in findings.ANALYSES.items() if tell(run)), None)
+    if first is None:
+        return
     widgets.heading("What the other analyses found", "Their pages, in the menu, have the figures.")
-    for tab, sentences in zip(st.tabs(list(analyses)), analyses.values(), strict=True):
-        with tab:
-            widgets.points(sentences)
+    tabs = st.tabs(list(findings.ANALYSES), default=first, key="analysis", on_change="rerun")
+    for tab, tell in zip(tabs, findings.ANALYSES.values(), strict=True):
+        if tab.open:
+            with tab:
+                widgets.points(tell(run) or ["This run has no such results. Their page says why."])
 
-done, planned = progress(run)
-with st.expander("How this run was made", expanded=done < planned):
+
+def show_making(done: int, planned: int) -> None:
     widgets.table(
         run_tables.stages(run),
         title=f"{done} of {planned} stages are done",
@@ -141,3 +129,25 @@ with st.expander("How this run was made", expanded=done < planned):
         widgets.table(splits, title="Tasks", how="The number of items in each split.", name="tasks")
     st.caption("The study, with every default filled in:")
     st.json(run.study, expanded=False)
+
+
+if shell.has_rows(run, "tasks"):
+    if shell.require(run, "verdicts", stop=False):
+        show_verdicts()
+    if shell.require(run, "effects", "sweep", stop=False):
+        show_scores()
+elif run.study.get("tasks"):
+    shell.require(run, "tasks", "items", stop=False)
+else:
+    widgets.notice("This study has no tasks, so it has no verdicts or scores.")
+
+if notes := findings.notes(run):
+    widgets.heading(findings.NOTES)
+    widgets.points(notes)
+
+show_analyses()
+
+done, planned = progress(run)
+with st.expander("How this run was made", expanded=done < planned, on_change="rerun") as making:
+    if making.open:
+        show_making(done, planned)

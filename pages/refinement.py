@@ -4,12 +4,14 @@ import pandas as pd
 import streamlit as st
 
 from reasonscope import charts, feature_widgets, published, refinement_tables, shell, widgets
+from reasonscope.generation_widgets import open_replies
 from reasonscope.refinement_tables import CHANGE, VARIANTS
+from reasonscope.wording import extent
 
 CLEARLY = "“Clearly”: the paired 95% interval excludes 0, uncorrected for the number of intervals."
 
 run = shell.start("Refinement", "Do the tasks' vectors gain from being refined together?")
-beside = feature_widgets.show_published(run)
+beside = widgets.choose_published(run.run["model"], [published.LLAMA])
 SHARE = ".2%" if beside else ".1%"  # the paper gives two decimals
 
 
@@ -19,11 +21,6 @@ def by_task(ours: pd.DataFrame, theirs: pd.DataFrame | None, spec: str, **text: 
     table = published.beside(ours, theirs, "Row").rename(columns={"Row": text.pop("label")})
     formats = dict.fromkeys(table.select_dtypes(float), spec)
     widgets.table(table, formats=formats, note=published.NOTE * (theirs is not None), **text)
-
-
-def open_replies(row: pd.Series | None) -> None:
-    if row is not None:
-        shell.go("examples", task=row["Task"], vector=row["Vector"], strength=row["Strength"])
 
 
 def show_geometry(task: str) -> None:
@@ -81,12 +78,13 @@ def show_grid(task: str) -> None:
         name="sensitivity",
         note=f"{cells['Items'].max():,} test items, greedy decoding.",
     )
+    spread = refinement_tables.grid_by_task(grid)
     by_task(
-        refinement_tables.grid_by_task(grid),
+        spread,
         published.sensitivity(),
         SHARE,
         label="Score",
-        title="Scores over the grid",
+        title=refinement_tables.spread_title(spread),
         how="As in the paper's Table 5. All cells share their items, so the deviation is not the "
         "uncertainty of the mean.",
         name="table-5",
@@ -96,17 +94,18 @@ def show_grid(task: str) -> None:
 def show_transfer(table: pd.DataFrame) -> None:
     change = "Change from unsteered"
     limit = max(table[change].abs().max(), 0.05)
+    chart = charts.heatmap(
+        table, "Task", "Vector", change, limit=limit, star="Clear", value_format="+.1%", pick=True
+    )
     open_replies(
         widgets.figure(
-            charts.heatmap(
-                table, "Task", "Vector", change, limit=limit, value_format="+.1%", pick=True
-            ),
+            chart,
             table,
             title=refinement_tables.transfer_title(table),
-            how="Every task's vectors on every task. Hover for the interval and the number of "
-            "items; click a cell to read its replies.",
+            how="Every task's vectors on every task. Only a starred cell changed clearly, however "
+            "deep another's colour. Hover for the interval; click a cell to read its replies.",
             name="transfer",
-            note=f"Test items, greedy decoding. {CLEARLY}",
+            note=f"{extent(table['Items'], ',')} test items, greedy decoding. {CLEARLY}",
         )
     )
     for target, scores in refinement_tables.unseen(run, table).items():
@@ -116,8 +115,9 @@ def show_transfer(table: pd.DataFrame) -> None:
             published.gsm8k() if is_gsm8k else None,
             SHARE,
             label="Steering",
-            title=f"Scores on {target}, which no vector was made from",
-            how="A column names the task that the vector was made from, as in the paper's Table 3.",
+            title=refinement_tables.unseen_title(scores, target),
+            how="No vector was made from this task. A column names the task that one was made "
+            "from, as in the paper's Table 3; the map above says which changes are clear.",
             name=f"transfer-{target}",
         )
 

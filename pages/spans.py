@@ -10,12 +10,7 @@ REPLIES_SHOWN = 6
 
 run = shell.start("Spans", "Which words a vector makes likelier in the replies that it steers.")
 shell.require(run, "spans")
-spanned = spans.vectors(run)
-filters = st.columns([2, 2, 3])
-with filters[0]:
-    task = shell.choose("task", "Task", spanned)
-with filters[1]:
-    vector = shell.choose("vector", "Vector", spanned[task])
+task, vector, _ = shell.choose_trial(spans.vectors(run))
 
 phrases, title, clicked = spans.phrases(run, task, vector), spans.sentence(run, task, vector), None
 if phrases.empty:

@@ -16,14 +16,10 @@ if not swept:
     widgets.notice("No vector was tried at several strengths. Overview has this run's notes.")
     st.stop()
 
-filters = st.columns([2, 2, 3])
-with filters[0]:
-    task = shell.choose("task", "Task", swept)
-with filters[1]:
-    vector = shell.choose("vector", "Vector", swept[task])
+task, vector, beside = shell.choose_trial(swept)
 curves = {split: score_tables.curves(run, task, vector, split) for split in SPLITS}
 own = {split: data[data["Vector"] == vector] for split, data in curves.items()}
-with filters[2]:
+with beside:
     splits = [split for split in SPLITS if len(own[split])]
     fullest = max(splits, key=lambda split: len(own[split]))
     split = shell.choose(

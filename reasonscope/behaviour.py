@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import pandas as pd
 
 from reasonscope import stats
 from reasonscope.arms import UNSTEERED
-from reasonscope.formats import cell
 from reasonscope.stats import Array, Estimate
 from reasonscope.store import Tables
+from reasonscope.wording import estimate
 
 SETS = {
     "h1": "Set 1 (H1: child)",
@@ -53,13 +54,25 @@ class Responder:
     name: str
     answers: pd.DataFrame  # by item, with a column for each measure and condition
 
+    @cached_property
+    def _arrays(self) -> dict[str, dict[str, Array]]:
+        """By measure, then condition. Pandas takes a millisecond to look up each."""
+        found: dict[str, dict[str, Array]] = {}
+        columns = zip(self.answers.columns, self.answers.to_numpy(float).T, strict=True)
+        for (measure, condition), values in columns:
+            found.setdefault(measure, {})[condition] = values
+        return found
+
+    @property
+    def conditions(self) -> list[str]:
+        return list(self._arrays["strong"])
+
     def has(self, *conditions: str) -> bool:
-        return all(("strong", condition) in self.answers for condition in conditions)
+        return set(conditions) <= set(self.conditions)
 
     def get(self, measure: str, *conditions: str) -> Array:
         """[condition, item]; of every condition if none is named."""
-        columns = self.answers[measure]
-        return (columns[list(conditions)] if conditions else columns).to_numpy(float).T
+        return np.array([self._arrays[measure][each] for each in conditions or self.conditions])
 
     def share(self, measure: str, *conditions: str) -> Estimate:
         return _pooled(self.get(measure, *conditions))
@@ -91,8 +104,8 @@ def _pooled(values: Array) -> Estimate:
 
 
 def responder_of(name: str, rows: pd.DataFrame) -> Responder:
-    measures = rows.drop(columns=["model", "readout", "arm", "strength"])
-    return Responder(name, measures.pivot(index="item", columns="condition"))
+    measures = rows.columns[rows.columns.get_loc("strong") :]
+    return Responder(name, rows.pivot(index="item", columns="condition", values=measures))
 
 
 def answers(results: Tables, where: str, *parameters: Any) -> pd.DataFrame:
@@ -139,14 +152,14 @@ def ends(name: str) -> tuple[str, str, str]:
     return name, f"{name} low", f"{name} high"
 
 
-def spread(name: str, estimate: Estimate) -> dict[str, float]:
-    return dict(zip(ends(name), (estimate.value, estimate.low, estimate.high), strict=True))
+def spread(name: str, figure: Estimate) -> dict[str, float]:
+    return dict(zip(ends(name), (figure.value, figure.low, figure.high), strict=True))
 
 
 def bracketed(table: pd.DataFrame, columns: tuple[str, str, str], spec: str) -> pd.DataFrame:
     """With a figure and the ends of its interval in one column of text."""
     rows = table[list(columns)].to_numpy()
-    texts = ["{} [{}, {}]".format(*(cell(x, spec) for x in row)) for row in rows]
+    texts = [estimate(value, low, high, spec) for value, low, high in rows]
     return table.assign(**{columns[0]: texts}).drop(columns=list(columns[1:]))
 
 
@@ -185,7 +198,7 @@ def overlap(responders: list[Responder]) -> pd.DataFrame:
 
 
 def accuracy(responders: list[Responder]) -> pd.DataFrame:
-    seen = {condition for r in responders for condition in r.answers["strong"]}
+    seen = {condition for r in responders for condition in r.conditions}
     return pd.DataFrame(
         {"Model": r.name, "Puzzles": describe(condition)}
         | spread("Strong accuracy", r.share("strong", condition))

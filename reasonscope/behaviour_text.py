@@ -7,6 +7,7 @@ from reasonscope import bias_steering, mechanism
 from reasonscope.behaviour import SENSITIVITY, TENDENCY, Responder, formats, responders, verdict
 from reasonscope.formats import cell
 from reasonscope.store import Tables
+from reasonscope.wording import extent
 
 PUZZLES = (
     "A puzzle describes invented kinds, such as “every dorv is a kelb”, observes that some members "
@@ -32,6 +33,11 @@ def accuracy_title(accuracy: pd.DataFrame) -> str:
     )
 
 
+def usable_title(accuracy: pd.DataFrame) -> str:
+    usable, hedges = (extent(accuracy[column], ".0%") for column in ("Usable", "Hedges"))
+    return f"{usable} of a condition's replies name one level, and {hedges} hedge"
+
+
 def factorial_title(factorial: pd.DataFrame) -> str:
     found = factorial[factorial["Adjusted p"] < 0.05]
     if found.empty:
@@ -42,14 +48,12 @@ def factorial_title(factorial: pd.DataFrame) -> str:
 
 
 def conservation_title(conservation: pd.DataFrame) -> str:
-    low, high = (f"{conservation['H1 + H2'].agg(end):.0%}" for end in ("min", "max"))
-    total = low if low == high else f"{low} to {high}"
+    total = extent(conservation["H1 + H2"], ".0%")
     return f"H1 + H2 is {total}; any model that names one level gives 100%, even an ideal reasoner"
 
 
 def tendency_title(conservation: pd.DataFrame) -> str:
-    low, high = (cell(conservation[TENDENCY].agg(end), ".2f") for end in ("min", "max"))
-    return f"The tendency to name the parent is {low if low == high else f'{low} to {high}'}"
+    return f"The tendency to name the parent is {extent(conservation[TENDENCY], '.2f')}"
 
 
 def overlap_title(overlap: pd.DataFrame) -> str:

@@ -10,9 +10,10 @@ import pandas as pd
 from reasonscope import charts
 from reasonscope.behaviour import PUBLISHED, TENDENCY
 from reasonscope.charts import INK
-from reasonscope.markup import BLUE, GREY, ORANGE
+from reasonscope.markup import BLUE, GREEN, GREY, ORANGE
 
-_ROLES = {"kind": GREY, "the hidden rule's kind": "#14a07e", "member": "#8a919c66"}
+_ROLES = {"kind": GREY, "the hidden rule's kind": GREEN, "member": GREY + "66"}
+_SHAPES = ["diamond", "square", "triangle-up", "triangle-down", "cross"]
 _SEEN = {"observed, to be explained": BLUE, "observed to differ": ORANGE}
 
 
@@ -40,22 +41,23 @@ def conservation(data: pd.DataFrame) -> alt.LayerChart:
     colour = alt.Color("Label:N", title=None).scale(domain=list(colours), range=[*colours.values()])
     place = {"x": axis(alt.X, "H1"), "y": axis(alt.Y, "H2")}
     tooltip = [
-        "Model:N",
-        "Source:N",
+        alt.Tooltip("Model:N"),
+        alt.Tooltip("Source:N"),
         *(alt.Tooltip(f"{c}:Q", format=".1%") for c in ("H1", "H2", TENDENCY)),
     ]
     ours = alt.Chart(own).encode(**place, color=colour.legend(columns=3))
-    theirs = alt.Chart(others.assign(Label=others["Model"] + " (published)")).encode(**place)
+    theirs = alt.Chart(others.assign(Name=others["Model"] + " (published)")).encode(**place)
     line = alt.Chart(pd.DataFrame({"H1": [0, 1], "H2": [1, 0]})).encode(**place)
-    names = theirs.mark_text(align="right", dx=-9, color=GREY, fontSize=11).encode(text="Label:N")
-    crowded = alt.datum.H1 > 0.9  # the label would run into its neighbour's point
+    # Named in a key: beside their points, the names would run into each other and into ours.
+    shape = alt.Shape("Name:N", title=None, sort=None).scale(range=_SHAPES)
+    shape = shape.legend(
+        orient="right", symbolStrokeColor=GREY, symbolStrokeWidth=1.5, rowPadding=6
+    )
     layers = [
         line.mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1),
-        theirs.mark_point(shape="diamond", color=GREY, size=70, opacity=1).encode(tooltip=tooltip),
-        names.transform_filter(~crowded),
-        names.transform_filter(crowded).mark_text(align="right", dy=13, color=GREY, fontSize=11),
-        ours.mark_rule(strokeWidth=1.5).encode(x=axis(alt.X, "H1 low"), x2="H1 high:Q"),
-        ours.mark_rule(strokeWidth=1.5).encode(y=axis(alt.Y, "H2 low"), y2="H2 high:Q"),
+        theirs.mark_point(color=GREY, size=70, opacity=1).encode(shape, tooltip=tooltip),
+        ours.mark_rule(strokeWidth=1.5).encode(x=axis(alt.X, "H1 low"), x2=alt.X2("H1 high:Q")),
+        ours.mark_rule(strokeWidth=1.5).encode(y=axis(alt.Y, "H2 low"), y2=alt.Y2("H2 high:Q")),
         ours.mark_circle(size=110, opacity=1).encode(tooltip=tooltip),
     ]
     return alt.LayerChart(layer=layers, height=420)
@@ -104,13 +106,13 @@ def tree(nodes: pd.DataFrame) -> alt.LayerChart:
     )
     colour = alt.Color("Role:N", title=None).scale(domain=list(colours), range=[*colours.values()])
     edges = base.transform_filter(alt.datum.depth > 0).transform_calculate(up=alt.datum.depth - 1)
-    text = base.encode(text="Label:N")
+    text = base.encode(alt.Text("Label:N"))
     style: dict[str, Any] = {"color": INK, "fontSize": 12, "lineBreak": "\n", "lineHeight": 13}
     extra = "13 * (length(split(datum.Label, '\\n')) - 1)"  # lines after the first grow downwards
     inner = text.mark_text(align="right", dx=-2, dy=alt.expr(f"-15 - {extra}"), **style)
     leaves = text.mark_text(align="left", dx=11, dy=alt.expr(f"-{extra} / 2"), **style)
     layers = [
-        edges.mark_rule(color=GREY, opacity=0.5).encode(x2="up:Q", y2="from:Q"),
+        edges.mark_rule(color=GREY, opacity=0.5).encode(alt.X2("up:Q"), alt.Y2("from:Q")),
         base.mark_circle(size=170, opacity=1).encode(color=colour.legend(columns=2)),
         inner.transform_filter(~alt.datum.leaf),
         leaves.transform_filter(alt.datum.leaf),

@@ -13,8 +13,8 @@ LEAD = "Parent's lead, in log-odds"
 
 
 def _by_item(responder: Responder) -> dict[str, tuple[stats.Array, stats.Bounds]]:
-    margins = responder.answers["margin"].drop(columns="h2", errors="ignore")  # a copy of h1
-    lead = margins.to_numpy(float).mean(1)
+    asked = [condition for condition in responder.conditions if condition != "h2"]  # a copy of h1
+    lead = responder.get("margin", *asked).mean(0)
     return responder.by_item() | ({} if np.isnan(lead).all() else {LEAD: (lead, stats.UNBOUNDED)})
 
 

@@ -11,24 +11,29 @@ from typing import Any
 
 import altair as alt
 import pandas as pd
+from altair.utils import schemapi
 
 from reasonscope.formats import heading
-from reasonscope.markup import BLUE, GREY, ORANGE
+from reasonscope.markup import BLUE, GREEN, GREY, ORANGE, RED
 
 Chart = alt.Chart | alt.LayerChart | alt.FacetChart | alt.HConcatChart | alt.VConcatChart
 
 alt.data_transformers.disable_max_rows()  # a large model's head grid passes Altair's 5,000
+# Checking against Vega-Lite's schema takes longer than the rest of a page, so only tests do it.
+# For speed too, a channel is given as its class: Altair is slow to find the class of a dict.
+schemapi.disable_debug_mode()
 
 PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
 INK = "currentColor"  # the page's text colour, in either theme
 
 _RESERVED = {
     "deductive|justlogic": ["#8a63d2", "#c0a0f2"],
-    "inductive|deer": ["#14a07e", "#68cfab"],
+    "inductive|deer": [GREEN, "#68cfab"],
     "abductive|art": ["#d6538f", "#f09bc1"],
 }
-_BASELINES = {"unsteered", "baseline", "random", "shuffled", "majority", "chance"}
-_OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", "#d64545"]
+_BASELINES = {"unsteered", "baseline", "random", "shuffled", "majority", "chance", "published"}
+_OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", RED]
+_DISTINCT = 4  # the rest of those lie near a reserved colour, and are the last resort
 _THEME = {
     "view": {"stroke": None},
     "scale": {"bandWithNestedOffsetPaddingInner": 0.4},  # parts one label's rows from the next's
@@ -49,7 +54,7 @@ def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
     """
     found: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        start = zlib.crc32(name.encode()) % len(_OTHERS) * by_name
+        start = zlib.crc32(name.encode()) % _DISTINCT * by_name
         words = set(re.findall("[a-z]+", name.lower()))
         shades = next((s for key, s in _RESERVED.items() if words & set(key.split("|"))), [])
         wanted = shades + _OTHERS[start:] + _OTHERS[:start]
@@ -90,7 +95,7 @@ def curve(
         ),
         y=alt.Y(f"{field[y]}:Q", title=heading(y), axis=y_axis, scale=y_scale),
         color=_colour(data, field, colour),
-        detail=[f"{field[dash]}:N"] if dash else [],
+        detail=[alt.Detail(f"{field[dash]}:N")] if dash else [],
     )
     line = base.mark_line(strokeWidth=2)
     if dash:
@@ -102,13 +107,14 @@ def curve(
     layers = [line]
     if low and high:
         band = alt.Y(f"{field[low]}:Q", axis=y_axis, scale=y_scale)
-        layers.insert(0, base.mark_area(opacity=0.13).encode(y=band, y2=field[high]))
+        layers.insert(0, base.mark_area(opacity=0.13).encode(y=band, y2=alt.Y2(field[high])))
     if baseline is not None:
-        layers.insert(0, _rule("y", baseline))
+        layers.insert(0, _rule(y=alt.YDatum(baseline, type="quantitative")))
     if ring:
         rings = base.mark_point(size=260, strokeWidth=1.5, opacity=1, filled=False)
         layers.append(rings.transform_filter(alt.datum[field[ring]]))
-    return _finish(layers, _points(base, tooltip, pick), 340)
+    # A line of many points would otherwise be all dots.
+    return _finish(data, layers, _points(base, tooltip, pick, data[x].nunique() > 15), 340)
 
 
 def heatmap(
@@ -120,13 +126,14 @@ def heatmap(
     signed: bool = True,
     limit: float | None = None,
     chance: float = 0.0,
+    star: str | None = None,
     value_format: str = ".2f",
     pick: bool = False,
 ) -> alt.LayerChart:
     """Cells in the frame's order, from orange through clear to blue, or blue alone if unsigned.
 
     Give maps that are compared the same `limit`, the size at which colour is deepest. Sizes
-    up to `chance` stay clear.
+    up to `chance` stay clear. Numbers where the column `star` is true are starred.
     """
     base, field, tooltip = _base(data, {value: value_format})
     limit = limit or float(data[value].abs().fillna(0).max()) or 1.0
@@ -160,22 +167,21 @@ def heatmap(
         fill=alt.Fill(f"{field[value]}:Q", title=heading(value), legend=key).scale(
             domain=domain, range=shades, interpolate="rgb", clamp=True
         ),
-        stroke=alt.value(GREY + "30"),
+        stroke=alt.StrokeValue(GREY + "30", **_when_picked(INK) if pick else {}),
     )
-    if pick:
-        cells = cells.add_params(PICK).encode(
-            stroke=alt.when(PICK).then(alt.value(INK)).otherwise(alt.value(GREY + "30"))
-        )
-    layers = [cells]
+    layers = [cells.add_params(PICK) if pick else cells]
     if len(xs) <= 12 and len(ys) <= 14:
         numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
         text = _number(f"datum.{field[value]}", value_format)
+        text += f" + (datum.{field[star]} ? ' ★' : '')" if star else ""
         known = f"isValid(datum.{field[value]})"
         layers.append(
-            numbers.transform_filter(known).transform_calculate(text=text).encode(text="text:N")
+            numbers.transform_filter(known)
+            .transform_calculate(text=text)
+            .encode(alt.Text("text:N"))
         )
     step = max(13, min(48, 330 // max(1, len(ys))))
-    return _finish(layers[:-1], layers[-1], alt.Step(step))
+    return _finish(data, layers[:-1], layers[-1], alt.Step(step))
 
 
 def intervals(
@@ -203,27 +209,26 @@ def intervals(
         y=alt.Y(f"{field[label]}:N", title=None).scale(domain=_unique(data[label]), type="band"),
         color=_colour(data, field, colour, legend=colour != label),
     )
-    step = 26
-    if colour and data[label].duplicated().any():
-        offset = alt.YOffset(f"{field[colour]}:N").scale(domain=_unique(data[colour]))
-        base, step = base.encode(yOffset=offset), 14
-    layers = [] if baseline is None else [_rule("x", baseline)]
+    deepest = data[label].value_counts().max()
+    step = 26 if deepest == 1 else 14 if deepest == 2 else 11
+    if deepest > 1:
+        base = base.transform_window(place="row_number()", groupby=[field[label]])
+        base = base.encode(alt.YOffset("place:O"))
+    layers = [] if baseline is None else [_rule(x=alt.XDatum(baseline, type="quantitative"))]
     if low and high:
         whisker = alt.X(f"{field[low]}:Q", axis=axis, scale=scale)
-        layers.append(base.mark_rule(strokeWidth=2).encode(x=whisker, x2=field[high]))
-        return _finish(layers, _points(base, tooltip, pick), alt.Step(step))
+        layers.append(base.mark_rule(strokeWidth=2).encode(x=whisker, x2=alt.X2(field[high])))
+        return _finish(data, layers, _points(base, tooltip, pick), alt.Step(step))
     bars = base.mark_bar(size=step * 0.6, opacity=0.85).encode(tooltip=tooltip)
     if colour is None:
-        falls = alt.when(alt.datum[field[value]] < 0).then(alt.value(ORANGE))
-        bars = bars.encode(color=falls.otherwise(alt.value(BLUE)))
-    return _finish(layers, bars.add_params(PICK) if pick else bars, alt.Step(step))
+        falls = {"test": f"datum.{field[value]} < 0", "value": ORANGE}
+        bars = bars.encode(alt.ColorValue(BLUE, condition=falls))
+    return _finish(data, layers, bars.add_params(PICK) if pick else bars, alt.Step(step))
 
 
 def to_spec(chart: Chart) -> dict[str, Any]:
     """The chart as Vega-Lite, in our theme."""
-    # Checking a spec against Vega-Lite's schema takes longer than the rest of a page.
-    spec = chart.to_dict(validate=False)
-    return spec | {"config": _THEME}
+    return chart.to_dict(validate=False) | {"config": _THEME}
 
 
 def to_svg(chart: Chart) -> str:
@@ -239,8 +244,8 @@ def to_svg(chart: Chart) -> str:
 def _base(
     data: pd.DataFrame, specs: dict[str | None, str]
 ) -> tuple[alt.Chart, dict[str, str], list[alt.Tooltip]]:
-    """Vega-Lite reads dots, brackets and colons in a field's name, so fields get plain ones."""
-    field = {column: f"c{i}" for i, column in enumerate(data.columns)}
+    """A layer without data, each column's field, and a tooltip."""
+    field = _fields(data)
     tooltip = []
     for column, name in field.items():
         if pd.api.types.is_float_dtype(data[column]):
@@ -249,8 +254,12 @@ def _base(
             tooltip.append(alt.Tooltip(f"{name}:Q", title=heading(column), format=spec))
         elif not pd.api.types.is_bool_dtype(data[column]):
             tooltip.append(alt.Tooltip(f"{name}:N", title=heading(column)))
-    rows = data.rename(columns=field).assign(row=range(len(data)))
-    return alt.Chart(rows), field, tooltip
+    return alt.Chart(), field, tooltip
+
+
+def _fields(data: pd.DataFrame) -> dict[str, str]:
+    """Vega-Lite reads dots, brackets and colons in a field's name, so fields get plain ones."""
+    return {column: f"c{i}" for i, column in enumerate(data.columns)}
 
 
 def _number(value: str, spec: str) -> str:
@@ -268,7 +277,7 @@ def _colour(
     data: pd.DataFrame, field: dict[str, str], column: str | None, legend: bool = True
 ) -> Any:
     if column is None:
-        return alt.value(BLUE)
+        return alt.ColorValue(BLUE)
     names = _unique(data[column])
     palette = colours(map(str, names), by_name=column.lower() in ("task", "vector"))
     scale = alt.Scale(domain=names, range=list(palette.values()))
@@ -277,21 +286,29 @@ def _colour(
     return alt.Color(f"{field[column]}:N", title=None, scale=scale, legend=key if shown else None)
 
 
-def _points(base: alt.Chart, tooltip: list[alt.Tooltip], pick: bool) -> alt.Chart:
+def _points(
+    base: alt.Chart, tooltip: list[alt.Tooltip], pick: bool, small: bool = False
+) -> alt.Chart:
     if not pick:
-        return base.mark_circle(size=55, opacity=1).encode(tooltip=tooltip)
-    size = alt.when(PICK).then(alt.value(200)).otherwise(alt.value(80))
+        return base.mark_circle(size=18 if small else 55, opacity=1).encode(tooltip=tooltip)
     points = base.mark_circle(opacity=1, cursor="pointer")
-    return points.encode(tooltip=tooltip, size=size).add_params(PICK)
+    return points.encode(alt.SizeValue(80, **_when_picked(200)), tooltip=tooltip).add_params(PICK)
 
 
-def _rule(channel: str, at: float) -> alt.Chart:
-    rule = alt.Chart(pd.DataFrame({"row": [None]})).mark_rule(color=GREY, strokeDash=[4, 3])
-    return rule.encode(**{channel: {"datum": at, "type": "quantitative"}})
+def _when_picked(value: object) -> dict[str, Any]:
+    return {"condition": {"param": PICK.name, "empty": False, "value": value}}
 
 
-def _finish(under: list[alt.Chart], top: alt.Chart, height: int | alt.Step) -> alt.LayerChart:
-    return alt.LayerChart(layer=[*under, top], height=height)
+def _rule(**at: Any) -> alt.Chart:
+    rule = alt.Chart(alt.InlineData([{"row": None}]))
+    return rule.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**at)
+
+
+def _finish(
+    data: pd.DataFrame, under: list[alt.Chart], top: alt.Chart, height: int | alt.Step
+) -> alt.LayerChart:
+    rows = data.rename(columns=_fields(data)).assign(row=range(len(data)))
+    return alt.LayerChart(rows, [*under, top], height=height)
 
 
 def _unique(column: pd.Series) -> list[Any]:

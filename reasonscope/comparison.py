@@ -13,6 +13,12 @@ from reasonscope.store import Results
 Runs = Mapping[str, Results]
 
 
+def check(run: Results) -> None:
+    """Reads what a comparison will, so that one damaged run can be left out of it."""
+    for read in (verdicts, changes, directions, settings):
+        read({"": run})
+
+
 def settings(runs: Runs) -> pd.DataFrame:
     layers = f"SELECT DISTINCT layer FROM vectors WHERE {score_tables.FEATURED} ORDER BY layer"
     return pd.DataFrame(

@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from reasonscope import charts
+from reasonscope import charts, run_tables
 from reasonscope.formats import Formats, cell
+from reasonscope.score_tables import trial_name
 from reasonscope.store import Results
 
 Row = dict[str, Any]
@@ -65,6 +66,8 @@ _CONTROLS = {
     "shuffled": "Shuffled labels",
     "random": "Random direction",
 }
+_BIAS, _FORMAT = "Bias (share of one option)", "Format (parse rate)"
+_MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,46 @@ def change(figure: Row, spec: str) -> str:
     """With its 95% interval in brackets."""
     low, high = (cell(figure[f"change_{end}"], f"+{spec}").rstrip("%") for end in ("low", "high"))
     return f"{size(figure['change'], spec, '+')} [{low}, {high}]"
+
+
+def summary(results: Results, verdicts: list[Row]) -> Exhibit:
+    """For each row of `verdicts`, the changes that tell reasoning from bias and from format."""
+    figures, rows = results.rows("FROM evidence"), []
+    for verdict in verdicts:
+        task, arm, main = verdict["task"], verdict["arm"], verdict["criterion"]
+        own = [f for f in figures if (f["task"], f["arm"]) == (task, arm)]
+        by_key = {(f["measure"], f["option"]): f for f in own}
+        shares = [f for f in own if f["measure"].endswith("_share") and f["change"] is not None]
+        largest = max(shares, key=lambda figure: figure["change"], default=None)
+        decisive = by_key.get((verdict["measure"], verdict["option"]))
+        shown = {
+            _MAIN[main]: by_key[main, None],
+            _BIAS: decisive if decisive in shares else largest,
+            _FORMAT: None if verdict["scoring"] == "pattern" else by_key["parse_rate", None],
+        }
+        rows += [
+            {"Verdict": f"{trial_name(arm, task)}: {verdict['verdict']}", "Kind": kind}
+            | {"Measure": name(verdict, f), "Change": f["change"]}
+            | {"From": f["change_low"], "To": f["change_high"], "Items": verdict["items"]}
+            | {"Task": task, "Vector": arm, "Strength": verdict["strength"]}
+            for kind, f in shown.items()
+            if f
+        ]
+    table = pd.DataFrame(rows).astype(dict.fromkeys(["Change", "From", "To"], float))
+    return Exhibit(
+        "verdicts",
+        run_tables.tally([verdict["verdict"] for verdict in verdicts]),
+        "Steered minus unsteered on test, with paired 95% intervals. Better reasoning raises the "
+        "AUC, which is how well the model tells right options from wrong; a bias only moves the "
+        "share of one option, shown for the option that gained most. Ten points of AUC are 0.1.",
+        table,
+        chart=partial(_changes, table, "Verdict", "+.0%", pick=True),
+    )
+
+
+def _changes(table: pd.DataFrame, label: str, spec: str, pick: bool = False) -> charts.Chart:
+    interval = "Change", "From", "To"
+    return charts.intervals(table, label, *interval, colour="Kind", value_format=spec, pick=pick)
 
 
 def behind(results: Results, verdict: Row) -> list[Exhibit]:
@@ -156,14 +199,5 @@ def _controls(verdict: Row, figures: list[Row], controls: list[Row]) -> Exhibit:
         table,
         {"Strength": "+g", "Score": spec(verdict, "score")}
         | dict.fromkeys(["Change", "From", "To"], f"+{style}"),
-        partial(
-            charts.intervals,
-            table,
-            "Arm",
-            "Change",
-            "From",
-            "To",
-            colour="Kind",
-            value_format=f"+{style}",
-        ),
+        partial(_changes, table, "Arm", f"+{style}"),
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from reasonscope.formats import cell
 from reasonscope.neuronpedia import SAE_ID, Feature, FeatureId, Neuronpedia
 from reasonscope.published import SETTINGS, short_name
 from reasonscope.refinement_tables import confound
 from reasonscope.store import Results
+from reasonscope.wording import extent
 
 CONTEXTS = 5
 MEASURES = {"decoder": "Decoder cosine", "explanation": "Explanation", "contexts": "Contexts"}
@@ -90,9 +90,7 @@ def fit(run: Results, role: str) -> pd.DataFrame:
 
 
 def fit_title(table: pd.DataFrame) -> str:
-    explained = table["Variance explained"]
-    low, high = (cell(share, ".0%") for share in (explained.min(), explained.max()))
-    return f"The SAE explains {low if low == high else f'{low} to {high}'} of the variance"
+    return f"The SAE explains {extent(table['Variance explained'], '.0%')} of the variance"
 
 
 def comparisons(run: Results) -> dict[str, dict[str, str]]:
@@ -175,6 +173,11 @@ def coactivation_title(pairs: pd.DataFrame) -> str:
         return "How far the settings share their most active features"
     means = ", ".join(f"{mean:.2f} {setting}" for setting, mean in pairs.mean().items())
     return f"Mean co-activation between tasks: {means}"
+
+
+def closest_title(pairs: pd.DataFrame) -> str:
+    tasks, setting = pairs.stack().idxmax()
+    return f"The overlap is largest for {tasks}, {setting}: {pairs.loc[tasks, setting]:.2f}"
 
 
 def shared(run: Results, first: str, second: str) -> pd.DataFrame:

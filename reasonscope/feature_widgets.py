@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pandas as pd
 import streamlit as st
 
-from reasonscope import feature_tables, published, shell, widgets
+from reasonscope import feature_tables, widgets
 from reasonscope.arms import UNSTEERED
 from reasonscope.errors import UserError
 from reasonscope.feature_tables import Meanings
@@ -126,14 +126,6 @@ def look_up() -> None:
         window = slice(max(0, peak - AROUND), peak + AROUND + 1)
         widgets.tokens(example.tokens[window], example.values[window], limit)
     _links(id, "look-up")
-
-
-def show_published(run: Results) -> bool:
-    """Whether to set the paper's figures beside ours. It gives these for Llama alone."""
-    options = ["None", published.LLAMA]
-    with st.container(width=260):
-        default = published.model_of(run.run["model"])
-        return shell.choose("published", "Published figures", options, default=default) != "None"
 
 
 def sae_fit(run: Results, role: str, how: str) -> None:

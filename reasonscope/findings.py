@@ -18,6 +18,10 @@ from reasonscope.formats import cell
 from reasonscope.measures import CUT_OFF_SHARE
 from reasonscope.store import Results
 from reasonscope.study.verdict import VerdictSettings
+from reasonscope.wording import counted
+
+NOTES = "Before you rely on these figures"
+BRACKETS = "Square brackets hold paired 95% intervals."
 
 _VERDICTS = """
 SELECT v.*, scoring, behaviour, mode, steer_from
@@ -32,7 +36,7 @@ _DOUBTS = {
     "chance": "it did not end clearly above chance",
     "random": "a random direction did as well",
 }
-_ANALYSES = {
+ANALYSES = {
     "Refinement": refinement_tables.sentences,
     "Features": feature_tables.sentences,
     "Heads that carry the effect": heads.sentences,
@@ -72,6 +76,11 @@ def verdicts(results: Results) -> list[Finding]:
     return found
 
 
+def summary(results: Results) -> Exhibit:
+    """All the verdicts in one picture."""
+    return exhibits.summary(results, results.rows(_VERDICTS))
+
+
 def evidence(results: Results, finding: Finding) -> list[Exhibit]:
     """What a finding's sentence opens onto."""
     where = "WHERE task = ? AND arm = ?"
@@ -81,7 +90,7 @@ def evidence(results: Results, finding: Finding) -> list[Exhibit]:
 
 def analyses(results: Results) -> dict[str, list[str]]:
     """The other analyses' sentences, by heading."""
-    return {title: lines for title, tell in _ANALYSES.items() if (lines := tell(results))}
+    return {title: lines for title, tell in ANALYSES.items() if (lines := tell(results))}
 
 
 def notes(results: Results) -> list[str]:
@@ -143,7 +152,7 @@ class _Story:
         row, main = self.row, self.row["criterion"]
         strength = cell(row["strength"], "+g")
         how = "Projected out" if row["mode"] == "ablate" else f"At strength {strength}"
-        count = f"{row['items']:,} test item" + "s" * (row["items"] > 1)
+        count = counted(row["items"], "test item")
         if not row["behaviour"]:
             count += f": {row['fixed']:,} fixed, {row['broken']:,} broken"
         lead = [f"{how}, {self._move('score', main == 'score')} on {count}."]

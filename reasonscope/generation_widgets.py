@@ -1,17 +1,16 @@
 """From a score to its generations: points that open replies, and replies side by side."""
 
 from collections.abc import Sequence
+from html import escape
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, generations, score_tables, selection, widgets
+from reasonscope import charts, generations, markup, score_tables, selection, widgets
 from reasonscope.generations import Arm, Reply
-from reasonscope.markup import md
+from reasonscope.markup import BLUE, GREEN, GREY, ORANGE, RED
 from reasonscope.store import Results
-
-_COLUMNS = 3
 
 
 def changes(data: pd.DataFrame, colour: str) -> None:
@@ -28,6 +27,11 @@ def changes(data: pd.DataFrame, colour: str) -> None:
         name="changes",
         note="Greedy decoding; paired 95% intervals, not corrected for their number.",
     )
+    open_replies(point)
+
+
+def open_replies(point: pd.Series | None) -> None:
+    """Goes to the test replies behind a clicked row that names a task, vector and strength."""
     if point is not None:
         opened = point.filter(["Run", "Task", "Vector", "Strength"]).rename(str.lower)
         selection.go("examples", split="test", **opened)
@@ -49,24 +53,17 @@ def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()
     for item_id in item_ids:
         with st.container(border=True):
             _top_line(arm, item_id, items[item_id], task, item_id == opened if every else None)
-            messages = items[item_id]["messages"]
-            for message in messages:
-                label = message["role"].capitalize() if len(messages) > 1 else "Prompt"
-                widgets.text(message["content"], label)
-            grid = st.grid(max(1, min(_COLUMNS, len(replies[item_id]))))
-            for reply in replies[item_id]:
-                with grid.container(gap="xxsmall"):
-                    widgets.text(reply.text, reply.arm.label, reply.marks)
-                    st.markdown(_badges(reply, task))
+            # One element for all the text: a browser's time goes by the number of elements.
+            st.html(_prompt(items[item_id]["messages"]) + _replies(replies[item_id], task))
 
 
 def _top_line(
     arm: Arm, item_id: str, item: dict[str, Any], task: dict[str, Any], is_open: bool | None
 ) -> None:
     name = "The behaviour" if task["behaviour"] else "Right answer"
-    gold = "" if task["scoring"] == "pattern" else f" · {name}: {md(item['gold'])}"
+    gold = "" if task["scoring"] == "pattern" else f" · {name}: {item['gold']}"
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.markdown(f"**Item {md(item_id)}**{gold}", width="stretch")
+        st.html(f"<b>Item {escape(item_id)}</b>{escape(gold)}")
         if is_open is not None:
             st.button(
                 "Close" if is_open else "Every strength",
@@ -80,15 +77,33 @@ def _top_line(
         selection.send_to_live(item["messages"], item_id, *steered)
 
 
-def _badges(reply: Reply, task: dict[str, Any]) -> str:
+def _prompt(messages: list[dict[str, str]]) -> str:
+    labels = [m["role"].capitalize() if len(messages) > 1 else "Prompt" for m in messages]
+    return "".join(
+        markup.grid([markup.marked(message["content"], label=label)])
+        for message, label in zip(messages, labels, strict=True)
+    )
+
+
+def _replies(replies: list[Reply], task: dict[str, Any]) -> str:
+    return markup.grid(
+        markup.marked(reply.text, reply.marks, reply.arm.label) + markup.tags(_tags(reply, task))
+        for reply in replies
+    )
+
+
+def _tags(reply: Reply, task: dict[str, Any]) -> dict[str, str | None]:
+    tags: dict[str, str | None]
     if reply.answer is None:
-        result = ":orange-badge[No answer found]"
+        tags = {"No answer found": ORANGE}
     elif task["scoring"] == "meteor":
-        result = f":gray-badge[METEOR {reply.score:.1%}]"
+        tags = {f"METEOR {reply.score:.1%}": GREY}
     elif task["behaviour"]:
-        result = ":blue-badge[Behaviour shown]" if reply.score else ":gray-badge[Behaviour absent]"
+        tags = {"Behaviour shown": BLUE} if reply.score else {"Behaviour absent": GREY}
     else:
-        result = ":green-badge[Right]" if reply.score else ":red-badge[Wrong]"
-    stated = reply.answer is not None and task["scoring"] != "meteor"
-    answer = f" :small[Read as: {md(reply.answer)}]" if stated else ""
-    return result + " :orange-badge[Cut off]" * reply.truncated + answer
+        tags = {"Right": GREEN} if reply.score else {"Wrong": RED}
+    if reply.truncated:
+        tags["Cut off"] = ORANGE
+    if reply.answer is not None and task["scoring"] not in ("meteor", "pattern"):
+        tags[f"Read as: {reply.answer}"] = None
+    return tags

@@ -53,20 +53,15 @@ class Reply:
     truncated: bool
 
 
-def tasks(run: Results) -> list[str]:
-    return run.column("SELECT task FROM tasks SEMI JOIN replies USING (task) ORDER BY position")
-
-
-def arms(run: Results, task: str) -> pd.DataFrame:
-    """Every `Arm` of a task, the likeliest to be wanted first: its own vectors, on test."""
+def arms(run: Results) -> pd.DataFrame:
+    """Every `Arm` by task, the likeliest to be wanted first: the task's own vectors, on test."""
     return run.frame(
-        f"""SELECT *, (task, arm, strength) IN (SELECT task, arm, strength FROM choices) AS chosen
-        FROM (SELECT DISTINCT task, split, arm, strength, variant, sample FROM replies
-            WHERE task = ?)
-        ORDER BY arm <> task, arm <> task || '/complementary', contains(arm, '/'),
-            arm = '{UNSTEERED}', arm, list_position(['test', 'dev'], split), variant DESC,
-            strength, sample""",
-        [task],
+        f"""SELECT a.*, (task, arm, strength) IN (SELECT task, arm, strength FROM choices) AS chosen
+        FROM (SELECT DISTINCT task, split, arm, strength, variant, sample FROM replies) a
+        JOIN tasks USING (task)
+        ORDER BY position, arm <> task, arm <> task || '/complementary', contains(arm, '/'),
+            arm = '{UNSTEERED}', count(DISTINCT strength) OVER (PARTITION BY task, arm) DESC, arm,
+            list_position(['test', 'dev'], split), variant DESC, strength, sample"""
     )
 
 

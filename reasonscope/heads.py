@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from reasonscope import spans, stats
+from reasonscope import spans, stats, wording
 from reasonscope.formats import cell
 from reasonscope.refinement_tables import confound
 from reasonscope.score_tables import trial_name
@@ -91,8 +91,9 @@ def number_format(largest: float) -> str:
 
 
 def estimate(head: pd.Series, spec: str) -> str:
-    effect, low, high = (cell(head[key], spec) for key in ("Effect", "From", "To"))
-    return f"{effect} [{low}, {high}]" if head["Items"] > 1 else effect
+    if head["Items"] == 1:
+        return cell(head["Effect"], spec)
+    return wording.estimate(head["Effect"], head["From"], head["To"], spec)
 
 
 def stands_out(grid: pd.DataFrame) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from typing import Any
+from urllib.parse import urlsplit
 
 import pandas as pd
 
@@ -29,10 +31,15 @@ def mismatch(health: Mapping[str, Any], run: Results | None) -> str | None:
         if None in revisions or revisions[0] == revisions[1]:
             return None
         served, wanted = (f"{served} at revision {revision:.8}" for revision in revisions)
-    return (
-        f"The backend serves {served}, but this run's vectors belong to {wanted}. "
-        f"To steer live, start: reasonscope serve --run {run.path.parent}"
-    )
+    return f"The backend serves {served}, but this run's vectors belong to {wanted}."
+
+
+def remedy(run: Results | None, url: str) -> str:
+    """How to get a backend for this run where the page looks for one."""
+    source = ["--run", str(run.path)] if run and run.run["model"] else ["--model", "MODEL"]
+    port = ["--port", str(number)] if (number := urlsplit(url).port) else []
+    command = shlex.join(["reasonscope", "serve", *source, *port])
+    return f"To steer live, forward that port from your GPU's machine, or start: {command}"
 
 
 def offered(run: Results | None, health: Mapping[str, Any], also: str | None) -> list[str]:
@@ -123,7 +130,7 @@ def recorded_items(run: Results, task: str, vector: str, first: str | None) -> l
     return run.column(
         """SELECT item_id FROM replies
         WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0 GROUP BY item_id
-        ORDER BY item_id IS DISTINCT FROM ?, count(*) DESC, count(DISTINCT text) DESC, item_id
+        ORDER BY item_id IS DISTINCT FROM ?, count(*) DESC, count(DISTINCT hash(text)) DESC, item_id
         LIMIT ?""",
         [task, vector, first, _RECORDED_ITEMS],
     )

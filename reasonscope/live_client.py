@@ -70,9 +70,7 @@ class Backend:
                 return client.request(method, path, body)
         except RequestFailed as failure:
             if failure.status is None:
-                raise UserError(
-                    f"No backend answers at {self.url}. Start one with: reasonscope serve --run DIR"
-                ) from None
+                raise UserError(f"No backend answers at {self.url}.") from None
             raise self._refused(failure.body) from None
 
     def _refused(self, body: Any) -> UserError:

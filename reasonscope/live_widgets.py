@@ -153,19 +153,15 @@ def recorded(run: Results) -> None:
         "Highlights mark where they differ.",
     )
     unchosen = {key: None for key in ("vector", "item") if not shell.selected(key)}
-    columns = st.columns(3)
-    with columns[0]:
-        # A vector from texts makes the plainest example.
-        worked = run.vectors("contrast").keys()
-        usual = next((task for task, names in swept.items() if names[0] in worked), None)
-        task = shell.choose("task", "Task", swept, default=usual)
-    with columns[1]:
-        vector = shell.choose("vector", "Vector", swept[task])
-    with columns[2]:
+    worked = run.vectors("contrast").keys()  # a vector from texts makes the plainest example
+    usual = next((task for task, names in swept.items() if names[0] in worked), None)
+    task, vector, beside = shell.choose_trial(swept, usual)
+    with beside:
         items = live.recorded_items(run, task, vector, shell.selected("item"))
         prompt, texts = live.recorded(run, task, vector, shell.choose("item", "Item", items))
     shell.select(**unchosen)  # so that Live still opens on its worked example
     widgets.text(prompt, "Prompt")
-    strength = slider("Recorded strength", list(texts), max(texts))
+    chosen = score_tables.chosen_strength(run, task, vector)
+    strength = slider("Recorded strength", list(texts), chosen or max(texts))
     labels = ["Unsteered (recorded)", f"{vector} at {cell(strength, '+g')} (recorded)"]
     side_by_side(st.columns(2), [texts.get(0, ""), texts[strength]], labels)

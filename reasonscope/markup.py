@@ -1,9 +1,8 @@
 """Untrusted text as Markdown or HTML that displays it and does nothing else."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from itertools import groupby
 
 import pandas as pd
 
@@ -13,6 +12,7 @@ from reasonscope import formats
 GREY = "#8a919c"
 BLUE = "#2f7fd8"  # positive values and magnitudes
 ORANGE = "#e07b1a"  # negative values
+GREEN, RED = "#14a07e", "#d64545"
 
 STYLE = """
 [data-testid=stCaptionContainer] { opacity: .78 }
@@ -25,6 +25,12 @@ STYLE = """
 .rs-text span { border-radius: 2px; padding: .08em 0 }
 .rs-text span:hover { outline: 1px solid currentColor }
 .rs-text .rs-span { border-bottom: 2px solid currentColor; font-weight: 600 }
+.rs-grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(max(30%, 16rem), 1fr));
+  gap: .8rem 1rem }
+.rs-grid + .rs-grid { margin-top: .8rem }
+.rs-tags { display: flex; flex-wrap: wrap; gap: .3rem; margin-top: .3rem; font-size: .87rem;
+  overflow-wrap: anywhere }
+.rs-tags span { padding: 0 .35rem; border-radius: 4px }
 .rs-table { overflow: auto }
 .rs-long { max-height: 34rem }
 .rs-table table { width: 100%; border-collapse: collapse; font-size: .93rem;
@@ -33,6 +39,7 @@ STYLE = """
   overflow-wrap: break-word; max-width: 32rem; border-bottom: 1px solid #8a919c33 }
 .rs-table th { font-weight: 600; vertical-align: bottom; border-bottom: 1.5px solid #8a919c99 }
 .rs-table .rs-number { text-align: right }
+.rs-table .rs-number + :not(.rs-number) { padding-left: 1.4rem }
 .rs-table td.rs-short { white-space: nowrap }
 """
 
@@ -55,12 +62,27 @@ def md(text: object) -> str:
 
 def marked(text: str, marks: Iterable[tuple[int, int]] = (), label: str | None = None) -> str:
     """A block of text with character spans highlighted. Spans may overlap."""
-    inside = {i for start, stop in marks for i in range(start, min(stop, len(text)))}
-    parts = []
-    for is_marked, run in groupby(enumerate(text), key=lambda pair: pair[0] in inside):
-        part = escape("".join(char for _, char in run))
-        parts.append(f"<mark>{part}</mark>" if is_marked else part)
-    return _block("".join(parts), label)
+    parts, done = [], 0
+    for start, stop in sorted(marks):
+        start, stop = max(start, done), min(stop, len(text))
+        if start < stop:
+            parts += [escape(text[done:start]), f"<mark>{escape(text[start:stop])}</mark>"]
+            done = stop
+    return _block("".join(parts) + escape(text[done:]), label)
+
+
+def tags(colours: Mapping[str, str | None]) -> str:
+    """A line of short texts, each on a tint of its colour if it has one."""
+    spans = (
+        f'<span style="background:{colour + "38" if colour else "none"}">{escape(text)}</span>'
+        for text, colour in colours.items()
+    )
+    return f'<div class="rs-tags">{"".join(spans)}</div>'
+
+
+def grid(blocks: Iterable[str]) -> str:
+    """Blocks made here, side by side and at most three to a row."""
+    return f'<div class="rs-grid">{"".join(f"<div>{block}</div>" for block in blocks)}</div>'
 
 
 def shaded(

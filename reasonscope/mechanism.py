@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from reasonscope import stats
 from reasonscope.store import Tables
+from reasonscope.wording import extent
 
 PROBES = {
     "answer": "Which level it will answer",
@@ -43,6 +44,11 @@ def beside_shuffled(probes: pd.DataFrame) -> pd.DataFrame:
 
 def best_layers(probes: pd.DataFrame) -> pd.DataFrame:
     return probes.loc[probes.groupby("Probe", sort=False)["Balanced accuracy"].idxmax()]
+
+
+def best_title(best: pd.DataFrame) -> str:
+    ours, shuffled = (extent(best[c], ".0%") for c in ("Balanced accuracy", "Shuffled labels"))
+    return f"At their best layers the probes reach {ours}, against {shuffled} with shuffled labels"
 
 
 def first_readable(probe: pd.DataFrame) -> int | None:

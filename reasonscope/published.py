@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 LLAMA, GEMMA, GPT_OSS = "Llama-3.1-8B-Instruct", "Gemma-2-9B-it", "GPT-OSS-20B"
+MODELS = [LLAMA, GEMMA, GPT_OSS]
 TASKS = ("deductive", "inductive", "abductive")  # JustLogic, DEER (METEOR) and ART
 SETTINGS = ("unsteered", "naive", "complementary")  # the paper calls naive steering "mono"
 NOTE = (
@@ -42,7 +43,7 @@ def short_name(model: str | None) -> str:
 
 def model_of(name: str | None) -> str | None:
     """The paper's name for a run's model, if it studied that model."""
-    return {model.lower(): model for model in (LLAMA, GEMMA, GPT_OSS)}.get(short_name(name))
+    return {model.lower(): model for model in MODELS}.get(short_name(name))
 
 
 def _by_task(rows: Mapping[str, Any]) -> pd.DataFrame:

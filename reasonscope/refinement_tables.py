@@ -4,6 +4,7 @@ import pandas as pd
 
 from reasonscope.formats import cell
 from reasonscope.store import Results
+from reasonscope.wording import clear_moves, counted, extent
 
 VARIANTS = {
     "naive": "Naive probe",
@@ -51,16 +52,10 @@ def ablations(run: Results) -> pd.DataFrame:
     ).replace({"Variant": VARIANTS})
 
 
-def _clear(table: pd.DataFrame) -> tuple[int, int]:
-    """How many intervals lie wholly above 0, and wholly below."""
-    return int((table["From"] > 0).sum()), int((table["To"] < 0).sum())
-
-
 def ablations_title(table: pd.DataFrame) -> str:
-    better, worse = _clear(table)
-    if not (better or worse):
-        return "No ablation differs clearly from the complementary vector"
-    return f"Of {len(table)} ablations: {worse} clearly worse, {better} clearly better"
+    if moves := clear_moves(table["From"], table["To"], "did better", "did worse"):
+        return f"Of {counted(len(table), 'ablation')}, {moves}"
+    return "No ablation differs clearly from the complementary vector"
 
 
 def ablations_by_task(table: pd.DataFrame) -> pd.DataFrame:
@@ -97,14 +92,17 @@ def grid(run: Results) -> pd.DataFrame:
 
 
 def grid_title(cells: pd.DataFrame, task: str) -> str:
-    low, high = cells["Score"].min(), cells["Score"].max()
-    scores = f"{low:.1%}" if low == high else f"from {low:.1%} to {high:.1%}"
-    return f"Across {len(cells)} pairs of weights, {task} scores {scores}"
+    return f"Across {len(cells)} pairs of weights, {task} scores {extent(cells['Score'], '.1%')}"
 
 
 def grid_by_task(cells: pd.DataFrame) -> pd.DataFrame:
     scores = cells.groupby("Task", sort=False)["Score"]
     return scores.agg(**{"Mean": "mean", "Standard deviation": "std"}).T.rename_axis(columns=None)
+
+
+def spread_title(by_task: pd.DataFrame) -> str:
+    deviations = extent(100 * by_task.loc["Standard deviation"], ".1f")
+    return f"Over the grid, a task's score has a standard deviation of {deviations} points"
 
 
 def subspaces(run: Results) -> pd.DataFrame:
@@ -116,10 +114,9 @@ def subspaces(run: Results) -> pd.DataFrame:
 
 
 def subspaces_title(table: pd.DataFrame, d_model: int) -> str:
-    low, high = table["Rank"].min(), table["Rank"].max()
-    if low == d_model:
+    if table["Rank"].min() == d_model:
         return f"Each subspace is all {d_model:,} dimensions, so it constrains nothing"
-    ranks = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    ranks = extent(table["Rank"], ",")
     return f"The subspaces span {ranks} of the model's {d_model:,} dimensions"
 
 
@@ -135,15 +132,15 @@ def transfer(run: Results) -> pd.DataFrame:
             AND variant = 'weak' AND decoding = 'greedy'
         ORDER BY source.position, kind DESC, target.position"""
     )
+    table["Clear"] = (table["From"] > 0) | (table["To"] < 0)
     return table if (table["Task"] != table["Made from"]).any() else table[:0]
 
 
 def transfer_title(table: pd.DataFrame) -> str:
     away = table[table["Task"] != table["Made from"]]
-    up, down = _clear(away)  # not "better": a behaviour's score has no good direction
-    if not (up or down):
-        return "No vector clearly changes the score of another task"
-    return f"Of {len(away)} trials on another task: {up} clearly higher, {down} clearly lower"
+    if moves := clear_moves(away["From"], away["To"]):  # a behaviour has no better or worse
+        return f"Of {counted(len(away), 'score')} on another task, {moves}"
+    return "No vector clearly changes the score of another task"
 
 
 def unseen(run: Results, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -156,6 +153,11 @@ def unseen(run: Results, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
             unsteered = pd.DataFrame(baseline, ["unsteered"], scores.columns)
             found[task] = pd.concat([unsteered, scores]).rename_axis(columns=None)
     return found
+
+
+def unseen_title(scores: pd.DataFrame, task: str) -> str:
+    steered = extent(scores.drop("unsteered").stack(), ".1%")
+    return f"{task} scores {scores.iloc[0, 0]:.1%} unsteered, and {steered} with others' vectors"
 
 
 def sentences(run: Results) -> list[str]:

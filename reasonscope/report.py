@@ -11,10 +11,8 @@ from pathlib import Path
 from reasonscope import charts, findings, markup, score_tables
 from reasonscope.errors import UserError
 from reasonscope.exhibits import Exhibit
-from reasonscope.store import Results
-
-NOTES = "Before you rely on these figures"
-BRACKETS = "Square brackets hold paired 95% intervals."
+from reasonscope.findings import BRACKETS, NOTES
+from reasonscope.store import MISSHAPEN, Results
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 _PAGE = """<!doctype html>
@@ -37,16 +35,23 @@ h4 {{ margin-bottom: 0 }} summary {{ cursor: pointer }} svg {{ max-width: 100%; 
 
 def write_report(folder: Path, as_json: bool = False, html: Path | None = None) -> None:
     with Results(folder) as results:
-        if html:
-            if html.resolve() == results.path.resolve():
-                raise UserError(f"{html} is the results file itself; choose another name.")
-            try:
-                html.write_text(to_html(results), "utf-8")
-            except OSError as error:
-                raise UserError(
-                    f"Cannot write {html} ({error.strerror}); choose another place."
-                ) from None
-        print(to_json(results) if as_json else f"Wrote {html}." if html else to_text(results))
+        try:
+            print(_report(results, as_json, html))
+        except MISSHAPEN as error:
+            raise results.damaged() from error
+
+
+def _report(results: Results, as_json: bool, html: Path | None) -> str:
+    if html:
+        if html.resolve() == results.path.resolve():
+            raise UserError(f"{html} is the results file itself; choose another name.")
+        try:
+            html.write_text(to_html(results), "utf-8")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {html} ({error.strerror}); choose another place."
+            ) from None
+    return to_json(results) if as_json else f"Wrote {html}." if html else to_text(results)
 
 
 def to_text(results: Results) -> str:
@@ -82,7 +87,9 @@ def to_json(results: Results) -> str:
 
 def to_html(results: Results) -> str:
     body = [_tag("h1", _title(results)), _aside([BRACKETS])]
-    for finding in findings.verdicts(results):
+    if verdicts := findings.verdicts(results):
+        body.append(_picture(findings.summary(results)))
+    for finding in verdicts:
         body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
         body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
         body += [*map(_exhibit, findings.evidence(results, finding)), "</details></section>"]
@@ -111,8 +118,11 @@ def _aside(lines: Iterable[str]) -> str:
     return f'<p class="aside">{escape(" ".join(lines))}</p>'
 
 
-def _exhibit(exhibit: Exhibit) -> str:
+def _picture(exhibit: Exhibit) -> str:
     chart = exhibit.chart()
     picture = "" if chart is None else charts.to_svg(chart)
-    table = markup.table(exhibit.table, exhibit.formats)
-    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + picture + table
+    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + picture
+
+
+def _exhibit(exhibit: Exhibit) -> str:
+    return _picture(exhibit) + markup.table(exhibit.table, exhibit.formats)

@@ -1,6 +1,7 @@
 """The runs that the dashboard offers. Each is opened once for all readers, until it republishes."""
 
 import json
+import threading
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,17 @@ import streamlit as st
 
 from reasonscope import launch, store
 from reasonscope.errors import UserError
-from reasonscope.store import Parameters, Results
+from reasonscope.store import Parameters, Results, UnavailableError
 
 EXAMPLE = "example (bundled)"
-_DUCKDB_MB = 80  # for each open run
+_DUCKDB_MB = 48  # for each open run
 _ANSWERS_BYTES = 16_000_000
 
 
 def offered_runs() -> dict[str, Path]:
     """By name, with the bundled example last."""
-    folders = launch.run_folders()
+    example = store.locate(launch.EXAMPLE).resolve()
+    folders = [f for f in launch.run_folders() if store.locate(f).resolve() != example]
     counts = Counter(folder.name for folder in folders)
     named = {f.name if counts[f.name] == 1 else str(f): f for f in folders}
     return named | ({EXAMPLE: launch.EXAMPLE} if store.stamp(launch.EXAMPLE) else {})
@@ -48,22 +50,30 @@ class _Remembering(Results):
     def __init__(self, folder: Path) -> None:
         self._answers: dict[str, pa.Table] = {}
         self._held = 0
+        self._asking = threading.Lock()  # the memory limit has room for one query
         super().__init__(folder, _DUCKDB_MB)
 
     def arrow(self, sql: str, parameters: Parameters = ()) -> pa.Table:
         key = sql + json.dumps(parameters, default=lambda array: array.tolist())
         answer = self._answers.get(key)
         if answer is None:
-            try:
-                answer = super().arrow(sql, parameters)
-            except duckdb.CatalogException as error:  # a table of its format is missing
-                raise self._damaged() from error
-            size = answer.get_total_buffer_size() + len(key)
-            if self._held + size > _ANSWERS_BYTES:
-                self._answers, self._held = {}, 0
-            self._answers[key] = answer
-            self._held += size
+            with self._asking:
+                answer = self._ask(sql, parameters)
+                size = answer.get_total_buffer_size() + len(key)
+                if self._held + size > _ANSWERS_BYTES:
+                    self._answers, self._held = {}, 0
+                self._answers[key] = answer
+                self._held += size
         return answer
+
+    def _ask(self, sql: str, parameters: Parameters) -> pa.Table:
+        try:
+            return super().arrow(sql, parameters)
+        except store.MISSHAPEN as error:
+            raise self.damaged() from error
+        except duckdb.OutOfMemoryException:  # very long replies; the memory is given back after
+            with Results(self.path) as unlimited:
+                return unlimited.arrow(sql, parameters)
 
 
 @dataclass(frozen=True)
@@ -73,13 +83,16 @@ class _Opened:
     run: Results | UserError | None
 
     def is_current(self) -> bool:
-        return self.stamp == store.stamp(self.folder)
+        return self.stamp == store.stamp(self.folder) and not isinstance(self.run, UnavailableError)
 
 
 @st.cache_resource(max_entries=16, show_spinner=False, validate=_Opened.is_current)
 def _open(folder: Path) -> _Opened:
     stamp = store.stamp(folder)
     try:
-        return _Opened(folder, stamp, _Remembering(folder) if stamp else None)
+        run = _Remembering(folder) if stamp else None
+        if run:
+            progress(run)  # choosing among the runs reads this of each, and must not fail
+        return _Opened(folder, stamp, run)
     except UserError as error:
         return _Opened(folder, stamp, error)

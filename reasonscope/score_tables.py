@@ -8,6 +8,7 @@ from reasonscope import published
 from reasonscope.arms import UNSTEERED
 from reasonscope.formats import cell
 from reasonscope.store import Results
+from reasonscope.wording import clear_moves, counted, estimate
 
 # Controls, ablations and a layer sweep's candidates are shown with the evidence that they serve.
 FEATURED = "control_of IS NULL AND kind IN ('naive', 'complementary', 'contrast', 'imported')"
@@ -32,8 +33,7 @@ def score_name(run: Results, task: str) -> str:
 
 def points(change: float, low: float | None, high: float | None) -> str:
     """A change of a share, in points, with its interval."""
-    value, start, stop = (cell(x if x is None else 100 * x, "+.1f") for x in (change, low, high))
-    return f"{value} [{start}, {stop}]"
+    return estimate(change, low, high, "+.1%").replace("%", "")
 
 
 def trial_name(vector: str, task: str) -> str:
@@ -56,15 +56,9 @@ def changes(run: Results) -> pd.DataFrame:
 
 
 def changes_title(data: pd.DataFrame) -> str:
-    if moves := _clear_moves(data["Change from"], data["Change to"]):
-        return f"Of {len(data)} test score{'s' * (len(data) > 1)}, {moves}"
+    if moves := clear_moves(data["Change from"], data["Change to"]):
+        return f"Of {counted(len(data), 'test score')}, {moves}"
     return "No test score changes clearly: every 95% interval includes zero"
-
-
-def _clear_moves(low: pd.Series, high: pd.Series) -> str:
-    """Only a change whose interval leaves out zero is counted."""
-    counts = {"rose": (low > 0).sum(), "fell": (high < 0).sum()}
-    return " and ".join(f"{count} clearly {way}" for way, count in counts.items() if count)
 
 
 def _table_one_effects(run: Results) -> list[dict[str, Any]]:
@@ -120,8 +114,8 @@ def table_one_title(run: Results, parsed_only: bool = False) -> str:
     parts = []
     for kind, name in _STEERED.items():
         if len(own := effects[effects["kind"] == kind]):
-            moves = _clear_moves(own["delta_low"], own["delta_high"]) or "none clearly moved"
-            parts.append(f"of {len(own)} {name.lower()} score{'s' * (len(own) > 1)}, {moves}")
+            moves = clear_moves(own["delta_low"], own["delta_high"]) or "none clearly moved"
+            parts.append(f"of {counted(len(own), f'{name.lower()} score')}, {moves}")
     return "; ".join(parts).capitalize() or "Test scores without steering"
 
 
@@ -143,9 +137,13 @@ def swept(run: Results) -> dict[str, list[str]]:
     return {row["task"]: row["vectors"] for row in rows}
 
 
+def chosen_strength(run: Results, task: str, vector: str) -> float | None:
+    return run.value("SELECT strength FROM choices WHERE task = ? AND arm = ?", [task, vector])
+
+
 def curves(run: Results, task: str, vector: str, split: str) -> pd.DataFrame:
     """Greedy scores by strength, of a vector and its refinement. Each passes through unsteered."""
-    return run.frame(
+    data = run.frame(
         f"""WITH family AS (
             SELECT DISTINCT name FROM vectors WHERE {FEATURED} AND (name = $vector
                 OR kind <> 'imported' AND task = (SELECT any_value(task) FROM vectors
@@ -154,19 +152,20 @@ def curves(run: Results, task: str, vector: str, split: str) -> pd.DataFrame:
             FROM effects WHERE task = $task AND split = $split AND variant = 'weak'
                 AND decoding = 'greedy'
         )
-        SELECT name AS "Vector", strength AS "Strength",
-            coalesce(coefficient, 0) AS "Raw coefficient", score AS "Score",
+        SELECT name AS "Vector", strength AS "Strength", score AS "Score",
             score_low AS "Score from", score_high AS "Score to", delta AS "Change",
             delta_low AS "Change from", delta_high AS "Change to", parse_rate AS "Answer found",
             cut_off AS "Cut off", items AS "Items", chosen AS "Chosen on dev"
         FROM family JOIN tried ON arm IN (name, '{UNSTEERED}')
-        LEFT JOIN (
-            SELECT arm, strength, avg(coefficient) AS coefficient FROM arms
-            WHERE arm IN (FROM family) GROUP BY ALL
-        ) USING (arm, strength)
         WHERE name IN (SELECT arm FROM tried) ORDER BY name, strength""",
         {"task": task, "vector": vector, "split": split},
     )
+    # The view reads every reply, so it is asked for whole: the answer then serves every curve.
+    rows = run.rows("SELECT arm, strength, avg(coefficient) AS raw FROM arms GROUP BY ALL")
+    raw = {(row["arm"], row["strength"]): row["raw"] for row in rows}
+    points = zip(data["Vector"], data["Strength"], strict=True)
+    data.insert(2, "Raw coefficient", [raw.get(point, 0.0) for point in points])
+    return data
 
 
 def curve_title(curve: pd.DataFrame, measure: str, split: str) -> str:

@@ -1,10 +1,11 @@
 """What the reader has selected. It lives in the URL, and the shared part follows them around."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from reasonscope.markup import md
 
@@ -96,6 +97,17 @@ def choose(
             on_change=changed,
         )
     return by_text[st.session_state[widget]]
+
+
+def choose_trial(
+    vectors: Mapping[str, list[str]], default_task: str | None = None
+) -> tuple[str, str, DeltaGenerator]:
+    """A task, one of its vectors, and the room that is left in their row."""
+    left, middle, rest = st.columns([2, 2, 3])
+    with left:
+        task = choose("task", "Task", vectors, default=default_task)
+    with middle:
+        return task, choose("vector", "Vector", vectors[task]), rest
 
 
 @dataclass(frozen=True)

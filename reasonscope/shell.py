@@ -16,6 +16,7 @@ from reasonscope.markup import md
 from reasonscope.runs import EXAMPLE, has_rows, offered_runs, open_run, progress
 from reasonscope.selection import (
     choose,
+    choose_trial,
     go,
     select,
     select_once,
@@ -27,6 +28,7 @@ from reasonscope.store import Results
 
 __all__ = [
     "choose",
+    "choose_trial",
     "go",
     "has_rows",
     "select",

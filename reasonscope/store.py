@@ -1,9 +1,9 @@
 """Reading a results file. Safe on a stranger's file, from any thread, and during a publish."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 FILE = "results.duckdb"
 FILES = "files"  # the folder beside it, for what is too big to be a result
 
+_THREADS = 2  # under a memory limit, as each thread holds blocks of its own
+
 Parameters = Sequence[Any] | Mapping[str, Any]
+# What a correct query raises on a file that lacks a table or column, or has another type there.
+MISSHAPEN = (duckdb.CatalogException, duckdb.BinderException, duckdb.ConversionException)
+
+
+class UnavailableError(UserError):
+    """A file that may be whole, and may open on another try."""
 
 
 def connect(path: Path | str = ":memory:") -> duckdb.DuckDBPyConnection:
@@ -109,10 +117,19 @@ class Results(Tables):
                 f"No results at {self.path}. Make them with: "
                 f"reasonscope run STUDY --out {self.path.parent}"
             )
+        if not os.access(self.path, os.R_OK):
+            raise UnavailableError(f"You may not read {self.path}. Change its permissions.")
         # Connecting to the path itself could return the file that a publish has since replaced.
         super().__init__(connect())
         if memory_mb:
-            self._con.execute("SET memory_limit = ?", [f"{memory_mb}MB"])
+            self._con.execute(f"SET memory_limit = '{memory_mb}MB'; SET threads = {_THREADS}")
+        try:
+            self._attach()
+        except UserError:
+            self.close()
+            raise
+
+    def _attach(self) -> None:
         try:
             self._con.execute(
                 f"""ATTACH {quote(self.path)} AS results (TYPE duckdb, READ_ONLY);
@@ -120,18 +137,21 @@ class Results(Tables):
                 SET enable_external_access = false; SET lock_configuration = true"""
             )
             self.run: dict[str, Any] = self.rows("FROM run")[0]
-            newer = self.run["format"] > schema.FORMAT
-        except (duckdb.Error, LookupError, TypeError) as error:
-            self.close()
-            raise self._damaged() from error
-        if newer:
-            self.close()
-            raise UserError(
-                f"{self.path} is in format {self.run['format']}, newer than this version of "
-                f"Reasonscope reads ({schema.FORMAT}). Upgrade Reasonscope."
-            )
+            if self.run["format"] > schema.FORMAT:
+                raise UserError(
+                    f"{self.path} is in format {self.run['format']}, newer than this version of "
+                    f"Reasonscope reads ({schema.FORMAT}). Upgrade Reasonscope."
+                )
+            self.study: dict[str, Any] = json.loads(self.run["study"])  # as it was resolved
+        except (duckdb.Error, LookupError, TypeError, json.JSONDecodeError) as error:
+            if "Conflicting lock" in str(error):
+                raise UnavailableError(
+                    f"Another program has {self.path} open for writing. Close it there, or open "
+                    "it with read_only=True."
+                ) from error
+            raise self.damaged() from error
 
-    def _damaged(self) -> UserError:
+    def damaged(self) -> UserError:
         return UserError(
             f"{self.path} is damaged or is not a Reasonscope results file. "
             "Copy it again, or rerun its study to rewrite it."
@@ -143,12 +163,7 @@ class Results(Tables):
             with super()._cursor() as cursor:
                 yield cursor.execute("USE results")
         except (duckdb.IOException, duckdb.PermissionException, duckdb.FatalException) as error:
-            raise self._damaged() from error
-
-    @cached_property
-    def study(self) -> dict[str, Any]:
-        """The resolved study, as plain data."""
-        return json.loads(self.run["study"])
+            raise self.damaged() from error
 
     def missing(self, stage: str) -> str | None:
         """Why a stage's results are absent or partial, and what makes them. None if it is done."""

@@ -5,6 +5,7 @@ import pandas as pd
 from reasonscope.formats import cell
 from reasonscope.score_tables import FEATURED
 from reasonscope.store import Results
+from reasonscope.wording import extent
 
 _AUC = "Right against wrong (AUC)"
 PROBE_FORMATS = {
@@ -69,16 +70,13 @@ def probes(run: Results) -> pd.DataFrame:
 
 
 def probes_title(data: pd.DataFrame) -> str:
-    def spread(column: str, spec: str) -> str:
-        ends = data[column].min(), data[column].max()
-        return " to ".join(dict.fromkeys(cell(end, spec) for end in ends))
-
     if data["Held-out accuracy"].isna().all():
         return "There were too few pairs to hold any out"
-    title = f"Held-out accuracy is {spread('Held-out accuracy', '.0%')}"
+    title = f"Held-out accuracy is {extent(data['Held-out accuracy'], '.0%')}"
     if data[_AUC].isna().all():
         return title
-    return f"{title}; under one prompt, the AUC for right against wrong is {spread(_AUC, '.2f')}"
+    auc = extent(data[_AUC], ".2f")
+    return f"{title}; under one prompt, the AUC for right against wrong is {auc}"
 
 
 def inventory(run: Results) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Literal
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, markup
+from reasonscope import charts, markup, published, selection
 from reasonscope.formats import Formats, cell, to_csv, to_latex
 from reasonscope.formats import heading as column_heading
 from reasonscope.markup import md
@@ -73,6 +73,7 @@ def table(
             shown = data.rename(columns=column_heading).reset_index(drop=True)
             rows = st.dataframe(
                 shown.style.format({c: partial(cell, spec=spec) for c, spec in specs.items()}),
+                height="content" if len(data) <= markup.LONG_TABLE else "auto",
                 hide_index=True,
                 alt=title,
                 key=_key(name, data),
@@ -103,6 +104,15 @@ def tokens(
 ) -> None:
     """Tokens shaded by value. Give texts that are compared the same `limit`."""
     st.html(markup.shaded(pieces, values, limit, label, span))
+
+
+def choose_published(model: str | None, among: list[str]) -> str | None:
+    """Whose published figures to show, if any. At first, those of the run's own model."""
+    with st.container(width=260):
+        chosen = selection.choose(
+            "published", "Published figures", ["None", *among], default=published.model_of(model)
+        )
+    return chosen if chosen in among else None
 
 
 def _key(name: str, data: pd.DataFrame) -> str:

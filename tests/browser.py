@@ -10,6 +10,7 @@ For screenshots, light and dark: python tests/browser.py RUN_FOLDER OUT_FOLDER [
 
 import ast
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,7 +19,6 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -206,5 +206,6 @@ if __name__ == "__main__":
             window = None
             for address in paths or listed_pages():
                 window = server.visit(address, scheme, window)
-                screenshot(window, Path(out) / f"{urlsplit(address).path}-{scheme}.png")
+                name = re.sub(r"\W+", "-", address)
+                screenshot(window, Path(out) / f"{name}-{scheme}.png")
             window.close()
