@@ -213,9 +213,10 @@ class Folder:
                 (draft / name).write_bytes(data)
             for name, table in tables.items():
                 pq.write_table(table, draft / f"{name}.parquet", compression="zstd")
-            (draft / "part.json").write_text(json.dumps(facts))
             for file in draft.iterdir():
                 _sync(file)
+            # Syncing is slow, and a power cut that garbles this file only has the part redone.
+            (draft / "part.json").write_text(json.dumps(facts))
             for name in files:
                 self.files.mkdir(exist_ok=True)
                 (draft / name).replace(self.files / name)

@@ -53,6 +53,7 @@ class Hearing:
         self.evidence = measures.weigh(*pair) | self._damage()
         if swapped := self._pair("swapped"):
             self.evidence |= measures.weigh_swap(pair, swapped)
+        self.controls = self.read_controls()
 
     def _pair(self, variant: str) -> tuple[Answers, Answers] | None:
         case = self.case
@@ -71,7 +72,7 @@ class Hearing:
             evidence["cost"] = measures.paired(old, new, groups)
         return evidence
 
-    def controls(self) -> list[Control]:
+    def read_controls(self) -> list[Control]:
         case, results = self.case, self.results
         rows = results.rows(_CONTROLS, [case.task, [case.vector.name, case.model.name]])
         arms = read_answers(results, case.task, "test", [row["arm"] for row in rows])
@@ -82,17 +83,17 @@ class Hearing:
             for row in rows
         ]
 
-    def judge(self, controls: list[Control]) -> tuple[verdict.Verdict, list[bool]]:
+    def judge(self) -> tuple[verdict.Verdict, list[bool]]:
         """The verdict, and whether the vector beat each random direction."""
         behaviour = self.case.behaviour
-        randoms = [control.answers for control in controls if control.kind == "random"]
+        randoms = [control.answers for control in self.controls if control.kind == "random"]
         wins = verdict.wins(self.after, randoms, self.before, behaviour)
         max_kl = self.study.verdict.max_kl
         return verdict.judge(self.evidence, all(wins), self.alpha, behaviour, max_kl), wins
 
     def tables(self, position: int) -> Output:
-        controls, before, after = self.controls(), self.before, self.after
-        found, wins = self.judge(controls)
+        controls, before, after = self.controls, self.before, self.after
+        found, wins = self.judge()
         change = self.evidence[self.criterion].change
         detectable, needed = verdict.sensitivity(change, len(after.items), self.alpha)
         options = _option_names(self.results, self.case.task, before.readout.shape[1])
@@ -167,12 +168,12 @@ def _option_names(results: Tables, task: str, count: int) -> list[str]:
 def plan(study: Study, results: Tables) -> Plan:
     judged = cases(results)
     hearings = [Hearing(study, results, case, verdict.LEVEL / len(judged)) for case in judged]
-    claims = [
-        each.case for each in hearings if each.judge(each.controls())[0].label in verdict.CLAIMS
-    ]
-    store, trials = add_random(study, results, claims, study.verdict.confirm_directions)
-    yield [store]
-    yield from sweep(study, results, trials)
+    if claims := [each.case for each in hearings if each.judge()[0].label in verdict.CLAIMS]:
+        store, trials = add_random(study, results, claims, study.verdict.confirm_directions)
+        yield [store]
+        yield from sweep(study, results, trials)
+        for hearing in hearings:
+            hearing.controls = hearing.read_controls()
     yield [ready(hearing.tables(position)) for position, hearing in enumerate(hearings)]
 
 
