@@ -55,6 +55,11 @@ def test_presets_load(preset):
         ("-0.15", "nan", "strengths.0: Input should be a finite number"),
         ("triage", '"a@b"', "a name may hold only"),
         ("triage", "unsteered", '"unsteered" is taken'),
+        ("Think it", r"Use \boxed{}, and think it", r"strong_prompt: \b and \f are control"),
+        ("cases.csv", r"C:\data\cases.csv", "or put the text in 'single quotes'."),
+        ("cases.csv", r"C:\Users\cases.csv", "or put the text in 'single quotes'."),
+        ("layer = 13", "device = 'gpu'", 'device: give "auto", "cpu"'),
+        ("[tasks.", "[[bias.hosted]]\nmodel = 'x'\nbase_url = 'host'\n[tasks.", "give an http://"),
         ("model =", "# model =", "add a model"),
         ("[tasks.", "[contrasts.tone]\npositive = ['a']\n[tasks.", "tone.negative is missing"),
         ("[tasks.", "[verdict]\ncost_task = 'x'\n[tasks.", "add [tasks.x]"),
@@ -78,6 +83,12 @@ def test_a_table_without_a_strong_prompt_asks_for_no_sae(tmp_path):
 def test_an_unknown_study_lists_the_presets():
     with pytest.raises(UserError, match=r"no study file quikc.*quick"):
         load_study("quikc")
+
+
+def test_a_leading_tilde_is_the_home_folder_only_before_a_slash(tmp_path):
+    for name, path in (("~/a.csv", Path.home() / "a.csv"), ("~$a.xlsx", tmp_path / "~$a.xlsx")):
+        (tmp_path / "own.toml").write_text(OWN.replace("cases.csv", name))
+        assert load_study(tmp_path / "own.toml").tasks["triage"].file == path
 
 
 def test_a_study_named_without_its_suffix_is_pointed_to(tmp_path):

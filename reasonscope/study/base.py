@@ -1,17 +1,36 @@
 """What every section of a study file is built from."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+)
+
+BACKSLASHES = "Double each backslash, or put the text in 'single quotes'"
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_escape(cls, value: object) -> object:
+        r"""TOML would quietly spoil "\boxed{}", "\frac" and a pattern's "\b"."""
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and ("\b" in text or "\f" in text):
+                raise ValueError(rf"\b and \f are control characters here. {BACKSLASHES}")
+        return value
+
 
 def _beside_study(path: Path, info: ValidationInfo) -> Path:
-    return ((info.context or {}).get("folder", Path()) / path.expanduser()).absolute()
+    return ((info.context or {}).get("folder", Path()) / os.path.expanduser(path)).absolute()
 
 
 def _model_or_folder(name: str, info: ValidationInfo) -> str:

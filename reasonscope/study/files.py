@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from reasonscope.errors import UserError
 from reasonscope.study import Study
+from reasonscope.study.base import BACKSLASHES
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
@@ -21,6 +22,12 @@ _IN_TOML = {
     "tuple_type": "give a list, in square brackets",
     "string_type": "give text, in quotes",
     **dict.fromkeys(["model_type", "dict_type"], "this should be a [section] of its own"),
+}
+# Where it would quote a regular expression.
+_NAME_FORM = "a name may hold only letters, digits, _, . and -"
+_FORMS = {
+    "device": 'give "auto", "cpu", "mps", "cuda" or "cuda:N"',
+    "base_url": "give an http:// or https:// address with no user name or query",
 }
 
 
@@ -57,7 +64,8 @@ def load_study(source: str | Path, limit: int | None = None) -> Study:
     except OSError as error:
         raise UserError(f"Cannot read {source}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{source} is not valid TOML: {error}.") from None
+        fix = f" {BACKSLASHES}." if str(error).startswith(("Unescaped", "Invalid hex")) else ""
+        raise UserError(f"{source} is not valid TOML: {error}.{fix}") from None
     if limit is not None:
         settings["limit"] = limit
     try:
@@ -82,8 +90,8 @@ def _explain(error: ValidationError, settings: dict[str, Any]) -> str:
     if first["type"] == "missing":
         return f"{where}.{first['loc'][-1]} is missing. Add it."
     message = _IN_TOML.get(first["type"], first["msg"].removeprefix("Value error, ").rstrip("."))
-    if "[key]" in first["loc"]:
-        message = "a name may hold only letters, digits, _, . and -"
+    if first["type"] == "string_pattern_mismatch":
+        message = _FORMS.get(str(first["loc"][-1]), _NAME_FORM)
     return f"{where}: {message}." if where else f"{message}."
 
 
