@@ -39,6 +39,9 @@ def run(
         bool, Option("--dry-run", help="Check the study, show prompts and estimate the cost.")
     ] = False,
     ray: Annotated[str | None, Option(help="A Ray address, local, or local:WORKERS.")] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="At the end, delete work kept from other settings.")
+    ] = False,
 ) -> None:
     """Compute or resume a study."""
     from rich.console import Console
@@ -58,7 +61,7 @@ def run(
     folder = _folder(study, out)
     interrupt_once()
     try:
-        run_study(settings, folder, only, source=study, ray=ray, console=console)
+        run_study(settings, folder, only, source=study, ray=ray, console=console, prune=prune)
     except KeyboardInterrupt:
         console.show_cursor()
         print("Stopped. The same command resumes from here.", file=sys.stderr, flush=True)

@@ -66,6 +66,17 @@ def test_run_takes_a_limit_and_a_stage(command, study_file):
         assert results.missing("sweep").endswith("--out runs/study --limit 3 --only sweep")
 
 
+def test_prune_deletes_the_work_of_an_earlier_limit(command, talker, tmp_path):
+    task = '[tasks.t]\npuzzles = "deductive"\nextract = false'
+    settings = f'model = "{talker}"\nmax_new_tokens = 1\nmemory_gb = 0.1\n{task}'
+    (tmp_path / "t.toml").write_text(settings)
+    counts = []
+    for options in (["--limit", 3], ["--limit", 2], ["--limit", 2, "--prune"]):
+        assert command("run", "t.toml", *options)[0] == 0
+        counts.append(len(list(tmp_path.glob("runs/t/parts/items/*"))))
+    assert counts[0] == counts[2] < counts[1]
+
+
 def test_a_dry_run_shows_prompts_and_counts_what_the_run_writes(
     command, study_file, results, monkeypatch, tmp_path
 ):
