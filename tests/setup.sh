@@ -1,5 +1,5 @@
 #!/bin/sh
-# What the tests need besides Python packages: a Chromium, and WordNet for METEOR.
+# What the tests need besides Python packages: a Chromium, curl, and WordNet for METEOR.
 set -eu
 
 apt_install() {
@@ -13,6 +13,8 @@ if ! command -v chromium >/dev/null; then
     apt_install chromium fonts-dejavu-core || true
     command -v chromium >/dev/null || .venv/bin/playwright install chromium
 fi
+
+command -v curl >/dev/null || apt_install curl
 
 if [ ! -f /usr/share/wordnet/data.noun ]; then
     apt_install wordnet-base || .venv/bin/python -m nltk.downloader wordnet
