@@ -28,15 +28,18 @@ import browser
 REPLIES = 1_000_000
 REPEATS = 3
 
-# Milliseconds from the script's start to its end, and on to the next frame, as the page sees them.
-STOPWATCH = """() => {
+# Milliseconds from a click to the first frame in which the script has ended and all is drawn.
+STOPWATCH = """busy => {
     const app = document.querySelector('[data-testid=stApp]')
     let begun
     for (const event of ['pointerup', 'keydown'])
         addEventListener(event, () => { begun = performance.now(); window.took = null }, true)
+    const stop = () => requestAnimationFrame(() => {
+        if (document.querySelector(busy)) stop()
+        else window.took = performance.now() - begun
+    })
     new MutationObserver(() => {
-        if (app.dataset.testScriptState === 'notRunning' && window.took === null)
-            requestAnimationFrame(() => { window.took = performance.now() - begun })
+        if (app.dataset.testScriptState === 'notRunning' && window.took === null) stop()
     }).observe(app, {attributeFilter: ['data-test-script-state']})
 }"""
 
@@ -115,7 +118,7 @@ def measure(folder: Path) -> None:
         start = time.perf_counter()
         page = dashboard.visit("compare")
         print(f"First visit, as the server's port opens: {time.perf_counter() - start:.1f} s")
-        page.evaluate(STOPWATCH)
+        page.evaluate(STOPWATCH, browser.BUSY)
         renderers = [p for p in psutil.Process().children(recursive=True) if p != server]
         times: dict[str, list[tuple[float, ...]]] = {}
         for name, act in actions(page):

@@ -150,6 +150,9 @@ class Results(Tables):
                     "it with read_only=True."
                 ) from error
             raise self.damaged() from error
+        for row in self.rows("SELECT table_name, column_count FROM duckdb_tables()"):
+            if row["column_count"] < len(schema.tables().get(row["table_name"], ())):
+                raise self.damaged()
 
     def damaged(self) -> UserError:
         return UserError(

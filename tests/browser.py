@@ -20,10 +20,11 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import duckdb
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from reasonscope import launch
+from reasonscope import launch, store
 
 TIMEOUT_MS = 90_000
 LAPTOP = {"width": 1366, "height": 800}
@@ -36,6 +37,7 @@ QUIET = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+BUSY = "[data-testid$=Skeleton], [data-stale=true], .stVegaLiteChart:empty"
 # Browsing must work on a machine that has only the results file.
 HEAVY = ("torch", "transformers", "sae_lens", "transformer_lens")
 
@@ -57,9 +59,8 @@ def free_port():
 def settle(page):
     """Waits until the page's script has ended and is drawn. Fails if it shows an exception."""
     page.wait_for_function(
-        """() => {
+        """busy => {
             const state = document.querySelector('[data-testid=stApp]')?.dataset.testScriptState
-            const busy = '[data-testid$=Skeleton], [data-stale=true], .stVegaLiteChart:empty'
             const idle = state === 'notRunning' && document.querySelector('h1, .stException')
                 && !document.querySelector(busy)
             window.idleSince = idle ? window.idleSince || performance.now() : 0
@@ -67,6 +68,7 @@ def settle(page):
             if (done) window.idleSince = 0
             return done
         }""",
+        arg=BUSY,
         polling=50,
     )
     assert page.get_by_test_id("stException").all_inner_texts() == []
@@ -182,6 +184,19 @@ def show(monkeypatch, tmp_path):
         return app
 
     return run
+
+
+@pytest.fixture
+def altered(study_run, tmp_path):
+    """`altered(name, sql)` is the folder of a changed copy of the tiny run."""
+
+    def make(name, sql=""):
+        (tmp_path / name).mkdir(parents=True)
+        with duckdb.connect(shutil.copy(study_run / store.FILE, tmp_path / name)) as con:
+            con.execute(sql)
+        return tmp_path / name
+
+    return make
 
 
 def plain(elements):

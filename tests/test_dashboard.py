@@ -26,6 +26,13 @@ def query(page):
     return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
 
 
+def download(within, kind):
+    button = within.get_by_role("button", name=kind).first
+    with button.page.expect_download() as started:
+        button.click()
+    return started.value.path().read_text("utf-8-sig")
+
+
 @pytest.fixture(scope="module")
 def hostile_run(study_run, tmp_path_factory):
     """The tiny run, with a script, an image, a link and a formula in its names and texts."""
@@ -83,7 +90,10 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     )
     if name == "overview":
         page.get_by_text("Evidence", exact=True).first.click()
-        page.get_by_text("How this run was made").click()
+        settle(page).get_by_role("tab", name="Phrases").click()
+        expect(page.get_by_role("tabpanel").get_by_text("onerror").first).to_be_visible()
+        settle(page).get_by_text("How this run was made").click()
+        expect(page.get_by_text("stages are done")).to_be_visible()
         expect(page.get_by_role("button", name="Read the replies")).to_be_visible()
     settle(page)
     assert HOSTILE in page.get_by_test_id("stApp").inner_text().replace("\u2060", "")
@@ -131,13 +141,8 @@ def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run
     expect(page.get_by_text("deductive at −0.5", exact=True).first).to_be_visible()
     assert query(settle(page))["strength"] == "-0.5"
 
-    def download(kind):
-        with page.expect_download() as started:
-            page.get_by_role("button", name=kind).first.click()
-        return started.value.path().read_text("utf-8-sig")
-
-    assert ElementTree.fromstring(download("SVG")).tag.endswith("svg")
-    rows = csv.DictReader(io.StringIO(download("CSV")))
+    assert ElementTree.fromstring(download(page, "SVG")).tag.endswith("svg")
+    rows = csv.DictReader(io.StringIO(download(page, "CSV")))
     row = next(r for r in rows if (r["Vector"], r["Strength"]) == ("deductive", "-0.5"))
     assert float(row["Accuracy"]) == pytest.approx(
         results.value(
@@ -145,7 +150,17 @@ def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run
             AND strength = -0.5 AND split = 'test' AND sample = 0 AND variant = 'weak'"""
         )
     )
-    assert download("LaTeX").startswith(r"\begin{tabular}")
+    assert download(page, "LaTeX").startswith(r"\begin{tabular}")
+
+
+def test_a_copied_file_opens_without_torch_and_downloads_formulas_as_text(visit, altered, tmp_path):
+    formula = r"=HYPERLINK(1) $x$ \input{a}"
+    folder = altered("run", f"UPDATE probes SET vector = '{formula}'")
+    _, page = visit("vectors", (folder / store.FILE).rename(tmp_path / "from the gpu.duckdb"))
+    expect(page.get_by_role("cell", name=formula).first).to_be_visible()
+    probes = page.locator(".st-key-probes-csv, .st-key-probes-tex")
+    assert next(csv.DictReader(io.StringIO(download(probes, "CSV"))))["Vector"] == "'" + formula
+    assert r"=HYPERLINK(1) \$x\$ \textbackslash{}input\{a\} &" in download(probes, "LaTeX")
 
 
 def test_on_a_desktop_a_first_start_opens_the_browser_and_asks_nothing(tmp_path):

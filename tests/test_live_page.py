@@ -1,6 +1,7 @@
 """The Live, Heads and Spans pages, in Chromium and without a browser."""
 
 import re
+import shlex
 import shutil
 
 import browser
@@ -104,10 +105,9 @@ def test_moved_features_are_those_of_a_plain_forward_pass(backend, results):
     )
 
 
-def test_heads_say_so_when_the_answer_comes_before_any_steering(show, study_run, tmp_path):
-    with store.connect(shutil.copy(study_run / store.FILE, tmp_path)) as con:
-        con.execute("UPDATE patched_replies SET positions = 0; DELETE FROM head_grids")
-    app = show("heads", [tmp_path])
+def test_heads_say_so_when_the_answer_comes_before_any_steering(show, altered):
+    sql = "UPDATE patched_replies SET positions = 0; DELETE FROM head_grids"
+    app = show("heads", [altered("run", sql)])
     assert "nothing to patch" in browser.plain(app.warning) and not app.subheader
 
 
@@ -116,15 +116,20 @@ def html_of(app):
 
 
 def test_without_its_backend_live_says_why_and_offers_recorded_sweeps(
-    show, study_run, results, monkeypatch
+    show, study_run, results, tmp_path, monkeypatch
 ):
+    copied = shutil.copy(study_run / store.FILE, tmp_path / "from the gpu.duckdb")
     with serving.backend(tiny.folder()) as other:
         dead = f"http://127.0.0.1:{browser.free_port()}"
         for url, why in ((dead, "No backend answers at"), (other.url, f"serves {tiny.folder()}")):
             monkeypatch.setenv("REASONSCOPE_BACKEND", url)
-            app = show("live", [study_run], task="deductive", vector="tone")
-            assert why in browser.plain(app.warning)
-            assert "tone at +0.5 (recorded)" in html_of(app)
+            assert "Held-out" in browser.plain(show("vectors", [copied]).subheader)
+            app = show("live", [copied], task="deductive", vector="tone")
+            said, command = browser.plain(app.warning).split("reasonscope serve")
+            assert why in said
+            assert shlex.split(command) == ["--run", str(copied), "--port", url.split(":")[-1]]
+            chosen = results.value("SELECT strength FROM choices WHERE arm = 'tone'")
+            assert app.select_slider[0].value == chosen and "(recorded)" in html_of(app)
     app.select_slider[0].set_value(-0.5).run()
     text = results.value(
         """SELECT text FROM replies WHERE task = 'deductive' AND arm = 'tone' AND strength = -0.5
@@ -138,6 +143,13 @@ def test_live_needs_no_run_of_its_own(show, backend, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONSCOPE_BACKEND", backend.url)
     app = show("live", [tmp_path / "unpublished"], vector="tone")
     assert "5 of 5 stops ready" in browser.plain(app.caption) and "tone at +0.3" in html_of(app)
+
+
+def test_live_gives_the_thought_the_budget_that_the_study_did(show, backend, altered, monkeypatch):
+    monkeypatch.setenv("REASONSCOPE_BACKEND", backend.url)
+    budget = """UPDATE run SET study = replace(study, '"budget":null', '"budget":7')"""
+    app = show("live", [altered("run", budget)])
+    assert app.session_state["live-sweep"].body["thinking_budget"] == 7
 
 
 def test_heads_and_spans_state_their_findings(show, study_run, results):

@@ -4,34 +4,23 @@ import re
 import shlex
 import shutil
 
-import duckdb
 import numpy as np
 import pytest
-from browser import listed_pages, plain
+from browser import plain
 
 from reasonscope import (
+    charts,
     cli,
     comparison,
     findings,
     generations,
-    launch,
     published,
-    runs,
+    refinement_tables,
     score_tables,
     store,
 )
 from reasonscope.generations import Arm
-
-
-@pytest.fixture
-def altered(study_run, tmp_path):
-    def make(name, sql=""):
-        (tmp_path / name).mkdir(parents=True)
-        with duckdb.connect(shutil.copy(study_run / store.FILE, tmp_path / name)) as con:
-            con.execute(sql)
-        return tmp_path / name
-
-    return make
+from reasonscope.launch import EXAMPLE
 
 
 def replies_of(results, arm):
@@ -166,75 +155,61 @@ def test_compare_finds_what_differs_between_runs(show, study_run, results, alter
     assert same["Cosine"].round(6).eq(1).all() and "Every" in comparison.directions_title(same)
 
 
-def test_a_damaged_or_newer_file_is_named_and_the_next_run_opens(show, altered):
-    damaged, newer = altered("damaged"), altered("newer", "UPDATE run SET format = 99")
-    (damaged / store.FILE).write_bytes(b"not a database")
-    folders = [damaged, newer, altered("random", "UPDATE run SET random_weights = true")]
-    app = show("vectors", folders)
-    assert app.selectbox("choose-run").value == "random"
-    assert all(
-        words in plain(app.warning) for words in ("is damaged", "format 99", "random weights")
-    )
-    assert "Held-out accuracy" in plain(app.subheader)
-    assert f"{damaged / store.FILE} is damaged" in plain(
-        show("vectors", folders, run="damaged").error
-    )
-
-
-def test_damage_found_halfway_down_a_page_gets_one_line(show, altered):
-    app = show("vectors", [altered("run", "DROP TABLE cosines")])
-    assert "is damaged" in plain(app.error)
-
-
 def test_a_layer_sweep_is_drawn(show, altered):
     sql = "INSERT INTO layer_choice VALUES (0, 0.01, 3, false), (2, 0.2, 3, true)"
     assert "2 was chosen on dev" in plain(show("vectors", [altered("run", sql)]).subheader)
 
 
-def test_every_page_of_an_unfinished_run_names_its_command(show, altered, results):
-    tables = results.column("SELECT table_name FROM duckdb_tables() WHERE table_name <> 'run'")
-    emptied = "".join(f"DELETE FROM {table};" for table in tables if table != "stages")
-    folder = altered("early", emptied + "UPDATE stages SET state = 'stopped'")
-    for page in set(listed_pages()) - {"live", "compare"}:
-        app = show(page, [folder])
-        assert results.run["command"] in plain([*app.info, *app.caption]), page
+def test_overview_opens_on_the_changes_that_decide_each_verdict(results):
+    table = findings.summary(results).table.set_index(["Task", "Vector", "Kind"])["Change"]
+    for task, arm, strength in (
+        f.values()
+        for f in results.rows(
+            "SELECT task, arm, strength FROM verdicts WHERE criterion = 'discrimination'"
+        )
+    ):
+        new, old = (
+            [reply["answer"] is not None for reply in replies_of(results, side).values()]
+            for side in (Arm(task, "test", arm, strength), Arm(task, "test"))
+        )
+        shown = table[task, arm, "Format (parse rate)"]
+        assert shown == pytest.approx(np.mean(new) - np.mean(old))
+        assert table[task, arm, "Reasoning (AUC)"] == results.value(
+            "SELECT change FROM evidence WHERE (task, arm, measure) = (?, ?, 'discrimination')",
+            [task, arm],
+        )
+        assert table[task, arm, "Bias (share of one option)"] >= 0
+    assert len(table) >= 3 * 6
 
 
-def test_every_page_opens_with_no_run_at_all(show, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for page in listed_pages():
-        assert show(page, []).title[0].value == page.capitalize()
-    assert "reasonscope run quick" in plain(show("overview", []).info)
+def test_each_tab_of_overview_tells_its_analysis(show, study_run, results):
+    app = show("overview", [study_run])
+    told = findings.analyses(results)
+    assert list(told) == [tab.label for tab in app.tabs]
+    for title, lines in told.items():
+        app.session_state["analysis"] = title
+        assert lines[0] in plain(app.run().markdown)
 
 
-def test_without_arguments_it_finds_the_runs_folder(show, altered, tmp_path, monkeypatch):
-    altered("runs/mine")
-    monkeypatch.chdir(tmp_path)
-    assert show("vectors", []).selectbox("choose-run").options == ["mine"]
+def test_examples_open_on_a_tasks_swept_vector_not_on_a_transfer(show):
+    app = show("examples", [EXAMPLE], task="mood")
+    assert app.selectbox("choose-vector").value == "tone"
 
 
-def test_the_example_stands_in_while_its_study_runs(show, altered, study_run, monkeypatch):
-    monkeypatch.setattr(launch, "EXAMPLE", study_run)
-    running = altered("quick", "UPDATE stages SET state = 'running' WHERE stage = 'sweep'")
-    app = show("vectors", [running])
-    assert app.selectbox("choose-run").value == runs.EXAMPLE
-    assert "It is not your run. Yours, quick, has" in plain(app.info)
-    app.button[0].click().run()
-    assert app.selectbox("choose-run").value == "quick"
-    assert not app.info
-    assert show("vectors", [altered("finished")]).selectbox("choose-run").value == "finished"
+def test_only_a_clear_transfer_is_starred(altered):
+    sql = """UPDATE effects SET delta = 0.5, delta_low = -0.1, delta_high = 1;
+        UPDATE effects SET delta_low = 0.1 WHERE arm = 'deductive' AND task = 'inductive'"""
+    with store.Results(altered("run", sql)) as run:
+        table = refinement_tables.transfer(run)
+    chart = charts.heatmap(table, "Task", "Vector", "Change from unsteered", star="Clear")
+    assert charts.to_svg(chart).count("★</text>") == 1
+    assert refinement_tables.transfer_title(table).endswith("on another task, 1 clearly rose")
 
 
-def test_no_page_shows_anything_without_the_token(show, study_run, monkeypatch):
-    monkeypatch.setenv("REASONSCOPE_TOKEN", "secret")
-    for page in listed_pages():
-        app = show(page, [study_run])
-        shown = {element.type for element in app if not hasattr(element, "children")}
-        assert shown == {"title", "text_input", "button"}, page
-
-
-def test_off_loopback_without_a_token_no_page_opens(show, study_run, monkeypatch):
-    monkeypatch.setattr("streamlit.get_option", {"server.address": "0.0.0.0"}.get)
-    app = show("examples", [study_run])
-    assert "needs a token" in plain(app.error)
-    assert not app.selectbox
+def test_heads_open_on_the_selected_item(show, study_run, results):
+    sql = "SELECT item_id FROM patched_replies WHERE task = 'deductive' AND arm = 'deductive'"
+    patched = results.column(f"{sql} AND positions > 0")
+    assert len(patched) > 1
+    for item in patched[:2]:
+        app = show("heads", [study_run], task="deductive", item=item)
+        assert any(f"Item {item}<" in html.proto.body for html in app.get("html"))

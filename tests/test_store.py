@@ -13,13 +13,6 @@ from reasonscope.schema.__main__ import document
 from reasonscope.store import Results
 
 
-def altered(study_run, folder, sql):
-    path = Path(shutil.copy(study_run / "results.duckdb", folder / "copy.duckdb"))
-    with duckdb.connect(path) as con:
-        con.execute(sql)
-    return path
-
-
 def test_the_file_stands_alone_with_its_fixed_columns_and_provenance(study_run, tmp_path):
     with duckdb.connect(shutil.copy(study_run / "results.duckdb", tmp_path), read_only=True) as con:
         for query in (
@@ -69,9 +62,9 @@ def test_a_damaged_file_is_named(study_run, tmp_path, damage):
             results.arrow(f'FROM "{table}"')
 
 
-def test_a_newer_format_is_named(study_run, tmp_path):
+def test_a_newer_format_is_named(altered):
     with pytest.raises(UserError, match=r"format 2, newer .* Upgrade"):
-        Results(altered(study_run, tmp_path, "UPDATE run SET format = 2"))
+        Results(altered("run", "UPDATE run SET format = 2"))
 
 
 def test_a_missing_file_names_the_command(tmp_path):
@@ -79,11 +72,11 @@ def test_a_missing_file_names_the_command(tmp_path):
         Results(tmp_path)
 
 
-def test_a_strangers_file_cannot_read_ours_or_change_settings(study_run, tmp_path):
+def test_a_strangers_file_cannot_read_ours_or_change_settings(altered, tmp_path):
     secret = tmp_path / "secret.txt"
     secret.write_text("private")
     view = f"DROP TABLE notes; CREATE VIEW notes AS SELECT content FROM read_text('{secret}')"
-    with Results(altered(study_run, tmp_path, view)) as results:
+    with Results(altered("run", view)) as results:
         with pytest.raises(UserError, match="is damaged"):
             results.rows("FROM notes")
         for sql in ("SET enable_external_access = true", f"LOAD '{secret}'", "DELETE FROM items"):

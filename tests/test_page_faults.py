@@ -1,0 +1,136 @@
+"""Pages on runs that are damaged, unfinished, absent or guarded. No browser."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from browser import listed_pages, plain
+
+from reasonscope import generations, launch, report, runs, store
+from reasonscope.errors import UserError
+from reasonscope.generations import Arm
+
+
+def test_a_damaged_or_newer_file_is_named_and_the_next_run_opens(show, altered):
+    damaged, newer = altered("damaged"), altered("newer", "UPDATE run SET format = 99")
+    (damaged / store.FILE).write_bytes(b"not a database")
+    folders = [damaged, newer, altered("random", "UPDATE run SET random_weights = true")]
+    app = show("vectors", folders)
+    assert app.selectbox("choose-run").value == "random"
+    assert all(
+        words in plain(app.warning) for words in ("is damaged", "format 99", "random weights")
+    )
+    assert "Held-out accuracy" in plain(app.subheader)
+    assert f"{damaged / store.FILE} is damaged" in plain(
+        show("vectors", folders, run="damaged").error
+    )
+
+
+def test_damage_found_halfway_down_a_page_gets_one_line(show, altered):
+    app = show("vectors", [altered("run", "DROP TABLE cosines")])
+    assert "is damaged" in plain(app.error)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DROP TABLE stages",
+        "DROP TABLE evidence",
+        "ALTER TABLE verdicts DROP criterion",
+        "UPDATE run SET study = '{'",
+    ],
+)
+def test_a_misshapen_file_gets_one_line_and_takes_no_other_run_down(show, altered, damage):
+    broken, whole = altered("broken", damage), altered("whole")
+    app = show("compare", [broken, whole])
+    assert f"{broken / store.FILE} is damaged" in plain(app.warning) and not app.error
+    assert "One run so far" in plain(app.subheader)
+    with pytest.raises(UserError, match="is damaged"):
+        report.write_report(broken)
+
+
+def test_a_strangers_file_shows_no_local_file_on_a_page(show, altered, tmp_path):
+    (secret := tmp_path / "secret.txt").write_text("private words")
+    view = f"""DROP TABLE notes; CREATE VIEW notes AS SELECT NULL::VARCHAR AS task, task AS arm,
+        'mechanism' AS kind, content AS message FROM read_text('{secret}')"""
+    app = show("mechanism", [altered("theirs", view)])
+    assert "is damaged" in plain(app.error) and not app.warning
+
+
+def test_a_file_open_for_writing_is_not_called_damaged_and_opens_once_closed(show, altered):
+    folder = altered("run")
+    hold = "import duckdb, sys; con = duckdb.connect(sys.argv[1]); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold, folder / store.FILE], **pipes) as notebook:
+        notebook.stdout.readline()
+        app = show("vectors", [folder])
+        notebook.communicate(b"\n")
+    assert "open for writing" in plain(app.error)
+    assert "Held-out accuracy" in plain(app.run().subheader)
+
+
+def test_readers_can_search_replies_longer_than_the_memory_limit(altered, results):
+    sql = """UPDATE replies SET text = repeat(reply_id || ' thinking ', 150000) || 'Needle'
+        WHERE task = 'deductive' AND split = 'test' AND arm = 'unsteered' AND sample = 0"""
+    folder, arm = altered("run", sql), Arm("deductive", "test")
+    run = runs.open_run(folder)
+    with ThreadPoolExecutor(3) as readers:
+        found = readers.map(lambda s: len(generations.find(run, arm, s)), ["needle", "le", "Zz"])
+    assert list(found) == [len(generations.find(results, arm))] * 2 + [0]
+
+
+def test_every_page_of_an_unfinished_run_names_its_command(show, altered, results):
+    tables = results.column("SELECT table_name FROM duckdb_tables() WHERE table_name <> 'run'")
+    emptied = "".join(f"DELETE FROM {table};" for table in tables if table != "stages")
+    folder = altered("early", emptied + "UPDATE stages SET state = 'stopped'")
+    for page in set(listed_pages()) - {"live", "compare"}:
+        app = show(page, [folder])
+        assert results.run["command"] in plain([*app.info, *app.caption]), page
+
+
+def test_every_page_opens_with_no_run_at_all(show, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for page in listed_pages():
+        assert show(page, []).title[0].value == page.capitalize()
+    assert "reasonscope run quick" in plain(show("overview", []).info)
+
+
+def test_without_arguments_it_finds_the_runs_folder(show, altered, tmp_path, monkeypatch):
+    altered("runs/mine")
+    monkeypatch.chdir(tmp_path)
+    assert show("vectors", []).selectbox("choose-run").options == ["mine"]
+
+
+def test_the_example_stands_in_while_its_study_runs(show, altered, study_run, monkeypatch):
+    monkeypatch.setattr(launch, "EXAMPLE", study_run)
+    running = altered("quick", "UPDATE stages SET state = 'running' WHERE stage = 'sweep'")
+    app = show("vectors", [running])
+    assert app.selectbox("choose-run").value == runs.EXAMPLE
+    assert "It is not your run. Yours, quick, has" in plain(app.info)
+    app.button[0].click().run()
+    assert app.selectbox("choose-run").value == "quick"
+    assert not app.info
+    assert show("vectors", [altered("finished")]).selectbox("choose-run").value == "finished"
+
+
+def test_the_example_is_offered_once_and_labelled_even_when_named(show, study_run, monkeypatch):
+    monkeypatch.setattr(launch, "EXAMPLE", study_run)
+    app = show("vectors", [study_run / store.FILE])
+    assert app.selectbox("choose-run").options == [runs.EXAMPLE]
+    assert "bundled example" in plain(app.info)
+
+
+def test_no_page_shows_anything_without_the_token(show, study_run, monkeypatch):
+    monkeypatch.setenv("REASONSCOPE_TOKEN", "secret")
+    for page in listed_pages():
+        app = show(page, [study_run])
+        shown = {element.type for element in app if not hasattr(element, "children")}
+        assert shown == {"title", "text_input", "button"}, page
+
+
+def test_off_loopback_without_a_token_no_page_opens(show, study_run, monkeypatch):
+    monkeypatch.setattr("streamlit.get_option", {"server.address": "0.0.0.0"}.get)
+    app = show("examples", [study_run])
+    assert "needs a token" in plain(app.error)
+    assert not app.selectbox
