@@ -383,6 +383,11 @@ def test_other_bad_bodies(server):
     assert status("/v1/arms", json={"messages": HELLO, "strengths": [0] * (MAX_ARMS + 1)}) == 400
     assert status("/v1/shifts", json={"messages": HELLO, "tokens": [259]}) == 400
     assert status("/v1/completions", json={}) == 404
+    assert "ends in /v1" in requests.post(f"{server.url}/chat/completions").text
+    too_long = requests.post(
+        f"{server.url}/v1/shifts", json={"messages": HELLO, "tokens": [5] * 4090}
+    )
+    assert (too_long.status_code, too_long.json()["error"]["param"]) == (400, "tokens")
 
 
 @pytest.mark.parametrize("part", ["thought", "answer"])

@@ -79,7 +79,8 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, error.detail).response()
+        hint = ". An OpenAI client's base URL ends in /v1." if error.status_code == 404 else ""
+        return Refusal(error.status_code, error.detail + hint).response()
     if not isinstance(error, RequestValidationError):
         return refusal_for(error).response()
     first = error.errors()[0]

@@ -67,7 +67,10 @@ def moved_features(service: Service, body: InspectRequest, request: Request) -> 
 def _forced(service: Service, body: InspectRequest) -> Row:
     if max(body.tokens) >= (n_vocab := service.card.config.vocab_size):
         raise Refusal(400, f"ids run from 0 to {n_vocab - 1}", "tokens")
-    return forced_row(service.card, service.prompt(body), service.mix(body.steering), body.tokens)
+    prompt, context = service.prompt(body), service.card.context
+    if len(prompt) + len(body.tokens) > context:
+        raise Refusal(400, f"with the prompt, they exceed the context of {context}", "tokens")
+    return forced_row(service.card, prompt, service.mix(body.steering), body.tokens)
 
 
 def _borrow(service: Service, request: Request) -> Engine:
