@@ -267,6 +267,15 @@ def test_conversations_system_prompts_and_prompt_files(load, tmp_path):
     assert set(task.hashes) == {"cases.json", "strong.txt"}
 
 
+def test_prompt_files_of_one_name_are_both_hashed(load, tmp_path):
+    settings = {}
+    for prompt in ("weak_prompt", "strong_prompt"):
+        (tmp_path / prompt).mkdir()
+        (path := tmp_path / prompt / "triage.txt").write_text(prompt + " {question}")
+        settings |= {prompt: None, f"{prompt}_file": path}
+    assert len(set(load(numbered(4), **settings).hashes.values())) == 3
+
+
 def test_behaviour_tasks_score_a_target_or_a_pattern(load):
     fixed, by_row = (load(numbered(4), gold=None, target=target) for target in ("b", "label"))
     assert fixed.behaviour and {item.gold for item in fixed.items} == {"B"}

@@ -58,12 +58,21 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
             spec.scoring, spec.pattern, spec.cue, spec.success or success, spec.failure or failure
         ),
         source=source,
-        hashes={path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files},
+        hashes=_hashes(files),
         split_note=note,
         extracts=extracts,
         behaviour=bool(spec.target or spec.pattern),
         floor=_floor(items) if spec.scoring == "meteor" else None,
     )
+
+
+def _hashes(files: list[Path]) -> dict[str, str]:
+    """By name; or by path, to tell weak/art.txt from strong/art.txt."""
+    apart = len({path.name for path in files}) == len(files)
+    return {
+        path.name if apart else str(path): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+    }
 
 
 def _read(spec: TaskSpec, columns: set[str]) -> tuple[str, list[Record], list[Path]]:
