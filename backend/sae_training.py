@@ -1,5 +1,6 @@
 """Training a TopK SAE with SAELens on a model's own activations, and caching it."""
 
+import gc
 import hashlib
 import json
 import random
@@ -22,6 +23,7 @@ from reasonscope.study.sae import SaeSettings
 
 VERSION = 1  # raise it when the same inputs would train another SAE
 BUFFER = 2**28  # numbers held for a layer at once: 1 GB
+MOST_BATCH = 2048  # tokens
 
 
 def train_saes(
@@ -33,13 +35,26 @@ def train_saes(
     folders = {layer: root / f"{key}-{layer}" for layer in layers}
     with FileLock(root / f"{key}.lock"):
         missing = [layer for layer, folder in folders.items() if not folder.exists()]
-        with needing_memory("Training an SAE", "lower sae.expansion"):
-            trained = _train(engine, settings, missing, rows) if missing else {}
-        for layer, sae in trained.items():
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
-                sae.save_inference_model(Path(scratch) / "sae")
-                (Path(scratch) / "sae").rename(folders[layer])
+        if missing:
+            needed = _bytes_needed(engine.card.d_model, settings, len(missing))
+            with needing_memory("Training an SAE", "lower sae.expansion"), engine.lending(needed):
+                _save(_train(engine, settings, missing, rows), folders)
+                gc.collect()  # an optimiser outlives its last use, and the cache wants its room
     return folders
+
+
+def _bytes_needed(d_model: int, settings: SaeSettings, count: int) -> int:
+    """Each SAE has weights, gradients and Adam's two moments. One at a time takes a step."""
+    width = settings.expansion * d_model
+    weights, activations = 2 * d_model * width, MOST_BATCH * width
+    return 4 * ((4 * count + 1) * weights + 8 * activations)
+
+
+def _save(trained: dict[int, Any], folders: dict[int, Path]) -> None:
+    for layer, sae in trained.items():
+        with tempfile.TemporaryDirectory(dir=folders[layer].parent) as scratch:
+            sae.save_inference_model(Path(scratch) / "sae")
+            (Path(scratch) / "sae").rename(folders[layer])
 
 
 def _key(engine: Engine, settings: SaeSettings, rows: Sequence[Row]) -> str:
@@ -59,7 +74,7 @@ def _train(
     tokens = sum(map(_tokens_read, rows))
     if tokens < 2:
         raise UserError("The replies are too short to train an SAE on: use more train items.")
-    batch = min(max(tokens // 16, 128), 2048)
+    batch = min(max(tokens // 16, 128), MOST_BATCH)
     steps = -(-settings.epochs * tokens // batch)
     trainers = {layer: _Trainer(engine, settings, layer, steps, batch) for layer in layers}
     n_buffers = min(len(rows), -(-tokens * engine.card.d_model // BUFFER))

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,10 +18,11 @@ from typing import Any
 from unittest.mock import patch
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.machine import AT_ONCE, Done, Job, Machine, kind
+from reasonscope.precompute.machine import Done, Job, Machine, Queue, queue
 from reasonscope.study import Study
 
 RESTARTS = 3
+THREADS = 64  # of an actor: more than all the queues let in
 
 
 class Actor:
@@ -45,7 +46,7 @@ class Cluster:
         self._files = files
         self._sent: dict[str, Any] = {}
         self._actors = list(actors)
-        self._waiting: dict[str, deque[Job]] = {name: deque() for name in AT_ONCE}
+        self._waiting: dict[Queue, deque[Job]] = defaultdict(deque)
         self._running: dict[Any, tuple[Any, Job]] = {}  # by Ray's reference to the result
 
     def rows_run(self) -> int:
@@ -53,7 +54,7 @@ class Cluster:
         return 0
 
     def start(self, job: Job) -> None:
-        self._waiting[kind(job)].append(job)
+        self._waiting[queue(job)].append(job)
         self._hand_out()
 
     def ended(self) -> Iterator[tuple[Job, Done | BaseException]]:
@@ -76,15 +77,14 @@ class Cluster:
                 yield job, done
 
     def cancel(self) -> None:
-        for jobs in self._waiting.values():
-            jobs.clear()
+        self._waiting.clear()
 
     def _hand_out(self) -> None:
         if not self._actors:
             raise UserError("Every Ray worker has died. Check the cluster, then run again.")
-        for name, jobs in self._waiting.items():
-            loads = Counter(actor for actor, job in self._running.values() if kind(job) == name)
-            while jobs and loads[actor := min(self._actors, key=loads.__getitem__)] < AT_ONCE[name]:
+        for line, jobs in self._waiting.items():
+            loads = Counter(actor for actor, job in self._running.values() if queue(job) == line)
+            while jobs and loads[actor := min(self._actors, key=loads.__getitem__)] < line.at_once:
                 job = jobs.popleft()
                 self._running[actor.do.remote(job, self._send(job))] = actor, job
                 loads[actor] += 1
@@ -154,7 +154,7 @@ def cluster(address: str, study: Study, files: Path) -> Iterator[Cluster]:
                 actor = ray.remote(Actor).options(
                     num_gpus=_share(gpus, count),
                     num_cpus=_share(cpus, count),
-                    max_concurrency=sum(AT_ONCE.values()),
+                    max_concurrency=THREADS,
                     max_restarts=RESTARTS,
                     max_task_retries=RESTARTS,
                 )

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -22,12 +23,10 @@ from reasonscope.study import Study
 T = TypeVar("T")
 
 JOB_ROWS = 512
-# Each kind of job has its own queue, so grading never waits behind the engine's work.
-AT_ONCE = {
-    "packed": 8,  # most replies end early, and the other jobs' rows then keep the batch full
-    "model": 2,  # these hold activations on the device; one prepares while the other runs
-    "plain": 4,
-}
+# Jobs at once, in each of the queues.
+PACKED = 8  # most replies end early, and the other jobs' rows then keep the batch full
+WITH_MODEL = 2  # these hold activations on the device; one prepares while the other runs
+PLAIN = 4
 SWITCH_SECONDS = 1e-4
 
 Job = Sequence[Part]
@@ -42,8 +41,16 @@ class Done:
     hardware: str
 
 
-def kind(job: Job) -> str:
-    return "packed" if job[0].packed else "model" if job[0].model else "plain"
+class Queue(NamedTuple):
+    name: str
+    at_once: int
+
+
+def queue(job: Job) -> Queue:
+    """There are several, so that a lane's grading and readouts never wait for others' replies."""
+    if job[0].packed:
+        return Queue(job[0].work.__name__, PACKED)
+    return Queue("model", WITH_MODEL) if job[0].model else Queue("plain", PLAIN)
 
 
 def pack(parts: Sequence[Part]) -> Sequence[Job]:
@@ -73,7 +80,7 @@ class Machine:
         self._model: str | None = None
         self._engine: Engine | None = None
         self._counted = 0
-        self._pools = {name: ThreadPoolExecutor(count) for name, count in AT_ONCE.items()}
+        self._pool = cache(lambda queue: ThreadPoolExecutor(queue.at_once))
         self._started: dict[Future[Done], Job] = {}
         self._ended: SimpleQueue[Future[Done]] = SimpleQueue()
 
@@ -128,7 +135,7 @@ class Machine:
         return Done(outputs, tokens, self._describe())
 
     def start(self, job: Job) -> None:
-        future = self._pools[kind(job)].submit(self.do, job)
+        future = self._pool(queue(job)).submit(self.do, job)
         self._started[future] = job
         future.add_done_callback(self._ended.put)
 

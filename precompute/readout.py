@@ -7,8 +7,8 @@ Then a cue is appended, and the whole options are scored with steering on.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,11 @@ import pyarrow as pa
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.likelihood import option_logprobs
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import Edit, Row, Tokens
+from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
 from reasonscope.measures import repetition
 from reasonscope.precompute.replies import GRADING, as_asked, conversation
-from reasonscope.precompute.stage import Output, Part, Worker, card_of
+from reasonscope.precompute.stage import IN_TURN, Output, Part, Worker, card_of
 from reasonscope.precompute.stages.items import starts_in_thought
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
 from reasonscope.precompute.tokens import prompt_tokens, tokens_before
@@ -92,32 +92,42 @@ def readout_parts(
 
 
 def read_out(readings: Sequence[Reading], worker: Worker) -> list[Output]:
-    outputs: list[list[dict[str, Any]]] = [[] for _ in readings]
-    waiting: list[dict[str, Any]] = []
-    rows, options = [], []
-    prompts: dict[tuple[str, str, str], Tokens] = {}
-    for reading, described in zip(readings, outputs, strict=True):
-        edits: dict[tuple[float, int | None], tuple[Edit, ...]] = {}
-        for reply in reading.replies.to_pylist():
-            described.append(output := _describe(reading, reply))
-            item = reading.items[reply["item_id"]]
-            if not item.options:
-                continue
-            asked = reply["task"], reply["variant"], item.id
-            if asked not in prompts:
-                prompts[asked] = prompt_tokens(worker.card, item.weak, reading.chat_template)
-            kept, cue, choices = cut(worker.card, reading, reply, len(prompts[asked]))
-            thought = reply["thought_tokens"]
-            arm = reply["strength"], None if thought is None else min(thought, len(kept))
-            if arm not in edits:
-                edits[arm] = steering_edits(reading.vector, arm[0], reading.steered_part, arm[1])
-            waiting.append(output)
-            rows.append(Row(prompts[asked], [*kept, *cue], edits=edits[arm]))
-            options.append(choices)
+    prompts: dict[tuple[str, str, str], Tokens] = {}  # shared by the arms
+    with IN_TURN:
+        prepared = [_prepare(worker.card, reading, prompts) for reading in readings]
+    asked = [each for _, questions in prepared for each in questions]
+    rows, options = [each.row for each in asked], [each.options for each in asked]
     scores = option_logprobs(worker.engine, rows, options) if rows else []
-    for output, choices, logprobs in zip(waiting, options, scores, strict=True):
-        output["logprobs"] = exclusive(logprobs.double().numpy(), choices)
-    return [{"readouts": output} for output in outputs]
+    for each, logprobs in zip(asked, scores, strict=True):
+        each.readout["logprobs"] = exclusive(logprobs.numpy().astype(float), each.options)
+    return [{"readouts": readouts} for readouts, _ in prepared]
+
+
+class _Question(NamedTuple):
+    row: Row
+    options: list[Tokens]
+    readout: dict[str, Any]  # where their log-probabilities go
+
+
+def _prepare(
+    card: ModelCard, reading: Reading, prompts: dict[tuple[str, str, str], Tokens]
+) -> tuple[list[dict[str, Any]], list[_Question]]:
+    """Rows of `readouts`, and what to ask the model for those that have options."""
+    edits = cache(partial(steering_edits, reading.vector))
+    readouts, questions = [], []
+    for reply in reading.replies.to_pylist():
+        readouts.append(_describe(reading, reply))
+        if (item := reading.items[reply["item_id"]]).options:
+            if (asked := (reply["task"], reply["variant"], item.id)) not in prompts:
+                prompts[asked] = prompt_tokens(card, item.weak, reading.chat_template)
+            tokens, thought = prompts[asked], reply["thought_tokens"]
+            kept, cue, options = cut(card, reading, reply, len(tokens))
+            thought = None if thought is None else min(thought, len(kept))
+            steering = edits(reply["strength"], reading.steered_part, thought)
+            questions.append(
+                _Question(Row(tokens, [*kept, *cue], edits=steering), options, readouts[-1])
+            )
+    return readouts, questions
 
 
 def cut(

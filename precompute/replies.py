@@ -14,7 +14,7 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import GENERATED, Row, Sampling, Span, Tap
 from reasonscope.backend.steering import end_of_thought, part_of_reply, steering_edits
 from reasonscope.backend.taps import Keep, Mean
-from reasonscope.precompute.stage import Output, Worker, number
+from reasonscope.precompute.stage import IN_TURN, Output, Worker, number
 from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
 from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.study.core import Thinking
@@ -201,9 +201,10 @@ def score(marking: Marking, worker: Worker) -> Output:
     def graded(item: str, text: str, cut_off: bool) -> Grade:
         return marking.scorer.grade(text, marking.items[item], marking.thinking, cut_off)
 
+    with IN_TURN:
+        grades = {reply_id: graded(*reply) for reply_id, *reply in marking.replies}
     rows = []
-    for reply_id, *reply in marking.replies:
-        grade = graded(*reply)
+    for reply_id, grade in grades.items():
         start, stop = grade.span or (None, None)
         rows.append(
             {"reply_id": reply_id, "answer": grade.answer, "score": grade.score}

@@ -19,6 +19,7 @@ never a neighbour's, so lanes must share no part. Parts that may run at once nam
 import dataclasses
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -42,6 +43,10 @@ if TYPE_CHECKING:
     from reasonscope.precompute.machine import Machine
 
 T = TypeVar("T")
+
+# Held for a long stretch of plain Python. Threads would gain nothing by running such stretches at
+# once, and the engine's steps would wait for the GIL behind every one of them.
+IN_TURN = threading.Lock()
 
 # By table name: an Arrow table, a dict of columns or a list of rows. Columns left out are NULL.
 # A `bytes` value is instead kept under that name in the run's files folder: name it by its hash.

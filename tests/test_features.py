@@ -11,6 +11,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from rich.console import Console
 
 from reasonscope import feature_tables, published, refinement_tables, store
 from reasonscope.backend import sae_sources
@@ -19,9 +20,11 @@ from reasonscope.backend.model import load_network, read_card
 from reasonscope.errors import UserError
 from reasonscope.precompute.explanations import text_cosines
 from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.preview import preview
 from reasonscope.precompute.replay import stored_replies
 from reasonscope.precompute.runner import run_study
 from reasonscope.precompute.stage import card_of
+from reasonscope.study.bias import Bias
 from reasonscope.study.files import load_study
 from reasonscope.study.sae import FeatureSettings, SaeSettings
 
@@ -186,7 +189,8 @@ def test_a_wrong_sae_or_layer_is_named_before_any_work(study, tmp_path):
         assert not (tmp_path / "run").exists()
 
 
-def test_a_download_that_fails_stops_the_study_before_any_work(study, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stage", ["sae", "bias-features"])
+def test_a_download_comes_before_any_work_but_not_in_a_dry_run(study, tmp_path, monkeypatch, stage):
     """Gemma Scope's settings follow from its name, so only its weights need the network."""
     from sae_lens.loading import pretrained_sae_loaders
 
@@ -198,8 +202,10 @@ def test_a_download_that_fails_stops_the_study_before_any_work(study, tmp_path, 
     sae = SaeSettings(
         release="gemma-scope-2b-pt-res-canonical", id="layer_{layer}/width_16k/canonical"
     )
+    study = study.model_copy(update={"sae": sae, "bias": Bias()})
+    preview(study, Console(quiet=True))
     with pytest.raises(UserError, match=r"Cannot read the SAE gemma-scope.*no route to the hub"):
-        run_study(study.model_copy(update={"sae": sae}), tmp_path / "run")
+        run_study(study, tmp_path / "run", stage)
     assert not (tmp_path / "run").exists()
 
 
@@ -311,7 +317,8 @@ def test_a_task_without_a_vector_receives_the_others(study, listed, show):
             )
             shown = table.loc["naive", arm] if arm in TASKS else table.loc[arm].iloc[0]
             assert shown == pytest.approx(np.mean(scores))
-    assert "Scores on unseen" in text_of(show("refinement", [listed / "run"]))
+    title = refinement_tables.unseen_title(table, task)
+    assert "unseen" in title and title in text_of(show("refinement", [listed / "run"]))
 
 
 def test_a_change_of_strength_is_not_put_down_to_refinement(study_run, show, tmp_path):

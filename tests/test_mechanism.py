@@ -3,6 +3,7 @@
 import numpy as np
 import plain
 import pytest
+import talker
 import tiny
 import torch
 from browser import plain as read
@@ -11,10 +12,11 @@ from sklearn.preprocessing import StandardScaler
 
 from reasonscope import behaviour, bias_steering, mechanism
 from reasonscope.arms import Vector
+from reasonscope.backend.engine import load_engine
 from reasonscope.backend.model import read_card
 from reasonscope.backend.patching import Cell
 from reasonscope.backend.reference import Reference
-from reasonscope.backend.rows import Row, Span
+from reasonscope.backend.rows import Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute import decoding
 from reasonscope.precompute.posing import pose
@@ -95,6 +97,28 @@ def test_a_thinking_model_is_taken_to_its_answer(token, opening, ending):
     card.tokenizer.chat_template = tiny.TEMPLATE.replace("assistant:", f"assistant:{opening}")
     posed = pose(card, generate("set5", 0), {})
     assert card.decode(posed.prompt + posed.cue).endswith(f"{ending}Every ")
+
+
+def test_a_written_reply_gets_the_thinking_budget_if_its_model_thinks(tmp_path):
+    talker.save(tmp_path / "model", thinks=True)
+    engine, other = load_engine(read_card(tmp_path / "model"), "cpu", memory_gb=0.1), tiny.engine()
+    bias = {"items": 3, "sets": ["set2"], "readouts": ["written"], "max_new_tokens": 2}
+    bias |= {"models": [other.card.name], "mechanism": {"enabled": False}}
+    study = Study(model=engine.card.name, memory_gb=0.1, bias=bias, thinking={"budget": 30})
+    run_study(study, tmp_path / "run")
+    with Results(tmp_path / "run") as results:
+        rows = results.rows("FROM bias_answers JOIN bias_puzzles USING (condition, item)")
+    [end], lengths = engine.card.encode(talker.THOUGHT_END), []
+    for row in rows:
+        own = engine if row["model"] == engine.card.name else other
+        prompt = own.card.prompt([{"role": "user", "content": row["prompt"]}])
+        asked = Row(prompt, (), Sampling(32 if own is engine else 2))
+        tokens, _ = plain.generate(own.network, asked, own.card.stop_tokens)
+        if own is engine:
+            tokens = tokens[: tokens.index(end) + 2 if end in tokens[:30] else 30]
+        lengths.append(len(tokens))
+        assert row["text"] == own.card.decode(tokens)
+    assert len(rows) == 6 and max(lengths) > 2
 
 
 def test_steering_is_compared_on_the_same_puzzles(run):
@@ -210,7 +234,8 @@ def test_the_probe_is_scikit_learns_ridge_classifier():
     ).all()
 
 
-def test_a_probe_finds_a_planted_layer_and_is_not_fooled_by_a_rare_class():
+def test_a_probe_finds_a_planted_layer_and_is_not_fooled_by_a_rare_class(monkeypatch):
+    monkeypatch.setattr(decoding, "AT_ONCE", 1)  # a layer at a time
     rng = np.random.default_rng(0)
     x, labels = rng.normal(size=(200, 2, 40)), np.arange(200) < 20
     x[labels, 1, :10] += 2

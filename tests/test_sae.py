@@ -249,6 +249,23 @@ def test_training_that_runs_out_of_memory_names_the_fix(engine, tmp_path, monkey
         obtain(engine, SaeSettings(), rows=random_rows(2, 4))
 
 
+def test_training_borrows_room_for_all_that_it_holds_and_returns_it(engine, tmp_path, monkeypatch):
+    def cache_bytes():
+        return 4 * engine.card.cache_width * engine._executor.cache.n_cells
+
+    def step(adam):
+        plain_step(adam)
+        held = [t for w, state in adam.state.items() for t in (w, w.grad, *state.values())]
+        spare.append(before - cache_bytes() - sum(t.nbytes for t in held))
+
+    before, plain_step, spare = cache_bytes(), torch.optim.Adam.step, []
+    monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.optim.Adam, "step", step)
+    monkeypatch.setattr(sae_training, "MOST_BATCH", 1)  # so that only the weights ask for room
+    obtain(engine, SaeSettings(epochs=1), rows=random_rows(1, 4))
+    assert min(spare) > 0 and cache_bytes() == before
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # which trains under autocast
 def test_a_trained_sae_fits_new_text_and_is_trained_once(dtype, tmp_path, monkeypatch):
     engine = load_engine(tiny.engine().card, "cpu", dtype, memory_gb=0.1)

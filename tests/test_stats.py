@@ -79,3 +79,8 @@ def test_dprime_recovers_a_planted_distance_whatever_the_criterion():
 def test_false_discovery_treats_a_missing_test_as_failed():
     expected = reference.false_discovery_control([0.01, 0.04, 1.0])
     np.testing.assert_allclose(stats.false_discovery([0.01, 0.04, np.nan]), expected)
+
+
+def test_false_discovery_equals_scipys():
+    p = np.random.default_rng(0).random(300).round(2) ** 3  # with ties
+    np.testing.assert_allclose(stats.false_discovery(p), reference.false_discovery_control(p))

@@ -1,6 +1,7 @@
 """Extraction and the sweep, against plain transformers and plain arithmetic."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -11,13 +12,15 @@ import torch
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.rows import Edit, Row, Sampling, Span
 from reasonscope.errors import UserError
-from reasonscope.precompute import machine
+from reasonscope.precompute import machine, sweep
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.probe import fit_probes
 from reasonscope.precompute.replay import stored_replies
 from reasonscope.precompute.runner import run_study
+from reasonscope.precompute.stages.vectors import Pairs, Pooled, fit, fit_vectors
 from reasonscope.store import Results
 from reasonscope.study import Study
+from reasonscope.study.core import Extraction
 from reasonscope.study.files import load_study
 
 CORE = STAGES[: [stage.name for stage in STAGES].index("sweep") + 1]
@@ -134,6 +137,38 @@ def test_the_probe_recovers_a_planted_direction():
     weights, _ = fit_probes(xs, [y, y], steps=600, lr=1e-2)
     assert (torch.cosine_similarity(weights, planted) > 0.8).all()
     torch.testing.assert_close(fit_probes(xs[:1], [y], 600, 1e-2)[0][0], weights[0])
+
+
+@pytest.mark.parametrize("method", ["probe", "mean_difference"])
+def test_fits_made_together_equal_each_made_on_its_own_examples(method):
+    rng, extraction = np.random.default_rng(0), Extraction(method=method, steps=50)
+    x, labels = rng.normal(size=(40, 8)), rng.choice([0, 1, np.nan], size=(3, 40))
+    together = fit_vectors(extraction, x, labels, torch.device("cpu"))
+    for y, weights, bias in zip(labels, *together, strict=True):
+        kept = np.isfinite(y)
+        alone = fit_vectors(extraction, x[kept], y[None, kept], torch.device("cpu"))
+        np.testing.assert_allclose([*weights, bias], np.append(*alone), atol=1e-9)
+
+
+def test_a_probes_checks_are_on_folds_that_it_did_not_see(study):
+    x = np.random.default_rng(0).normal(size=(200, 2000)).astype(np.float32)  # only to be memorised
+    groups, strong = [str(n) for n in range(100)], np.arange(200) < 100
+    data = Pairs(x[:100], x[100:], groups, 1.0), Pooled(x, groups * 2, strong, strong, ~strong)
+    inputs = "noise", 0, "generated", 100, study.extraction, *data
+    [probe] = fit(inputs, SimpleNamespace(device="cpu"))["probes"]
+    assert probe["train_accuracy"] == 1 and 0.35 < probe["held_out_accuracy"] < 0.65
+
+
+def test_how_items_are_shared_among_lanes_changes_no_result(talker, tmp_path, monkeypatch):
+    task = {"puzzles": "abductive", "train": 11, "dev": 5, "test": 9}
+    study = small(talker, tasks={"talk": task}, extraction={"samples": 3, "min_pairs": 2})
+    whole = run(study, tmp_path / "whole")
+    monkeypatch.setattr(sweep, "ITEMS_A_PART", {"train": 2, "dev": 2, "test": 2})
+    shared = run(study, tmp_path / "shared")
+    assert len(parts(tmp_path / "shared")) > 3 * len(parts(tmp_path / "whole"))
+    readouts = "SELECT reply_id, gold_option, stated_option FROM readouts"
+    for sql in ("FROM generations", "FROM pairs", "FROM effects", "FROM choices", readouts):
+        assert shared.rows(f"{sql} ORDER BY ALL") == whole.rows(f"{sql} ORDER BY ALL") != []
 
 
 def test_effects_are_paired_means_of_the_generations(results):

@@ -158,7 +158,8 @@ def test_a_failed_sae_leaves_the_verdicts_of_the_other_vectors(home, monkeypatch
         raise UserError("No room for an SAE.")
 
     monkeypatch.setattr(saes, "_layers", fails)
-    stages = [replace(s, check=lambda study: None) if s.name == "sae" else s for s in STAGES]
+    unchecked = dict.fromkeys(["check", "fetch"], lambda study: None)
+    stages = [replace(s, **unchecked) if s.name == "sae" else s for s in STAGES]
     task = CHOICE + 'strong_prompt = "{question}!"\n'
     study = "layer = 1\nstrengths = [0.1]\n" + task + task.replace("clue", "twin")
     study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 1\nshuffled_probes = 0\n"

@@ -67,14 +67,12 @@ def _sources(study: Study, steered: Iterable[int]) -> dict[int, SaeSettings]:
 def check(study: Study) -> None:
     for layer, source in _sources(study, study.layers).items():
         check_layer(card_of(study), layer, "bias.mechanism.sae_layers")
-        if source.release or source.folder:
-            find(source, card_of(study), layer)
+        find(source, card_of(study), layer)
 
 
 def fetch(study: Study) -> None:
-    for layer, source in _sources(study, study.layers).items():
-        if source.release or source.folder:
-            try_loading(source, card_of(study), layer)
+    for layer, source in _sources(study, study.layers[:1]).items():
+        try_loading(source, card_of(study), layer)
 
 
 def plan(study: Study, results: Tables) -> Plan:

@@ -59,10 +59,8 @@ def cases(results: Tables) -> list[Case]:
 
 def random_direction(model: Vector, index: int, seed: int) -> Vector:
     """The vector turned at random. Its layers keep their norms and the angles between them."""
-    name, weights = (
-        f"{model.name}/random-{index + 1}",
-        np.stack(list(model.weights.values()), axis=1),
-    )
+    name = f"{model.name}/random-{index + 1}"
+    weights = np.stack(list(model.weights.values()), axis=1)  # [d_model, layer]
     _, shape = np.linalg.qr(weights)  # [axis, layer]
     noise = np.random.default_rng(number(seed, name)).normal(size=(len(weights), len(shape)))
     axes, signs = np.linalg.qr(noise)

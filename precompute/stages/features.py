@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reasonscope.arms import UNSTEERED
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.pieces import Pieces
 from reasonscope.backend.sae import SaeInfo
@@ -28,8 +29,8 @@ CONTEXTS = 3  # for a feature and task, each from another batch of items
 ITEMS_AT_ONCE = 128
 BEFORE, AFTER = 12, 4  # tokens of a context
 
-_TESTED = """task = $1 AND split = 'test' AND variant = 'weak' AND sample = 0
-    AND (arm = 'unsteered' OR (task, arm, strength) IN (
+_TESTED = f"""task = $1 AND split = 'test' AND variant = 'weak' AND sample = 0
+    AND (arm = '{UNSTEERED}' OR (task, arm, strength) IN (
         SELECT c.task, arm, strength FROM choices c JOIN vectors v ON name = arm AND v.task = c.task
         WHERE kind IN ('naive', 'complementary')))"""
 
