@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from reasonscope.backend.batch import Batch
+from reasonscope.backend.compiler import opaque
 from reasonscope.backend.transfer import upload
 
 NAME = "reasonscope"
@@ -43,16 +44,13 @@ class _Current(threading.local):
 current = _Current()
 
 
-@torch.library.custom_op("reasonscope::attend", mutates_args=())
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float, sinks: Tensor | None
 ) -> Tensor:
     return current.attend(q, k, v, Scoring(scale, window, softcap, sinks))
 
 
-@_attend.register_fake
-def _(q: Tensor, *rest: Any) -> Tensor:
-    return q.new_empty(q.shape)
+_operator = opaque(_attend, lambda q, *rest: q.new_empty(q.shape))
 
 
 def _from_transformers(
@@ -69,9 +67,7 @@ def _from_transformers(
 ) -> tuple[Tensor, None]:
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     how = Scoring(scaling, sliding_window or NO_WINDOW, softcap or 0.0, s_aux)
-    # The operator's first call imports the compiler, which takes seconds.
-    z = _attend(q, k, v, *how) if torch.compiler.is_compiling() else current.attend(q, k, v, how)
-    return z[None], None
+    return _operator(q, k, v, *how)[None], None
 
 
 AttentionInterface.register(NAME, _from_transformers)

@@ -32,8 +32,8 @@ class Cache:
     def __init__(
         self, card: ModelCard, n_pages: int, page: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.n_pages, self.page = n_pages, page
-        shape = (2, card.n_kv_heads, n_pages * page, card.d_head)
+        self.n_pages, self.page, self.n_cells = n_pages, page, n_pages * page
+        shape = (2, card.n_kv_heads, self.n_cells, card.d_head)
         self._new_layer = functools.partial(torch.empty, shape, device=device, dtype=dtype)
         self._n_layers = card.n_layers
         self._layers: list[Tensor] = []

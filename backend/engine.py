@@ -2,14 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reasonscope.backend.executor import Executor
-from reasonscope.backend.graphs import padded_size
+from reasonscope.backend.graphs import padded_sizes
 from reasonscope.backend.jobs import Job, check
 from reasonscope.backend.model import ModelCard, load_network
 from reasonscope.backend.rows import (
@@ -25,7 +25,6 @@ from reasonscope.backend.rows import (
 )
 from reasonscope.backend.sampling import cap_logits
 from reasonscope.backend.scheduler import Scheduler
-from reasonscope.backend.stack import project
 from reasonscope.backend.taps import Keep
 from reasonscope.errors import UserError
 
@@ -102,21 +101,40 @@ class Engine:
 
     def warm_up(self, edits: Sequence[Edit] = (), most_rows: int = 64) -> None:
         """Compile, and capture graphs for such edits, so that the first request does not wait."""
-        sizes = {padded_size(n) for n in range(1, most_rows + 1)} if self._executor.fast else {1}
-        row = Row([0, 0], sampling=Sampling(2, stop=frozenset()), edits=tuple(edits))
-        for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the larger's memory
-            self.run([row] * size)
+        executor, two = self._executor, Sampling(2, stop=frozenset())
+        longest = min(executor.graphed_tokens, self.card.context - 2, executor.cache.n_cells // 2)
+        for length in padded_sizes(longest):
+            self.run([Row([0] * min(length, longest), sampling=Sampling(1))])
+            self.forget()  # or the next prompt would share this one's beginning
+        for size in padded_sizes(most_rows) if executor.fast else [1]:
+            self.run([Row([0, 0], (), two, tuple(edits))] * size)
+        if executor.fast:  # many prompts with few arms have a kernel of their own
+            self.run([Row([0, n], (), two, tuple(edits)) for n in range(most_rows)])
 
     def forget(self) -> None:
         """Empty the cache, so that timings do not gain from earlier work."""
         with self._lock:
             self._scheduler.restart()
 
+    @contextlib.contextmanager
+    def lending(self, n_bytes: int) -> Iterator[None]:
+        """Meanwhile the cache is smaller by this much, or by three quarters if that is less."""
+        cell = self.card.cache_width * self.network.dtype.itemsize
+        with self._lock:
+            before = self._executor.cache.n_cells
+            self._scheduler.resize(max(before - n_bytes // cell, before // 4))
+            lent = before - self._executor.cache.n_cells
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._scheduler.resize(self._executor.cache.n_cells + lent)
+
     def logits(self, final: Tensor) -> Tensor:
         """[..., d_model] at FINAL to float32 [..., vocab], on the model's device."""
         stack = self._executor.stack
-        raw = project(final.to(stack.unembedding), stack.unembedding, None)
-        return cap_logits(raw, stack.logit_cap).contiguous().view(*final.shape[:-1], -1)
+        logits = cap_logits(stack.unembed(final), stack.logit_cap)
+        return logits.contiguous().view(*final.shape[:-1], -1)
 
     def lens(self, resid: Tensor) -> Tensor:
         """The logits that a residual stream would give if the later layers were skipped."""

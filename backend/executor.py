@@ -1,11 +1,10 @@
 """The device's side of the engine: it owns the cache and runs the passes that it is given."""
 
 import importlib.util
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -15,14 +14,14 @@ from reasonscope.backend.batch import Batch, Piece, lay_out
 from reasonscope.backend.cache import Cache
 from reasonscope.backend.edits import Kind, Stretch, Table
 from reasonscope.backend.graphs import Graphs, pack
-from reasonscope.backend.model import ModelCard, weight_bytes
+from reasonscope.backend.model import ModelCard, spare_bytes
 from reasonscope.backend.rows import Site
 from reasonscope.backend.sampling import Sampler
 from reasonscope.backend.stack import Stack
 from reasonscope.backend.transfer import upload
-from reasonscope.errors import UserError
 
 _LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top layer gains nothing
+_IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
 
 
 def has_kernel(device: torch.device) -> bool:
@@ -43,16 +42,14 @@ class Executor:
         self.on_cuda, self.fast = self.device.type == "cuda", has_kernel(self.device)
         # In float32, which is for checking, compiling would take longer than the work.
         compiles = self.fast and self.dtype != torch.float32
-        self.stack = Stack(network, compiles)
+        self._hopper = self.fast and torch.cuda.get_device_capability(self.device)[0] == 9
+        self.stack = Stack(network, compiles, fold=self._hopper)
         self.sampler = Sampler(self.stack, compiles)
         # A mixture of experts reads its routing on the host, except in bf16 on Hopper.
-        self._graphed = self.fast and (
-            not hasattr(card.config, "num_local_experts")
-            or (
-                self.dtype == torch.bfloat16
-                and torch.cuda.get_device_capability(self.device)[0] == 9
-            )
-        )
+        dense = not hasattr(card.config, "num_local_experts")
+        self._graphed = self.fast and (dense or (self._hopper and self.dtype == torch.bfloat16))
+        # Up to this many tokens of prompt, launching the kernels takes longer than running them.
+        self.graphed_tokens = 1024 if self._graphed else 0
         self.max_rows = max_rows or (1024 if self.on_cuda else 256)
         self.pass_tokens = 8192 if self.on_cuda else 1024
         self.page = 16 if self.fast else 1  # the kernel reads runs of cells; small pages share more
@@ -60,25 +57,15 @@ class Executor:
         self.tokens_run = 0
         self.last_tokens = torch.zeros(self.max_rows + 1, dtype=torch.long, device=self.device)
         self._slot_edits: dict[Kind, Tensor] = {}  # each [slot, width]; slot 0 is padding
+        self._kinds: frozenset[Kind] = frozenset()  # those that decoding applies
         # The kernel multiplies 16 or 64 queries at once, and heads that share keys go together.
         group = card.n_heads // card.n_kv_heads
         self._narrow_tile = max(1, 16 // group)
         self._wide_tile = max(1, (64 if compiles else 16) // group) if self.fast else 32
-        self.allocate(self._cache_tokens(network, memory_gb))
+        self._allocate(self._cache_tokens(network, memory_gb))
 
     def _cache_tokens(self, network: Any, memory_gb: float | None) -> int:
-        weights = weight_bytes(network)
-        if self.on_cuda:
-            torch.cuda.empty_cache()
-            free = 0.95 * torch.cuda.mem_get_info(self.device)[0]
-        else:
-            free = 0.5 * psutil.virtual_memory().available
-        if memory_gb is not None:
-            free = min(free, memory_gb * 1e9 - weights)
-        if free <= 0:
-            raise UserError(
-                f"The weights alone take {weights / 1e9:.1f} GB: raise memory_gb above that."
-            )
+        free = spare_bytes(network, memory_gb)
         working = min(free / 2, 6e9)  # activations, logits, taps and an SAE
         if free < 12e9 and self.on_cuda:
             self.pass_tokens //= 4
@@ -86,20 +73,18 @@ class Executor:
         wanted = self.max_rows * (1024 if self.on_cuda else 256)
         return min(fits, max(wanted, self.card.context + 32))
 
-    def allocate(self, n_tokens: int) -> None:
+    def _allocate(self, n_tokens: int) -> None:
         n_pages = max(2, n_tokens // self.page)
         self.cache = Cache(self.card, n_pages, self.page, self.device, self.dtype)
         self._graphs = Graphs(self.device) if self._graphed else None
 
-    def shrink(self, least_tokens: int) -> None:
-        """Halve the passes and give back a quarter of the cache, whose contents are lost."""
-        n_tokens = max(self.cache.n_pages * self.cache.page * 3 // 4, least_tokens)
-        self.pass_tokens = max(16, self.pass_tokens // 2)
+    def reallocate(self, n_tokens: int) -> None:
+        """The cache's contents are lost."""
         self.cache.free()
         self._graphs = None
         if self.on_cuda:
             torch.cuda.empty_cache()
-        self.allocate(n_tokens)
+        self._allocate(n_tokens)
 
     def forward(
         self,
@@ -112,17 +97,28 @@ class Executor:
     ) -> dict[Site, Tensor]:
         """Run given tokens. Results are [token, width], and hold only at the `wanted` indices."""
         batch = self._lay_out(pieces, self._wide_tile)
-        ids, positions, attend = self._send(np.array(tokens), batch, (self._wide_tile,) * 2)
+        tiles, cache = (self._wide_tile,) * 2, self.cache.layers
+        if self._graphs and not stretches and len(tokens) <= self.graphed_tokens:
+            return self._graphs.run(
+                lambda ids, sent: self.stack.run(
+                    ids, sent.positions, self._kernel(sent, tiles), cache, {}, read
+                ),
+                frozenset(read),
+                np.array(tokens),
+                batch,
+            )
+        ids, positions, attend = self._send(np.array(tokens), batch, tiles)
         tables = edits.tabulate(self.card, stretches, len(ids), self.device)
-        few = (
-            upload(wanted, self.device) if len(tokens) > max(4 * len(wanted), _LEAST_SKIP) else None
-        )
-        cache = self.cache.layers
+        few = None
+        if len(tokens) > max(4 * len(wanted), _LEAST_SKIP):
+            few = upload(np.resize(wanted, max(2, len(wanted))), self.device)  # as in `_send`
         return self.stack.run(ids, positions, attend, cache, tables, read, first_layer, few)
 
-    def assign_edits(self, slots: Tensor, stretches: Sequence[Stretch]) -> None:
-        """Fill the slots' buffers with the edits that apply to their rows from here on."""
+    def assign_edits(self, slots: Tensor, stretches: Sequence[Stretch], alone: bool) -> None:
+        """Fill the slots' buffers with their rows' edits. `alone`: no other row is decoding."""
         tables = edits.tabulate(self.card, stretches, len(slots), self.device)
+        kept = self._kinds if not alone or len(self._kinds) <= _IDLE_KINDS else frozenset()
+        self._kinds = kept.union(tables)
         for kind in tables.keys() - self._slot_edits.keys():
             n_slots = len(self.last_tokens)
             self._slot_edits[kind] = edits.neutral(self.card, kind, n_slots, self.device)
@@ -136,7 +132,7 @@ class Executor:
         """Run each slot's last token."""
 
         def step(slots: Tensor, positions: Tensor, attend: Attention) -> dict[Site, Tensor]:
-            tables: Mapping[Kind, Table] = {k: Table(v, slots) for k, v in self._slot_edits.items()}
+            tables = {kind: Table(self._slot_edits[kind], slots) for kind in self._kinds}
             tokens = self.last_tokens.index_select(0, slots)
             return self.stack.run(tokens, positions, attend, self.cache.layers, tables, read)
 
@@ -148,7 +144,7 @@ class Executor:
             return step(*self._send(slots, batch, tiles))
         return self._graphs.run(
             lambda slots, sent: step(slots, sent.positions, self._kernel(sent, tiles)),
-            (frozenset(self._slot_edits), read, tiles),
+            (self._kinds, read, tiles),
             slots,
             batch,
         )
@@ -173,4 +169,4 @@ class Executor:
     def _kernel(self, batch: Batch[Tensor], tiles: tuple[int, int]) -> Attention:
         from reasonscope.backend.kernel import KernelAttention  # Triton comes only with CUDA
 
-        return KernelAttention(batch, self.cache.page, tiles)
+        return KernelAttention(batch, self.cache.page, tiles, self._hopper)

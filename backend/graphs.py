@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs, captured on first use for each padded batch size."""
+"""Decoding steps and short prompts as CUDA graphs, captured on first use for each padded size."""
 
 from collections.abc import Callable, Hashable
 
@@ -16,6 +16,11 @@ def padded_size(n_rows: int) -> int:
     """Matrix products cost the same up to the next multiple of their tile, or nearly."""
     step = 4 if n_rows <= 8 else 16 if n_rows <= 64 else 32 if n_rows <= 256 else 64
     return -(-n_rows // step) * step
+
+
+def padded_sizes(most_rows: int) -> list[int]:
+    """From the largest, whose graph's memory the smaller ones can then reuse."""
+    return sorted({padded_size(n) for n in range(1, most_rows + 1)}, reverse=True)
 
 
 def pack(
@@ -47,13 +52,13 @@ class Graphs:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, dict[Site, Tensor]]] = {}
 
     def run(
-        self, step: Step, variant: Hashable, slots: np.ndarray, batch: Batch[np.ndarray]
+        self, step: Step, variant: Hashable, inputs: np.ndarray, batch: Batch[np.ndarray]
     ) -> dict[Site, Tensor]:
         """`variant` names whatever `step` depends on besides the contents of its tensors."""
-        size = padded_size(len(slots))
+        size = padded_size(len(inputs))
         few = -(-size // 8)  # empty tiles cost a little, and a sweep has few prompts
         n_shared = few if len(batch.shared_tiles) <= few else size
-        flat, unpack = pack(slots, batch, size, n_shared, size)
+        flat, unpack = pack(inputs, batch, size, n_shared, size)
         if len(flat) > len(self._inputs):
             self._inputs, self._graphs = self._inputs.new_zeros(2 * len(flat)), {}
             self._pool = torch.cuda.graph_pool_handle()

@@ -96,15 +96,19 @@ def _attend_segment(  # type: ignore[no-untyped-def]
     tl.store(z + state[:, None] * D + dim, mixed.to(z.dtype.element_ty), used)
 
 
-def _launch_shape(n_rows: int, block_d: int, dtype: torch.dtype) -> dict[str, int]:
-    """Sizes that stay within the shared memory of any Ampere card."""
+def _launch_shape(
+    n_rows: int, block_d: int, dtype: torch.dtype, narrow_keys: int
+) -> dict[str, int]:
+    """Up to 64 keys at a time, these stay within the shared memory of any Ampere card."""
     rows = max(16, triton.next_power_of_2(n_rows))
     if dtype == torch.float32:
         keys, warps, stages = 16, 4, 1
     elif block_d > 128:
         keys, warps, stages = 32, 4, 2
+    elif rows == 16:
+        keys, warps, stages = narrow_keys, 8 if narrow_keys > 64 else 4, 2
     else:
-        keys, warps, stages = (64, 4, 2) if rows == 16 else (64, 4, 3)
+        keys, warps, stages = 64, 4, 3
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
 
 
@@ -113,6 +117,7 @@ class KernelAttention:
     batch: Batch[Tensor]
     page: int
     tile_tokens: tuple[int, int]  # the most in a shared tile, and in an own tile
+    hopper: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:
         q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
@@ -122,6 +127,10 @@ class KernelAttention:
         z = q.new_empty(q.shape)
         log_weight = q.new_empty((n_tokens, n_heads), dtype=torch.float32)
         for segment, tiles in enumerate((batch.shared_tiles, batch.own_tiles)):
+            # Few programs wait on each load, so they take more keys at once. Many short ones waste
+            # less with fewer.
+            few = self.hopper and len(tiles) * n_kv <= 128
+            narrow_keys = ((256, 64) if few else (64, 32))[segment]
             _attend_segment[(len(tiles) * n_kv,)](
                 q, k, v, cache[0], cache[1], z, log_weight, how.sinks,
                 tiles, batch.pages, batch.positions, batch.cells,
@@ -130,6 +139,6 @@ class KernelAttention:
                 HEADS=n_heads, GROUP=group, D=d_head, PAGE=self.page, BLOCK_D=block_d,
                 # Triton's default would round float32 operands to 10 bits.
                 PRECISION="tf32x3" if q.dtype == torch.float32 else "tf32",
-                **_launch_shape(self.tile_tokens[segment] * group, block_d, q.dtype),
+                **_launch_shape(self.tile_tokens[segment] * group, block_d, q.dtype, narrow_keys),
             )  # fmt: skip
         return z

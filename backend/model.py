@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import psutil
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
@@ -158,6 +159,21 @@ def sharing_weights(module: Any) -> Any:
 
 def weight_bytes(module: Any) -> int:
     return sum(weight.nbytes for weight in module.parameters())
+
+
+def spare_bytes(network: Any, memory_gb: float | None) -> float:
+    """What may be taken beside the weights. Half of a computer's own memory is left to others."""
+    if network.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = 0.95 * torch.cuda.mem_get_info(network.device)[0]
+    else:
+        free = 0.5 * psutil.virtual_memory().available
+    weights = weight_bytes(network)
+    if memory_gb is not None and memory_gb * 1e9 <= weights:
+        raise UserError(
+            f"The weights alone take {weights / 1e9:.1f} GB: raise memory_gb above that."
+        )
+    return free if memory_gb is None else min(free, memory_gb * 1e9 - weights)
 
 
 def logit_cap(config: Any) -> float | None:

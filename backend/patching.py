@@ -41,9 +41,10 @@ def patch(
     sites = {cell.site for together in cells for cell in together}
     taps = {site: Keep(site) for site in (*sites, *entries) if site}
     engine.run([replace(target, read=rerun), replace(donor, read=at)], list(taps.values()))
-    kept = {site: taps[site].take(0, engine.device) for site in set(entries) if site}
-    donated = {site: taps[site].take(1, engine.device) for site in sites}
+    kept = {site: taps[site].take(0, engine.device).clone() for site in set(entries) if site}
+    donated = {site: taps[site].take(1, engine.device).clone() for site in sites}
 
+    del taps  # they hold both rows at every site
     d_head, rows = engine.card.d_head, []
     resume = {site: Edit(site, value, "set", rerun) for site, value in kept.items()}
     for together, entry in zip(cells, entries, strict=True):

@@ -5,6 +5,7 @@ key get the same noise, which pairs their samples.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reasonscope.backend.compiler import compiled
 from reasonscope.backend.rows import Sampling
-from reasonscope.backend.stack import Stack, compiled, project
+from reasonscope.backend.stack import Stack
 from reasonscope.backend.transfer import upload
 
 # A step's noise is a window into one long table, which is far cheaper than hashing each logit.
@@ -40,7 +42,7 @@ def _noise(n_vocab: int, device: torch.device) -> Tensor:
 def _windows(keys: Sequence[int], positions: Sequence[int]) -> np.ndarray:
     x = _mix(np.array([key % 2**64 for key in keys], np.uint64))
     x = _mix(x + np.array(positions, np.uint64))
-    return (x % _WINDOWS).astype(np.int64)
+    return x % _WINDOWS
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -59,14 +61,21 @@ def _choose(
     window: Tensor,
     floor: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    # Reducing in two rounds lets many processors share one row.
+    chunks = (math.gcd(raw.shape[1], 128), -1)
     logits = cap_logits(raw, cap)
-    if torch.compiler.is_compiling():  # this index is never materialised
-        gumbel = noise[window[:, None] + torch.arange(raw.shape[1], device=raw.device)]
+    if torch.compiler.is_compiling():  # this index is never materialised, and is always in range
+        offsets = torch.arange(raw.shape[1], device=raw.device, dtype=window.dtype)
+        gumbel = torch.ops.aten._unsafe_index(noise, [window[:, None] + offsets])
     else:
         gumbel = noise.unfold(0, raw.shape[1], 1).index_select(0, window)
     scores = gumbel.mul_(temperature[:, None]).add_(logits)
-    tokens = scores.masked_fill_(logits < floor[:, None], -torch.inf).argmax(-1)
-    return tokens, logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
+    scores = scores.masked_fill_(logits < floor[:, None], -torch.inf).unflatten(1, chunks)
+    best, within = scores.max(-1)  # [row, chunk]
+    chunk = best.argmax(-1, keepdim=True)
+    tokens = chunk * scores.shape[-1] + within.gather(1, chunk)
+    total = logits.unflatten(1, chunks).logsumexp(-1).logsumexp(-1)
+    return tokens[:, 0], cap_logits(raw.gather(1, tokens)[:, 0], cap) - total
 
 
 def _choose_in_blocks(noise: Tensor, cap: float | None, *by_row: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,9 +113,9 @@ class Sampler:
             padded[:n_rows] = values
             return upload(padded, device)
 
-        raw = project(final, self._stack.unembedding, None)
+        raw = self._stack.unembed(final)
         temperature = column([each.temperature for each in how], np.float32)
-        window = column(_windows([each.key for each in how], positions), np.int64)
+        window = column(_windows([each.key for each in how], positions), np.int32)
         floor = torch.full_like(temperature, -torch.inf)
         if any(each.top_p < 1 for each in how):
             top_p = column([each.top_p for each in how], np.float32)

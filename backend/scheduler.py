@@ -75,10 +75,10 @@ class Scheduler:
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         cache = self._executor.cache
-        if (needed := self._cells_needed(jobs)) > cache.n_pages * cache.page:
+        if (needed := self._cells_needed(jobs)) > cache.n_cells:
             raise UserError(
                 f"A sequence needs room for {needed} tokens, but memory holds only "
-                f"{cache.n_pages * cache.page}: shorten it, raise memory_gb or free some memory."
+                f"{cache.n_cells}: shorten it, raise memory_gb or free some memory."
             )
         self._waiting.extend(jobs)
 
@@ -107,11 +107,14 @@ class Scheduler:
         """Start as many waiting rows as one pass holds."""
         if len(self._held) > self._admit_below:
             return False
-        executor, jobs, work = self._executor, [], 0
+        executor, work = self._executor, 0
+        jobs: list[Job] = []
         prefixes: dict[Prefix, None] = {}
         self._admit_below = sys.maxsize
         while self._waiting and work < executor.pass_tokens:
             job = self._waiting[0]
+            if 2 * work >= executor.pass_tokens and job.first_layer != jobs[-1].first_layer:
+                break  # each starting layer takes a pass, so its rows should come in together
             has_slot = self._free_slots or not job.sampling.max_tokens
             reserved = self._reserve(job) if has_slot else None
             if reserved is None:
@@ -136,7 +139,7 @@ class Scheduler:
         if starting := [job for job in jobs if job.sampling.max_tokens]:
             slots = upload(np.array([job.slot for job in starting]), self._executor.device)
             stretches = [Stretch(job.row.edits, len(job.row.reply), 1) for job in starting]
-            executor.assign_edits(slots, stretches)
+            executor.assign_edits(slots, stretches, alone=not self._running)
             self._running = sorted(self._running + starting, key=lambda job: job.prefix.serial)
             finals = [lasts.get(job, job.prefix.last) for job in starting]
             self._draw(starting, slots, torch.stack([x for x in finals if x is not None]))
@@ -286,15 +289,20 @@ class Scheduler:
         self._waiting.extendleft([job for job in reversed(queued) if job.ticket is not ticket])
 
     def shrink(self) -> None:
-        """After a restart for lack of memory: halve the batch."""
+        """For lack of memory: halve the batch and the passes, and give back some of the cache."""
         if self._max_rows == 1 and self._executor.pass_tokens == 16:
             raise UserError(
                 f"{self._executor.device} ran out of memory even with one sequence at a time: "
                 "free some, or use a smaller model."
             )
         self._max_rows = max(1, self._max_rows // 2)
-        self._free_slots = list(range(self._max_rows, 0, -1))
-        self._executor.shrink(self._cells_needed(list(self._waiting)))
+        self._executor.pass_tokens = max(16, self._executor.pass_tokens // 2)
+        self.resize(self._executor.cache.n_cells * 3 // 4)
+
+    def resize(self, n_cells: int) -> None:
+        """Start again with a cache of this size, or of the least that a waiting row needs."""
+        self.restart()
+        self._executor.reallocate(max(n_cells, self._cells_needed(list(self._waiting))))
 
     def _cells_needed(self, jobs: Sequence[Job]) -> int:
         cache = self._executor.cache

@@ -13,7 +13,6 @@ from functools import partial
 from itertools import accumulate, product
 from typing import Any
 
-import psutil
 import torch
 from rich.console import Console
 from rich.table import Table
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from reasonscope.arms import Vector
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.model import ModelCard, load_network, weight_bytes
+from reasonscope.backend.model import ModelCard, load_network, spare_bytes, weight_bytes
 from reasonscope.backend.patching import Cell, Metric, patch
 from reasonscope.backend.reference import Reference
 from reasonscope.backend.rows import EVERYWHERE, FINAL, STEER_FROM, Row, Sampling, Span
@@ -132,14 +131,6 @@ def _patches(card: ModelCard, layer: int, n_heads: int) -> dict[str, list[Cell]]
     }
 
 
-def _spare_bytes(network: Any, memory_gb: float | None) -> float:
-    if network.device.type == "cuda":
-        free = torch.cuda.mem_get_info(network.device)[0]
-    else:
-        free = psutil.virtual_memory().available
-    return min(free, memory_gb * 1e9 - weight_bytes(network)) if memory_gb else free
-
-
 def _leave_room(card: ModelCard, network: Any, spare: float) -> ModelCard:
     """Drops the last blocks of a half-precision network until a float32 copy fits beside it."""
     blocks, whole = [weight_bytes(block) for block in network.model.layers], weight_bytes(network)
@@ -166,7 +157,7 @@ def check(study: Study) -> bool:
     check_layer(whole, layer)
     prompt = whole.prompt([{"role": "user", "content": PROMPT}], **study.chat_template)
     network = load_network(whole, study.device, study.dtype, study.random_weights)
-    spare = _spare_bytes(network, study.memory_gb)
+    spare = spare_bytes(network, study.memory_gb)
     working = min(spare / 4, 2e9)  # for the engine's cache, and as much again for TransformerLens
     card, trials = whole, [(network, None)]
     if network.dtype != torch.float32:

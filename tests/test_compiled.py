@@ -1,17 +1,24 @@
 """The layers that CUDA compiles, put through the same compiler on a CPU."""
 
 import shutil
+from itertools import product
 
 import pytest
 import tiny
 import torch
 
-from reasonscope.backend import executor, stack
+from reasonscope.backend import compiler, executor, linear, sampling, stack
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.patching import Cell, patch
 from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.backend.taps import Keep
+
+
+def as_on_hopper(monkeypatch):
+    monkeypatch.setattr(linear, "project", torch.nn.functional.linear)
+    monkeypatch.setattr(executor, "Stack", lambda model, *_, **__: stack.Stack(model, True, True))
+    torch._dynamo.reset()
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
@@ -22,7 +29,7 @@ def test_compiled_layers_decode_read_and_patch_as_plain_ones_do(tmp_path, monkey
     card = read_card(tmp_path)
     network = load_network(card, "cpu", random_weights=True)
     value = torch.randn(64, generator=torch.Generator().manual_seed(0))
-    steered = Row(range(3, 40), range(50, 62), Sampling(4), (Edit(("resid", 0), value),))
+    steered = Row(range(3, 90), range(50, 92), Sampling(4), (Edit(("resid", 0), value),))
     unsteered = Row(steered.prompt, steered.reply, Sampling(4))
     cells = [[], [Cell(("z", 1), 2)], [Cell(("z", n)) for n in (1, 2, 3)], [Cell(("resid", 2))]]
 
@@ -33,9 +40,45 @@ def test_compiled_layers_decode_read_and_patch_as_plain_ones_do(tmp_path, monkey
         return [end.tokens for end in ends], [tap.take(0) for tap in taps], patched
 
     expected = measure()
-    monkeypatch.setattr(stack, "project", torch.nn.functional.linear)  # as on a GPU
-    monkeypatch.setattr(executor, "Stack", lambda network, _: stack.Stack(network, True))
+    as_on_hopper(monkeypatch)
+    monkeypatch.setattr(executor, "Sampler", lambda stack, _: sampling.Sampler(stack, True))
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     torch.testing.assert_close(measure(), expected, atol=2e-4, rtol=1e-4)
-    assert graphs["unique_graphs"] - before == 1, "one graph must serve every layer and batch size"
+    assert graphs["unique_graphs"] - before == 2, "a graph for all layers, and one to sample"
+
+
+@pytest.mark.parametrize(
+    ("family", "folded"), [("qwen2", ["add", "silu", "add"]), ("gemma2", ["gelu"])]
+)
+def test_gates_and_additions_are_folded_into_products(family, folded, monkeypatch):
+    found, plain = [], tiny.engine(family)
+
+    def spy(traced, inputs, options):
+        calls = [node.args for node in traced.graph.nodes if node.target is compiler.multiply]
+        found.append([gate or "add" for _, _, gate, stream in calls if gate or stream])
+        return traced
+
+    as_on_hopper(monkeypatch)
+    monkeypatch.setattr(torch._inductor, "compile", spy)
+    Engine(plain.card, plain.network, 0.1)  # which compares itself with transformers
+    assert found and all(each == folded for each in found)
+
+
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
+    reason="the kernel is for Hopper GPUs",
+)
+def test_the_product_kernel_equals_float32_arithmetic():
+    torch.manual_seed(0)
+    kinds, counts = ["", "add", "silu", "gelu"], [2, 16, 17, 512, 1021]
+    sizes = [(4096, 592), (4088, 256), (6144, 512), (14336, 256), (1001, 64)]
+    for kind, n_rows, (n_out, n_in) in product(kinds, counts, sizes):
+        gate = "" if kind == "add" else kind
+        shapes = (1, n_rows, n_in), (n_out * (2 if gate else 1), n_in), (1, n_rows, n_out)
+        x, weight, stream = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+        operands = x * 3 * n_in**-0.5, weight, gate, stream if kind == "add" else None
+        ours = compiler.multiply(*operands).cpu().float()
+        exact = compiler.multiply(*(x.cpu().float() if torch.is_tensor(x) else x for x in operands))
+        torch.testing.assert_close(ours, exact, atol=0.1, rtol=0.03)
+        assert (ours - exact).norm() < 0.005 * exact.norm()

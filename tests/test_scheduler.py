@@ -23,7 +23,7 @@ def cramped(family="llama", page=4, cells=128, pass_tokens=16, max_rows=6):
     engine = Engine(roomy.card, roomy.network, memory_gb=0.01, max_rows=max_rows)
     executor = engine._executor
     executor.looks_ahead, executor.page, executor.pass_tokens = True, page, pass_tokens
-    executor.allocate(cells)
+    executor.reallocate(cells)
     for layer in executor.cache.layers:
         layer.fill_(torch.nan)
     return engine
@@ -149,3 +149,30 @@ def test_a_smaller_cache_that_does_not_fit_either_is_made_smaller_again(monkeypa
     engine._scheduler.shrink()
     assert engine.run(rows)[0].tokens == expected
     assert engine._executor.cache.layers[0].shape[2] == 72
+
+
+def test_rows_under_way_survive_lending_the_cache_and_it_comes_back_whole():
+    engine = cramped(cells=256)
+    rows = [Row([5, 6 + n], (), Sampling(90, stop=frozenset())) for n in range(2)]
+    ticket = engine.submit(rows)
+    engine.step(), engine.step(), engine.step()
+    with engine.lending(10**12):
+        assert engine._executor.cache.n_cells == 96, "what one waiting row needs"
+        engine.step(), engine.step()
+    assert engine._executor.cache.n_cells == 256
+    while engine.busy:
+        engine.step()
+    assert [end.tokens for end in ticket.results] == [end.tokens for end in tiny.engine().run(rows)]
+
+
+def test_many_edits_of_past_rows_stop_costing_time_and_still_work_later():
+    engine, sampling = cramped(), Sampling(5, stop=frozenset())
+    many = tuple(Edit(("resid", n), value) for n in range(3) for value in VECTORS[:2])
+    rows = [Row([5], (), sampling, edits) for edits in (many, many[:1], (), many[3:])]
+    applied = []
+    for row in rows:
+        plain.assert_same_tokens(
+            engine.run([row])[0].tokens, *plain.generate(engine.network, row, frozenset())
+        )
+        applied.append(len(engine._executor._kinds))
+    assert applied == [6, 1, 1, 4]
