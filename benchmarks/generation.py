@@ -4,20 +4,18 @@
 
 Rates count new tokens and include the prompts' time. The engine starts with an empty cache, after
 compiling and capturing. Each of the peer's batch sizes is timed on one full batch, after a warm-up.
+The peer gains nothing from arms that share a prompt, so it is timed once for each kind of prompt.
 """
 
-import argparse
-import gc
-import json
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from common import arguments, load, release, timed
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.model import load_network, read_card
+from reasonscope.backend.model import sharing_weights
 from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.backend.taps import Mean
 from reasonscope.precompute.tasks.load import load_task
@@ -67,14 +65,6 @@ def rehearsal(rows):
     ]
 
 
-def timed(function, *args):
-    start = time.perf_counter()
-    result = function(*args)
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return result, time.perf_counter() - start
-
-
 def run_engine(engine, rows, layer):
     taps = [] if rows[0].edits else [Mean(("resid", layer))]
     results = engine.run(rows, taps)
@@ -84,7 +74,7 @@ def run_engine(engine, rows, layer):
 
 
 @torch.no_grad()
-def run_peer(network, rows, layer):
+def run_peer(network, rows, layer, chunk):
     """One left-padded batch. `generate` keeps a finished row until the longest ends."""
     width, device = max(len(row.prompt) for row in rows), network.device
     ids = torch.tensor([[0] * (width - len(r.prompt)) + r.prompt for r in rows], device=device)
@@ -109,6 +99,7 @@ def run_peer(network, rows, layer):
             do_sample=False,
             eos_token_id=None,
             pad_token_id=0,
+            prefill_chunk_size=chunk,
         )
     finally:
         handle.remove()
@@ -130,49 +121,45 @@ def parity(network, row, result, layer):
     return float((theirs - torch.tensor(result.logprobs)).abs().mean())
 
 
-def release():
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def new_tokens(rows):
     return sum(row.sampling.max_tokens for row in rows)
 
 
-def time_peer(network, rows, size, layer):
-    """Tokens a second at one batch size. Rows are sorted, so a batch holds little padding."""
+def time_peer(network, rows, size, *settings):
+    """Tokens a second at one batch size. It gets the rows of middling length, so little padding."""
     by_length = sorted(rows, key=lambda row: len(row.prompt))
     batch = by_length[(len(rows) - size) // 2 :][:size]
+    shallow = sharing_weights(network)
+    del shallow.model.layers[2:]  # enough for attention libraries to plan for every length
     try:
-        run_peer(network, batch, layer)  # in full: attention libraries plan for each new length
-        return new_tokens(batch) / timed(run_peer, network, batch, layer)[1]
+        run_peer(shallow, batch, *settings)
+        return new_tokens(batch) / timed(run_peer, network, batch, *settings)[1]
     except torch.OutOfMemoryError:
         return 0.0
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser = arguments(__doc__)
     parser.add_argument("work", nargs="*", default=["sweep"], help=" ".join(WORK))
-    parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--data", type=Path, help="holds justlogic/, deer/ and art/")
-    parser.add_argument("--layer", type=int, default=13)
     parser.add_argument("--prompts", type=int, default=64)
-    parser.add_argument("--prompt-tokens", type=int, default=400)
-    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--batches", type=int, nargs="*", default=[16, 256, 384, 512])
+    parser.add_argument("--ragged-batches", type=int, nargs="*", default=[128, 256, 512])
+    parser.add_argument("--peer-chunk", type=int, help="prompt tokens a pass, to fit more rows")
     args = parser.parse_args()
 
-    card, rng = read_card(args.model), np.random.default_rng(0)
+    (card, network), rng = load(args), np.random.default_rng(0)
     real = real_prompts(card, args.data) if any(WORK[work][2] for work in args.work) else []
-    network = load_network(card, random_weights=args.random_weights)
     engine, start_up = timed(Engine, card, network)
-    print(f"{args.model} on {network.device}, {network.dtype}; engine ready in {start_up:.1f} s")
+    print(f"engine ready in {start_up:.1f} s")
     figures, last_rows = {}, {}
     for work in args.work:
         rows = last_rows[work] = make_rows(args, card, work, rng, real)
         if network.device.type == "cuda":
             run_engine(engine, rehearsal(rows), args.layer)
+            run_engine(
+                engine, [replace(row, sampling=Sampling(2)) for row in rows[:1024]], args.layer
+            )
         engine.forget()
         results, seconds = timed(run_engine, engine, rows, args.layer)
         gap = round(parity(network, rows[-1], results[-1], args.layer), 5)
@@ -186,14 +173,18 @@ def main():
         print(work, figures[work], flush=True)
 
     engine = results = None  # the peer gets all the memory
-    for work, rows in last_rows.items() if args.batches else ():
-        peer = {}
-        for size in (size for size in args.batches if size <= len(rows)):
+    if network.device.type == "cuda":  # or its growing cache would fragment that memory
+        release()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    peers = {False: dict.fromkeys(args.batches), True: dict.fromkeys(args.ragged_batches)}
+    for work, rows in last_rows.items():
+        peer = peers[WORK[work][2]]
+        for size in (size for size, rate in peer.items() if rate is None and size <= len(rows)):
             release()
-            peer[size] = round(time_peer(network, rows, size, args.layer))
+            peer[size] = round(time_peer(network, rows, size, args.layer, args.peer_chunk))
             print(f"{work}: generate at batch {size}: {peer[size]}", flush=True)
-        ratio = figures[work]["engine"] / max(peer.values())
-        print(work, json.dumps({**figures[work], "generate": peer, "ratio": round(ratio, 2)}))
+        if best := max(filter(None, peer.values()), default=0):
+            print(f"{work}: {figures[work]['engine'] / best:.2f} times generate's best")
 
 
 if __name__ == "__main__":

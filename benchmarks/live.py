@@ -6,7 +6,6 @@ Every request has a new prompt, vector and strengths, and comes from another pro
 the new tokens of all arms, from sending the request to the last token, so the prompt is included.
 """
 
-import argparse
 import json
 import multiprocessing
 import statistics
@@ -15,7 +14,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import torch
+from common import arguments, load
+from torch._dynamo.utils import counters
 
+from reasonscope.backend.engine import Engine
+from reasonscope.backend.server.app import make_app
+from reasonscope.backend.server.batcher import Batcher
+from reasonscope.backend.server.door import open_door
 from reasonscope.live_client import Backend
 
 WORDS = "the a of red stone river because every never small runs under if then so".split()  # noqa: SIM905
@@ -47,8 +53,6 @@ def ask(url, body):
 
 def generate(card, network, body, added, **options):
     """Seconds, and each arm's tokens. `added` is the buffer that the hook reads."""
-    import torch
-
     start = time.perf_counter()
     ids = torch.tensor([card.prompt(body["messages"])] * len(added), device=network.device)
     added.copy_(torch.tensor(np.outer(body["strengths"], body["steering"][0]["values"]))[:, None])
@@ -66,8 +70,6 @@ def generate(card, network, body, added, **options):
 
 def time_peer(card, network, layer, bodies, **options):
     """The median seconds, the first request being a warm-up; and the last one's tokens."""
-    import torch
-
     shape = len(bodies[0]["strengths"]), 1, card.d_model
     added = torch.zeros(shape, device=network.device, dtype=network.dtype)
     with network.model.layers[layer].register_forward_hook(
@@ -79,8 +81,6 @@ def time_peer(card, network, layer, bodies, **options):
 
 def agreement(card, network, layer, body, replies):
     """The share of tokens that a plain forced pass also ranks first. bf16 breaks near ties."""
-    import torch
-
     prompt = card.prompt(body["messages"])
     ids = torch.tensor([prompt + reply for reply in replies], device=network.device)
     added = torch.tensor(np.outer(body["strengths"], body["steering"][0]["values"]))[:, None]
@@ -95,12 +95,6 @@ def agreement(card, network, layer, body, replies):
 
 def time_ours(engine, requests):
     """For each number of arms, what `ask` gives for every request but the first."""
-    from torch._dynamo.utils import counters
-
-    from reasonscope.backend.server.app import make_app
-    from reasonscope.backend.server.batcher import Batcher
-    from reasonscope.backend.server.door import open_door
-
     batcher, spawn = Batcher(engine), multiprocessing.get_context("spawn")
     with open_door("127.0.0.1", 0) as door, ProcessPoolExecutor(1, spawn) as client:
 
@@ -110,6 +104,7 @@ def time_ours(engine, requests):
             batcher.run()
             return answer.result()
 
+        client.submit(int).result()  # its imports
         start = time.perf_counter()
         door.app = make_app(batcher, None)
         warm_up, compiled = time.perf_counter() - start, counters["stats"]["unique_graphs"]
@@ -125,23 +120,13 @@ def time_ours(engine, requests):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id, or a folder such as shapes.py writes")
-    parser.add_argument("--random-weights", action="store_true")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--layer", type=int, default=13)
+    parser = arguments(__doc__)
     parser.add_argument("--arms", type=int, nargs="+", default=[3, 32])
-    parser.add_argument("--prompt-tokens", type=int, default=400)
-    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compiled-peer", action="store_true", help="also with a static cache")
     args = parser.parse_args()
-    # The client's process imports this file, and has no use for torch.
-    from reasonscope.backend.engine import Engine
-    from reasonscope.backend.model import load_network, read_card
-
-    card = replace(read_card(args.model), stop_tokens=frozenset())  # replies of one length
-    network = load_network(card, dtype=args.dtype, random_weights=args.random_weights)
+    card, network = load(args)
+    card = replace(card, stop_tokens=frozenset())  # replies of one length
     rng = np.random.default_rng(0)
     requests = {
         n: [make_request(args, card, n, rng) for _ in range(1 + args.repeats)] for n in args.arms

@@ -1,22 +1,21 @@
-"""What SAE statistics add to generation, in time and memory. The model and the SAE are random.
+"""What SAE statistics add to generation, in time and memory. The SAE is random.
 
-    python benchmarks/sae_overhead.py MODEL [--features 32768]
+    python benchmarks/sae_overhead.py MODEL [--random-weights] [--features 32768]
 
 Times each workload plainly and with the statistics pooled as it runs, turn about, and keeps the
 best of each. Also times the forced replay by which a study reads replies that it already has.
 """
 
-import argparse
 import json
 import time
 from dataclasses import replace
 
 import numpy as np
 import torch
+from common import arguments, load
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.backend.sae import Sae, SaeInfo
 from reasonscope.backend.sae_tap import FeatureTap
@@ -37,7 +36,7 @@ def make_rows(args, card, count, n_arms):
         10, card.config.vocab_size, (max(1, count // n_arms), args.prompt_tokens)
     )
     vectors = torch.from_numpy(rng.normal(size=(n_arms - 1, card.d_model))).float()
-    arms = [(), *((Edit(("resid", args.layer - 1), vector),) for vector in vectors)]
+    arms = [(), *((Edit(("resid", args.layer), vector),) for vector in vectors)]
     sampling = Sampling(args.new_tokens, stop=frozenset())
     return [Row(prompt, (), sampling, edits) for prompt in prompts.tolist() for edits in arms]
 
@@ -61,21 +60,16 @@ def measure(engine, rows, sae=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder; only its shape is used")
+    parser = arguments(__doc__)
     parser.add_argument("work", nargs="*", default=list(ARMS), help=" ".join(ARMS))
     parser.add_argument("--features", type=int, default=32768)
-    parser.add_argument("--layer", type=int, default=14)
     parser.add_argument("--rows", type=int, default=512)
-    parser.add_argument("--prompt-tokens", type=int, default=400)
-    parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
 
-    card = read_card(args.model)
-    engine = Engine(card, load_network(card, random_weights=True))
-    sae = random_sae(engine, args.layer, args.features)
-    print(f"{args.model} on {engine.device}, {engine.network.dtype}; {args.features} features")
+    card, network = load(args)
+    engine = Engine(card, network)
+    sae = random_sae(engine, args.layer + 1, args.features)
     for work in args.work:
         rows = make_rows(args, card, args.rows, ARMS[work])
         plain, pooled = [], []
