@@ -117,7 +117,8 @@ def measure(folder: Path) -> None:
         server = psutil.Process(dashboard.process.pid)
         start = time.perf_counter()
         page = dashboard.visit("compare")
-        print(f"First visit, as the server's port opens: {time.perf_counter() - start:.1f} s")
+        seconds = time.perf_counter() - start - browser.SETTLED_MS / 1000
+        print(f"First visit, by a new browser as the server's port opens: {seconds:.1f} s")
         page.evaluate(STOPWATCH, browser.BUSY)
         renderers = [p for p in psutil.Process().children(recursive=True) if p != server]
         times: dict[str, list[tuple[float, ...]]] = {}

@@ -72,21 +72,23 @@ found = generations.find(run, arm)
 widgets.heading(generations.summary(arm, found), "Fixed and broken items come first, in turn.")
 generation_widgets.cards(run, arm, generations.telling(found, ITEMS_SHOWN))
 
-health = score_tables.reply_health(curve)
-widgets.figure(
-    charts.curve(
-        health, "Strength", "Share of replies", colour="Replies", y_format=".0%", y_domain=(0, 1)
-    ),
-    health,
-    title=score_tables.health_title(curve),
-    how="A score that moves with these lines may have changed in format, not in reasoning.",
-    name="replies",
-)
 widgets.table(
     score_tables.by_strength(curve),
-    title=f"Each strength of {vector}, with its raw coefficient",
-    how="What is added is the raw coefficient times the stored weights. For an extracted vector, "
-    "its length is the strength times the median residual norm.",
+    title=score_tables.health_title(curve),
+    how="A score that moves with the last two columns may reflect format, not reasoning.",
     name="strengths",
+    note="What is added is the raw coefficient times the stored weights. For an extracted vector, "
+    "its length is the strength times the median residual norm.",
     formats=score_tables.FORMATS,
 )
+with st.expander("Answers found and replies cut off, as a chart", on_change="rerun") as drawn:
+    if drawn.open:
+        health = score_tables.reply_health(curve)
+        axes = "Strength", "Share of replies"
+        widgets.figure(
+            charts.curve(health, *axes, colour="Replies", y_format=".0%", y_domain=(0, 1)),
+            health,
+            title=score_tables.health_title(curve),
+            how="A reply is cut off when it hits the token limit.",
+            name="replies",
+        )

@@ -45,7 +45,7 @@ def conservation(data: pd.DataFrame) -> alt.LayerChart:
         alt.Tooltip("Source:N"),
         *(alt.Tooltip(f"{c}:Q", format=".1%") for c in ("H1", "H2", TENDENCY)),
     ]
-    ours = alt.Chart(own).encode(**place, color=colour.legend(columns=3))
+    ours = alt.Chart().encode(**place, color=colour.legend(columns=3))
     theirs = alt.Chart(others.assign(Name=others["Model"] + " (published)")).encode(**place)
     line = alt.Chart(pd.DataFrame({"H1": [0, 1], "H2": [1, 0]})).encode(**place)
     # Named in a key: beside their points, the names would run into each other and into ours.
@@ -60,7 +60,7 @@ def conservation(data: pd.DataFrame) -> alt.LayerChart:
         ours.mark_rule(strokeWidth=1.5).encode(y=axis(alt.Y, "H2 low"), y2=alt.Y2("H2 high:Q")),
         ours.mark_circle(size=110, opacity=1).encode(tooltip=tooltip),
     ]
-    return alt.LayerChart(layer=layers, height=420)
+    return charts.layered(layers, 420, own)
 
 
 def tree_nodes(statements: str) -> pd.DataFrame:
@@ -101,7 +101,7 @@ def tree(nodes: pd.DataFrame) -> alt.LayerChart:
     deepest, last = nodes["depth"].max(), nodes["y"].max()
     across = alt.Scale(domain=(-0.1 * deepest, 1.25 * deepest), nice=False)
     down = alt.Scale(domain=(last + 0.4, -0.7), nice=False)
-    base = alt.Chart(nodes).encode(
+    base = alt.Chart().encode(
         x=alt.X("depth:Q", axis=None, scale=across), y=alt.Y("y:Q", axis=None, scale=down)
     )
     colour = alt.Color("Role:N", title=None).scale(domain=list(colours), range=[*colours.values()])
@@ -117,4 +117,4 @@ def tree(nodes: pd.DataFrame) -> alt.LayerChart:
         inner.transform_filter(~alt.datum.leaf),
         leaves.transform_filter(alt.datum.leaf),
     ]
-    return alt.LayerChart(layer=layers, height=int(48 * last + 150))
+    return charts.layered(layers, int(48 * last + 150), nodes)

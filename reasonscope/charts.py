@@ -4,21 +4,20 @@ Name a frame's columns as the reader should see them: they become axis titles an
 `pick`, a chart reports the row of its frame that was clicked (see `widgets.figure`).
 """
 
-import re
-import zlib
-from collections.abc import Iterable
+import json
 from typing import Any
 
 import altair as alt
 import pandas as pd
 from altair.utils import schemapi
 
+from reasonscope import svg
 from reasonscope.formats import heading
-from reasonscope.markup import BLUE, GREEN, GREY, ORANGE, RED
+from reasonscope.markup import BLUE, GREY, ORANGE
+from reasonscope.palette import colours
 
-Chart = alt.Chart | alt.LayerChart | alt.FacetChart | alt.HConcatChart | alt.VConcatChart
+Chart = alt.LayerChart
 
-alt.data_transformers.disable_max_rows()  # a large model's head grid passes Altair's 5,000
 # Checking against Vega-Lite's schema takes longer than the rest of a page, so only tests do it.
 # For speed too, a channel is given as its class: Altair is slow to find the class of a dict.
 schemapi.disable_debug_mode()
@@ -26,41 +25,15 @@ schemapi.disable_debug_mode()
 PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
 INK = "currentColor"  # the page's text colour, in either theme
 
-_RESERVED = {
-    "deductive|justlogic": ["#8a63d2", "#c0a0f2"],
-    "inductive|deer": [GREEN, "#68cfab"],
-    "abductive|art": ["#d6538f", "#f09bc1"],
-}
-_BASELINES = {"unsteered", "baseline", "random", "shuffled", "majority", "chance", "published"}
-_OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", RED]
-_DISTINCT = 4  # the rest of those lie near a reserved colour, and are the last resort
 _THEME = {
     "view": {"stroke": None},
-    "scale": {"bandWithNestedOffsetPaddingInner": 0.4},  # parts one label's rows from the next's
+    "scale": {"bandWithNestedOffsetPaddingInner": 0.45},  # parts one label's rows from the next's
     "axis": {"labelLimit": 320, "titleFontWeight": "normal", "titleFontSize": 12},
     "axisYBand": {"grid": False},
     "axisBand": {"labelFlush": False, "ticks": False, "domain": False},
     "padding": {"left": 2, "right": 8, "top": 4, "bottom": 6},
     "legend": {"orient": "top", "labelLimit": 320, "titleFontWeight": "normal", "clipHeight": 14},
 }
-
-
-def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
-    """Grey for baselines, and a colour of its own for each kind of reasoning and each other name.
-
-    A name keeps its colour from chart to chart, unless an earlier name in the chart has it: the
-    second name of one kind of reasoning gets a paler shade. Without `by_name`, other names take
-    the colours in order.
-    """
-    found: dict[str, str] = {}
-    for name in dict.fromkeys(names):
-        start = zlib.crc32(name.encode()) % _DISTINCT * by_name
-        words = set(re.findall("[a-z]+", name.lower()))
-        shades = next((s for key, s in _RESERVED.items() if words & set(key.split("|"))), [])
-        wanted = shades + _OTHERS[start:] + _OTHERS[:start]
-        free = next((colour for colour in wanted if colour not in found.values()), wanted[0])
-        found[name] = GREY if words & _BASELINES else free
-    return found
 
 
 def curve(
@@ -210,7 +183,7 @@ def intervals(
         color=_colour(data, field, colour, legend=colour != label),
     )
     deepest = data[label].value_counts().max()
-    step = 26 if deepest == 1 else 14 if deepest == 2 else 11
+    step = 26 if deepest == 1 else 14 if deepest == 2 else 10
     if deepest > 1:
         base = base.transform_window(place="row_number()", groupby=[field[label]])
         base = base.encode(alt.YOffset("place:O"))
@@ -226,19 +199,22 @@ def intervals(
     return _finish(data, layers, bars.add_params(PICK) if pick else bars, alt.Step(step))
 
 
+def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> alt.LayerChart:
+    """`data` is for the layers that have none of their own."""
+    for layer in layers:  # Altair copies each four times, and a dict has no unset options to copy
+        layer.encoding = alt.FacetedEncoding(**layer.encoding.to_dict(validate=False))
+        layer.mark = layer.mark.to_dict(validate=False)
+    rows = json.loads(data.to_json(orient="records", double_precision=15))
+    return alt.LayerChart(data={"values": rows}, layer=layers, height=height)
+
+
 def to_spec(chart: Chart) -> dict[str, Any]:
     """The chart as Vega-Lite, in our theme."""
     return chart.to_dict(validate=False) | {"config": _THEME}
 
 
 def to_svg(chart: Chart) -> str:
-    """A picture that needs no script or network."""
-    import vl_convert
-
-    spec = to_spec(chart)
-    if "layer" in spec or "mark" in spec:
-        spec.setdefault("width", 560)
-    return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return svg.draw(to_spec(chart))
 
 
 def _base(
@@ -308,7 +284,7 @@ def _finish(
     data: pd.DataFrame, under: list[alt.Chart], top: alt.Chart, height: int | alt.Step
 ) -> alt.LayerChart:
     rows = data.rename(columns=_fields(data)).assign(row=range(len(data)))
-    return alt.LayerChart(rows, [*under, top], height=height)
+    return layered([*under, top], height, rows)
 
 
 def _unique(column: pd.Series) -> list[Any]:

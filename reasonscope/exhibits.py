@@ -131,7 +131,7 @@ def summary(results: Results, verdicts: list[Row]) -> Exhibit:
         run_tables.tally([verdict["verdict"] for verdict in verdicts]),
         "Steered minus unsteered on test, with paired 95% intervals. Better reasoning raises the "
         "AUC, which is how well the model tells right options from wrong; a bias only moves the "
-        "share of one option, shown for the option that gained most. Ten points of AUC are 0.1.",
+        "share of one option. Ten points of AUC are 0.1.",
         table,
         chart=partial(_changes, table, "Verdict", "+.0%", pick=True),
     )

@@ -82,25 +82,36 @@ def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
 
     `search` is looked for, in any letter case, in the item's id, its prompt and both replies.
     """
-    holds = "contains(lower({}), lower($search))".format if search else lambda _: "true"
     flags = ", ".join(f'coalesce({rule}, false) AS "{name}"' for name, rule in OUTCOMES.items())
     among, values = _among([arm, arm.baseline])
     values |= {"arm": arm.arm, "strength": arm.strength, "variant": arm.variant}
-    values |= {"baseline": arm.baseline.variant} | ({"search": search} if search else {})
-    return run.frame(
+    values |= {"baseline": arm.baseline.variant}
+    own = "arm = $arm AND strength = $strength AND variant = $variant"
+    baseline = f"arm = '{UNSTEERED}' AND variant = $baseline"
+    asked = "items WHERE task = $tasks[1] AND split = $splits[1]"
+    found = run.frame(
         f"""WITH scored AS MATERIALIZED (
-            SELECT item_id, arm, strength, variant, finish, answer, score, found FROM (
-                SELECT * EXCLUDE (text, tokens), {holds("text")} AS found FROM replies WHERE {among}
-            ) JOIN scores USING (reply_id)
+            SELECT item_id, arm, strength, variant, finish, answer, score
+            FROM generations WHERE {among}
         )
-        SELECT item_id, {flags}
-        FROM (FROM scored WHERE arm = $arm AND strength = $strength AND variant = $variant) a
-        LEFT JOIN (FROM scored WHERE arm = '{UNSTEERED}' AND variant = $baseline) b USING (item_id)
-        JOIN (SELECT item_id, position, {holds("prompt")} OR {holds("item_id")} AS found
-            FROM items WHERE task = $tasks[1] AND split = $splits[1]) i USING (item_id)
-        WHERE a.found OR b.found OR i.found ORDER BY position""",
+        SELECT item_id, {flags} FROM (FROM scored WHERE {own}) a
+        LEFT JOIN (FROM scored WHERE {baseline}) b USING (item_id)
+        JOIN (FROM {asked}) USING (item_id) ORDER BY position""",
         values,
     )
+    if not search:
+        return found
+    holds = "contains(lower({}), lower($search))".format
+    matches = run.frame(
+        f"""WITH searched AS MATERIALIZED (
+            SELECT item_id, arm, strength, variant, {holds("text")} AS has
+            FROM replies WHERE {among}
+        )
+        SELECT item_id FROM searched WHERE has AND ({own} OR {baseline})
+        UNION SELECT item_id FROM {asked} AND ({holds("prompt")} OR {holds("item_id")})""",
+        values | {"search": search},
+    )
+    return found.merge(matches)
 
 
 def telling(found: pd.DataFrame, count: int) -> list[str]:

@@ -16,6 +16,8 @@ GREEN, RED = "#14a07e", "#d64545"
 
 STYLE = """
 [data-testid=stCaptionContainer] { opacity: .78 }
+/* It would list a chart's fields under their internal names; the CSV has the real ones. */
+[data-testid=stElementToolbarButton]:has([aria-label^="Show data"]) { display: none }
 .rs-label { font-size: .85rem; font-weight: 600; opacity: .75; margin-bottom: .25rem;
   overflow-wrap: anywhere }
 .rs-text { white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.55; max-height: 26rem;

@@ -141,7 +141,7 @@ def _pick_run(corner: DeltaGenerator) -> Results | UserError | str:
     if run.run["random_weights"]:
         widgets.notice("This run used random weights: only its timings mean anything.", "warning")
     if name == EXAMPLE:
-        _label_example(run, offered)
+        _label_example(offered)
     return run
 
 
@@ -203,8 +203,8 @@ def _first_run(offered: dict[str, Path]) -> str:
     return EXAMPLE if example else next(iter(offered))
 
 
-def _label_example(example: Results, offered: dict[str, Path]) -> None:
-    text = f"This is the bundled example, recorded on {example.run['model']}. It is not your run."
+def _label_example(offered: dict[str, Path]) -> None:
+    text = "This is the bundled example. It is not your run."
     name = next(iter(offered))
     own = open_run(offered[name])
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):

@@ -19,6 +19,17 @@ if TYPE_CHECKING:
 FILE = "results.duckdb"
 FILES = "files"  # the folder beside it, for what is too big to be a result
 
+_ASKED_BY = {  # what a study needs for a stage that is not in every study with tasks
+    "refine": "two tasks with strong prompts, and refine.enabled",
+    "transfer": "two tasks, one with a strong prompt, and refine.transfer",
+    "features": "a task with a strong prompt, and features.enabled",
+    "heads": "a task, and circuits.patch_items above 0",
+    "spans": "a task, and circuits.span_items above 0",
+    "behaviour": "a [bias] section",
+    "mechanism": "a model, a [bias] section and bias.mechanism.enabled",
+    "bias-features": "a layer in bias.mechanism.sae_layers",
+    "steer-bias": "a model, a vector, bias.strengths and a steered set in bias.sets",
+}
 _THREADS = 2  # under a memory limit, as each thread holds blocks of its own
 
 Parameters = Sequence[Any] | Mapping[str, Any]
@@ -172,7 +183,11 @@ class Results(Tables):
         """Why a stage's results are absent or partial, and what makes them. None if it is done."""
         row = next(iter(self.rows("FROM stages WHERE stage = ?", [stage])), None)
         if row is None:
-            return f"This run's study does not ask for the {stage} stage."
+            return (
+                f"This run's study does not ask for the {stage} stage, which takes "
+                f"{_ASKED_BY.get(stage, 'a [tasks.NAME] section')}. With that in the study, run: "
+                f"{self.run['command']}"
+            )
         command = f"{self.run['command']} --only {stage}"
         return {
             "running": f"The {stage} stage is running. If it was interrupted, run: {command}",

@@ -8,7 +8,7 @@ from typing import Literal
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, markup, published, selection
+from reasonscope import charts, markup, published, selection, svg
 from reasonscope.formats import Formats, cell, to_csv, to_latex
 from reasonscope.formats import heading as column_heading
 from reasonscope.markup import md
@@ -50,7 +50,9 @@ def figure(
         else:
             st.vega_lite_chart(spec=spec, alt=title)
             rows = []
-        _footer(note, name, svg=lambda: charts.to_svg(chart), csv=lambda: to_csv(data))
+        _footer(
+            note, name, svg=lambda: svg.draw_apart(charts.to_spec(chart)), csv=lambda: to_csv(data)
+        )
     return data.iloc[rows[0]] if rows else None
 
 

@@ -27,6 +27,7 @@ from playwright.sync_api import expect, sync_playwright
 from reasonscope import launch, store
 
 TIMEOUT_MS = 90_000
+SETTLED_MS = 350  # a page that is idle for so long will not run again by itself
 LAPTOP = {"width": 1366, "height": 800}
 QUIET = [
     "--disable-background-networking",
@@ -59,16 +60,16 @@ def free_port():
 def settle(page):
     """Waits until the page's script has ended and is drawn. Fails if it shows an exception."""
     page.wait_for_function(
-        """busy => {
+        """([busy, wait]) => {
             const state = document.querySelector('[data-testid=stApp]')?.dataset.testScriptState
             const idle = state === 'notRunning' && document.querySelector('h1, .stException')
                 && !document.querySelector(busy)
             window.idleSince = idle ? window.idleSince || performance.now() : 0
-            const done = idle && performance.now() - window.idleSince > 350
+            const done = idle && performance.now() - window.idleSince > wait
             if (done) window.idleSince = 0
             return done
         }""",
-        arg=BUSY,
+        arg=[BUSY, SETTLED_MS],
         polling=50,
     )
     assert page.get_by_test_id("stException").all_inner_texts() == []

@@ -136,6 +136,9 @@ def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run
     open_from_menu(page, "strength").get_by_role("radio", name="0", exact=True).click()
     expect(page.get_by_role("heading", name="Without steering")).to_be_visible()
     settle(page)
+    page.get_by_test_id("stVegaLiteChart").first.hover()
+    expect(page.get_by_role("button", name="Fullscreen").first).to_be_visible()
+    assert not page.get_by_role("button", name="Show data").count()
     point = page.locator("path[aria-roledescription=circle][aria-label*='Strength: −0.5']").first
     point.dispatch_event("click")
     expect(page.get_by_text("deductive at −0.5", exact=True).first).to_be_visible()
@@ -151,6 +154,8 @@ def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run
         )
     )
     assert download(page, "LaTeX").startswith(r"\begin{tabular}")
+    page.get_by_text("as a chart").click()
+    expect(page.get_by_test_id("stVegaLiteChart")).to_have_count(2)
 
 
 def test_a_copied_file_opens_without_torch_and_downloads_formulas_as_text(visit, altered, tmp_path):

@@ -1,8 +1,10 @@
 """Pages on runs that are damaged, unfinished, absent or guarded. No browser."""
 
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import pytest
 from browser import listed_pages, plain
@@ -87,6 +89,15 @@ def test_every_page_of_an_unfinished_run_names_its_command(show, altered, result
     for page in set(listed_pages()) - {"live", "compare"}:
         app = show(page, [folder])
         assert results.run["command"] in plain([*app.info, *app.caption]), page
+
+
+def test_a_stage_that_the_study_left_out_names_its_setting_and_the_command(show, altered, results):
+    sql = "DELETE FROM stages WHERE stage = 'spans'; DELETE FROM spans"
+    told = plain(show("spans", [altered("run", sql)]).info)
+    assert "circuits.span_items above 0" in told and told.endswith(results.run["command"])
+    for setting in re.findall(r"\w+\.[\w.]+", " ".join(store._ASKED_BY.values())):
+        *sections, key = setting.split(".")
+        assert key in reduce(dict.get, sections, results.study)
 
 
 def test_every_page_opens_with_no_run_at_all(show, tmp_path, monkeypatch):
