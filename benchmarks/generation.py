@@ -7,6 +7,7 @@ compiling and capturing. Each of the peer's batch sizes is timed on one full bat
 The peer gains nothing from arms that share a prompt, so it is timed once for each kind of prompt.
 """
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -90,7 +91,8 @@ def run_peer(network, rows, layer, chunk):
         if x.shape[1] == 1:
             values.add_(x[:, 0])
 
-    handle = network.model.layers[layer].register_forward_hook(hook)
+    layers = network.model.layers  # the warm-up has few
+    handle = layers[min(layer, len(layers) - 1)].register_forward_hook(hook)
     try:
         network.generate(
             ids,
@@ -176,6 +178,8 @@ def main():
     if network.device.type == "cuda":  # or its growing cache would fragment that memory
         release()
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # For experts, `generate` would copy their weights for each token, which no large batch fits.
+    network._optimize_model_for_decode = contextlib.nullcontext
     peers = {False: dict.fromkeys(args.batches), True: dict.fromkeys(args.ragged_batches)}
     for work, rows in last_rows.items():
         peer = peers[WORK[work][2]]

@@ -84,7 +84,9 @@ def test_check_passes_and_catches_a_fault(monkeypatch, capsys, dtype, share, fau
 def test_check_catches_steering_that_is_lost_only_when_decoding_in_bfloat16(monkeypatch, capsys):
     assign = Executor.assign_edits
     monkeypatch.setattr(
-        Executor, "assign_edits", lambda own, *of: own.dtype == torch.float32 and assign(own, *of)
+        Executor,
+        "assign_edits",
+        lambda own, *of, **how: own.dtype == torch.float32 and assign(own, *of, **how),
     )
     assert not checked(dtype="bfloat16")
     assert re.search(r"bfloat16(.|\n)*Logits while decoding.*DIFFERS", capsys.readouterr().out)
