@@ -83,11 +83,16 @@ class Cluster:
         if not self._actors:
             raise UserError("Every Ray worker has died. Check the cluster, then run again.")
         for line, jobs in self._waiting.items():
-            loads = Counter(actor for actor, job in self._running.values() if queue(job) == line)
-            while jobs and loads[actor := min(self._actors, key=loads.__getitem__)] < line.at_once:
+            while jobs and (actor := self._least_busy(line)) is not None:
                 job = jobs.popleft()
                 self._running[actor.do.remote(job, self._send(job))] = actor, job
-                loads[actor] += 1
+
+    def _least_busy(self, line: Queue) -> Any:
+        """In this queue, and among equals in all queues. None if it is full on every actor."""
+        here = Counter(actor for actor, job in self._running.values() if queue(job) == line)
+        anywhere = Counter(actor for actor, _ in self._running.values())
+        actor = min(self._actors, key=lambda each: (here[each], anywhere[each]))
+        return actor if here[actor] < line.at_once else None
 
     def _send(self, job: Job) -> dict[str, Any]:
         import ray

@@ -1,0 +1,26 @@
+"""How jobs are shared among Ray's actors, with stand-ins for them. test_faults.py has real ones."""
+
+from types import SimpleNamespace
+
+from reasonscope.precompute.cluster import Cluster
+from reasonscope.precompute.machine import PACKED
+from reasonscope.precompute.readout import read_out
+from reasonscope.precompute.replies import write
+from reasonscope.precompute.stage import Part
+
+
+class Listener:
+    def __init__(self):
+        self.jobs = []
+        self.do = SimpleNamespace(remote=lambda job, files: self.jobs.append(job) or object())
+
+
+def test_no_gpu_is_idle_while_another_has_jobs_of_two_queues(tmp_path):
+    actors = [Listener() for _ in range(4)]
+    cluster = Cluster(actors, tmp_path)
+    for work in (write, read_out) * 2:
+        cluster.start([Part(work, None, "model", packed=True)])
+    assert [len(actor.jobs) for actor in actors] == [1] * 4
+    for _ in range(5 * PACKED):
+        cluster.start([Part(write, None, "model", packed=True)])
+    assert [sum(job[0].work is write for job in actor.jobs) for actor in actors] == [PACKED] * 4
