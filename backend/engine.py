@@ -117,12 +117,14 @@ class Engine:
             self._scheduler.restart()
 
     @contextlib.contextmanager
-    def lending(self, n_bytes: int) -> Iterator[None]:
-        """Meanwhile the cache is smaller by this much, or by three quarters if that is less."""
+    def lending(self, n_bytes: int, longest: int) -> Iterator[None]:
+        """Meanwhile the cache is this much smaller, but keeps a quarter and a `longest` row."""
         cell = self.card.cache_width * self.network.dtype.itemsize
         with self._lock:
             before = self._executor.cache.n_cells
-            self._scheduler.resize(max(before - n_bytes // cell, before // 4))
+            # A row's shared and own tokens each round up to a page, and the cache rounds down.
+            least = max(before // 4, min(before, longest + 3 * self._executor.page))
+            self._scheduler.resize(max(before - n_bytes // cell, least))
             lent = before - self._executor.cache.n_cells
         try:
             yield
@@ -133,7 +135,8 @@ class Engine:
     def logits(self, final: Tensor) -> Tensor:
         """[..., d_model] at FINAL to float32 [..., vocab], on the model's device."""
         stack = self._executor.stack
-        logits = cap_logits(stack.unembed(final), stack.logit_cap)
+        with torch.cuda.device_of(stack.unembedding):  # Triton runs on the thread's current GPU
+            logits = cap_logits(stack.unembed(final), stack.logit_cap)
         return logits.contiguous().view(*final.shape[:-1], -1)
 
     def lens(self, resid: Tensor) -> Tensor:

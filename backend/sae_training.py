@@ -37,7 +37,11 @@ def train_saes(
         missing = [layer for layer, folder in folders.items() if not folder.exists()]
         if missing:
             needed = _bytes_needed(engine.card.d_model, settings, len(missing))
-            with needing_memory("Training an SAE", "lower sae.expansion"), engine.lending(needed):
+            longest = max((len(row.prompt) + len(row.reply) for row in rows), default=0)
+            with (
+                needing_memory("Training an SAE", "lower sae.expansion"),
+                engine.lending(needed, longest),
+            ):
                 _save(_train(engine, settings, missing, rows), folders)
                 gc.collect()  # an optimiser outlives its last use, and the cache wants its room
     return folders

@@ -1,6 +1,7 @@
 """The layers that CUDA compiles, put through the same compiler on a CPU."""
 
 import shutil
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
@@ -63,6 +64,44 @@ def test_gates_and_additions_are_folded_into_products(family, folded, monkeypatc
     monkeypatch.setattr(torch._inductor, "compile", spy)
     Engine(plain.card, plain.network, 0.1)  # which compares itself with transformers
     assert found and all(each == folded for each in found)
+
+
+@pytest.mark.parametrize("cap", [None, 3.0])
+@pytest.mark.parametrize("n_vocab", [259, 1000, 1280])
+def test_choosing_in_two_rounds_equals_one_argmax(n_vocab, cap):
+    draw = torch.Generator().manual_seed(n_vocab)
+    raw = torch.randint(-9, 9, (40, n_vocab), generator=draw).float()  # so greedy rows have ties
+    raw[::3, : n_vocab // 2] = -torch.inf
+    raw[::5, -2] = 20  # which leaves a nucleus with only one chunk
+    noise = torch.randn(2 * n_vocab, generator=draw)
+    temperature, window = torch.arange(40.0) % 4 / 2, torch.arange(40, dtype=torch.int32)
+    logits = sampling.cap_logits(raw, cap)
+    floor = sampling._nucleus_floor(logits, temperature, torch.linspace(0.1, 1, 40))
+    scores = logits + temperature[:, None] * noise.unfold(0, n_vocab, 1)[:40]
+    expected = scores.masked_fill(logits < floor[:, None], -torch.inf).argmax(-1)
+    tokens, logprobs = sampling._choose(noise, cap, raw, temperature, window, floor)
+    assert tokens.tolist() == expected.tolist()
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1)[range(40), expected])
+
+
+def test_logits_between_steps_are_computed_on_the_models_own_gpu(monkeypatch):
+    """Triton launches on the thread's current device, wherever its operands are."""
+    engine, current = tiny.engine(), []
+    unembed = engine._executor.stack.unembed
+
+    @contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    def launch(final):
+        assert current == [engine.device]
+        return unembed(final)
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(engine._executor.stack, "unembed", launch)
+    assert engine.lens(torch.ones(3, 48)).shape == (3, 259)
 
 
 @pytest.mark.skipif(

@@ -266,6 +266,15 @@ def test_training_borrows_room_for_all_that_it_holds_and_returns_it(engine, tmp_
     assert min(spare) > 0 and cache_bytes() == before
 
 
+def test_training_leaves_the_cache_room_for_its_longest_row(engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
+    small = load_engine(engine.card, "cpu", max_rows=1)
+    small._executor.reallocate(128)
+    rows = [*random_rows(1, 4), *random_rows(1, 5, reply=100)]
+    assert sae_training.train_saes(small, SaeSettings(epochs=1), [LAYER], rows)[LAYER].is_dir()
+    assert small._executor.cache.n_cells == 128
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # which trains under autocast
 def test_a_trained_sae_fits_new_text_and_is_trained_once(dtype, tmp_path, monkeypatch):
     engine = load_engine(tiny.engine().card, "cpu", dtype, memory_gb=0.1)

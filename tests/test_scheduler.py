@@ -156,7 +156,7 @@ def test_rows_under_way_survive_lending_the_cache_and_it_comes_back_whole():
     rows = [Row([5, 6 + n], (), Sampling(90, stop=frozenset())) for n in range(2)]
     ticket = engine.submit(rows)
     engine.step(), engine.step(), engine.step()
-    with engine.lending(10**12):
+    with engine.lending(10**12, longest=0):
         assert engine._executor.cache.n_cells == 96, "what one waiting row needs"
         engine.step(), engine.step()
     assert engine._executor.cache.n_cells == 256
