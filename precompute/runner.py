@@ -259,11 +259,14 @@ class Run:
     def _save(self, stage: Stage, lanes: Lanes, job: Job, done: Done) -> None:
         now = time.monotonic()
         seconds, tokens, self._last_saved = now - self._last_saved, done.tokens, now
+        saved = []
         for part, output in zip(job, done.outputs, strict=True):
             hardware = done.hardware if tokens else None
             cost = {"seconds": seconds, "tokens": tokens, "hardware": hardware}
-            lanes.finish(part, self.folder.save(stage.name, lanes.key(part), output, **cost))
+            saved.append(self.folder.save(stage.name, lanes.key(part), output, **cost))
             seconds, tokens = 0.0, 0  # a job's cost is booked to its first part
+        for part, each in zip(job, saved, strict=True):  # only now, as planning may fail
+            lanes.finish(part, each)
 
     def _publish(self, ended: bool = False) -> Future[None]:
         """Without waiting. It takes the place of an earlier one that has not begun."""

@@ -332,3 +332,19 @@ def test_a_key_follows_the_contents_of_arrays_and_refuses_opaque_objects():
     assert digest(x) != digest(x + 1e-9)
     with pytest.raises(TypeError, match="plain data"):
         digest(object())
+
+
+def say_all(texts, worker):
+    return [say(text, worker) for text in texts]
+
+
+def test_a_mistake_in_one_lanes_plan_loses_no_other_part_of_the_same_job(tmp_path):
+    def lane(text):
+        yield [Part(say_all, text, packed=True)]
+        if text == "x":
+            raise UserError("That is wrong.")
+
+    stage = Stage("lanes", lambda *_: iter([[lane("x"), lane("y")]]), wanted=lambda study: True)
+    with pytest.raises(UserError, match="That is wrong"):
+        run(tmp_path, stage)
+    assert len(list(tmp_path.glob("parts/lanes/*"))) == 2
