@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from reasonscope.store import Parameters, Results, UnavailableError
 EXAMPLE = "example (bundled)"
 _DUCKDB_MB = 48  # for each open run
 _ANSWERS_BYTES = 16_000_000
+_SECONDS, _ROWS, _LARGE_MB = 30, 2_000_000, 2_000  # the most that one query may take
 
 
 def offered_runs() -> dict[str, Path]:
@@ -44,7 +46,34 @@ def progress(run: Results) -> tuple[int, int]:
     return states.count("done"), len(states)
 
 
-class _Remembering(Results):
+class _Limited(Results):
+    """Rows that repeat can make any join endless, and DuckDB's memory limit leaves answers out."""
+
+    def arrow(self, sql: str, parameters: Parameters = ()) -> pa.Table:
+        with self._cursor() as cursor:
+            alarm = threading.Timer(_SECONDS, cursor.interrupt)
+            alarm.start()
+            try:
+                answer = cursor.sql(sql, params=parameters).limit(_ROWS + 1).to_arrow_table()
+            except store.MISSHAPEN as error:
+                raise self.damaged() from error
+            except duckdb.InterruptException as error:
+                raise self.too_much(f"{_SECONDS} seconds") from error
+            finally:
+                alarm.cancel()
+                alarm.join()
+        if len(answer) > _ROWS:
+            raise self.too_much(f"{_ROWS:,} rows")
+        return answer
+
+    def too_much(self, limit: str) -> UserError:
+        return UserError(
+            f"A query of {self.path} was stopped at {limit}. The file is damaged, or too large for "
+            "this page: copy it again, or rerun its study with --limit."
+        )
+
+
+class _Remembering(_Limited):
     """A page asks most of its queries again on every click, and an open file never changes."""
 
     def __init__(self, folder: Path) -> None:
@@ -69,11 +98,10 @@ class _Remembering(Results):
     def _ask(self, sql: str, parameters: Parameters) -> pa.Table:
         try:
             return super().arrow(sql, parameters)
-        except store.MISSHAPEN as error:
-            raise self.damaged() from error
         except duckdb.OutOfMemoryException:  # very long replies; the memory is given back after
-            with Results(self.path) as unlimited:
-                return unlimited.arrow(sql, parameters)
+            with _Limited(self.path, _LARGE_MB) as roomy, suppress(duckdb.OutOfMemoryException):
+                return roomy.arrow(sql, parameters)
+            raise self.too_much(f"{_LARGE_MB:,} MB") from None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ _ASKED_BY = {  # what a study needs for a stage that is not in every study with 
     "steer-bias": "a model, a vector, bias.strengths and a steered set in bias.sets",
 }
 _THREADS = 2  # under a memory limit, as each thread holds blocks of its own
+_ROWS_A_BYTE = 10  # a run has under one; a billion copies of a row pack into a few megabytes
+# DuckDB's functions, then our views, then the file: so none of the file's macros or views is run.
+_SEARCH = "SET search_path = 'system.main,memory.main,results.main'"
 
 Parameters = Sequence[Any] | Mapping[str, Any]
 # What a correct query raises on a file that lacks a table or column, or has another type there.
@@ -147,13 +150,19 @@ class Results(Tables):
                 SET temp_directory = '';
                 SET enable_external_access = false; SET lock_configuration = true"""
             )
+            unfit = self._unfit_tables()
+            if "run" in unfit:
+                raise self.damaged()
             self.run: dict[str, Any] = self.rows("FROM run")[0]
             if self.run["format"] > schema.FORMAT:
                 raise UserError(
                     f"{self.path} is in format {self.run['format']}, newer than this version of "
                     f"Reasonscope reads ({schema.FORMAT}). Upgrade Reasonscope."
                 )
+            if unfit:
+                raise self.damaged()
             self.study: dict[str, Any] = json.loads(self.run["study"])  # as it was resolved
+            self._con.execute(f"SET search_path = 'memory.main,results.main'; {schema.views()}")
         except (duckdb.Error, LookupError, TypeError, json.JSONDecodeError) as error:
             if "Conflicting lock" in str(error):
                 raise UnavailableError(
@@ -161,9 +170,23 @@ class Results(Tables):
                     "it with read_only=True."
                 ) from error
             raise self.damaged() from error
-        for row in self.rows("SELECT table_name, column_count FROM duckdb_tables()"):
-            if row["column_count"] < len(schema.tables().get(row["table_name"], ())):
-                raise self.damaged()
+
+    def _unfit_tables(self) -> set[str]:
+        """Those of the schema that lack columns, are too long, or would run the file's own SQL."""
+        found = self.rows(
+            """SELECT lower(table_name) AS name, column_count,
+                estimated_size > ? OR contains(sql, ' GENERATED ALWAYS AS') AS unsafe
+            FROM duckdb_tables() WHERE database_name = 'results'
+            UNION ALL SELECT lower(view_name), 0, true
+            FROM duckdb_views() WHERE database_name = 'results'""",
+            [_ROWS_A_BYTE * self.path.stat().st_size],
+        )
+        return {
+            row["name"]
+            for row in found
+            if (columns := schema.tables().get(row["name"]))
+            and (row["unsafe"] or row["column_count"] < len(columns))
+        }
 
     def damaged(self) -> UserError:
         return UserError(
@@ -175,7 +198,7 @@ class Results(Tables):
     def _cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
         try:
             with super()._cursor() as cursor:
-                yield cursor.execute("USE results")
+                yield cursor.execute(_SEARCH)
         except (duckdb.IOException, duckdb.PermissionException, duckdb.FatalException) as error:
             raise self.damaged() from error
 

@@ -17,10 +17,12 @@ LAYOUTS = {
 UNUSED = {"layer_choice", "feature_explanations"}
 
 
-def layout(tables):
+def layout(tables, database):
     columns = tables.rows(
         """SELECT table_name, column_name, data_type FROM duckdb_columns()
-        WHERE NOT internal AND NOT starts_with(table_name, '_') ORDER BY table_name, column_index"""
+        WHERE database_name = ? AND NOT internal AND NOT starts_with(table_name, '_')
+        ORDER BY table_name, column_index""",
+        [database],
     )
     return hashlib.sha256(repr(columns).encode()).hexdigest()[:16]
 
@@ -28,7 +30,8 @@ def layout(tables):
 def test_columns_change_only_with_the_format():
     schema.create(con := store.connect(), comments=False)
     with store.Tables(con) as tables:
-        assert layout(tables) == LAYOUTS.get(schema.FORMAT), "Raise FORMAT, and add it to LAYOUTS."
+        digest = layout(tables, "memory")
+    assert digest == LAYOUTS.get(schema.FORMAT), "Raise FORMAT, and add it to LAYOUTS."
 
 
 @pytest.mark.parametrize("number", LAYOUTS)
@@ -36,7 +39,7 @@ def test_every_format_has_a_fixture(number):
     found = []
     for fixture in FIXTURES:
         with store.Results(fixture) as run:
-            found.append((run.run["format"], layout(run)))
+            found.append((run.run["format"], layout(run, "results")))
     assert (number, LAYOUTS[number]) in found, (
         f"No file of format {number} is left. For a new format, run `make example`. For an old "
         "one, keep the example that was replaced: mkdir -p tests/formats && git show "

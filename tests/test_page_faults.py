@@ -9,9 +9,11 @@ from functools import reduce
 import pytest
 from browser import listed_pages, plain
 
-from reasonscope import generations, launch, report, runs, store
+from reasonscope import generations, launch, report, runs, schema, store
 from reasonscope.errors import UserError
 from reasonscope.generations import Arm
+
+ENDLESS = "WITH RECURSIVE endless(n) AS (SELECT 1 UNION ALL SELECT 1 FROM endless)"
 
 
 def test_a_damaged_or_newer_file_is_named_and_the_next_run_opens(show, altered):
@@ -41,6 +43,10 @@ def test_damage_found_halfway_down_a_page_gets_one_line(show, altered):
         "DROP TABLE evidence",
         "ALTER TABLE verdicts DROP criterion",
         "UPDATE run SET study = '{'",
+        f"DROP TABLE stages; CREATE VIEW Stages AS {ENDLESS} SELECT max(n) AS state FROM endless",
+        f"DROP TABLE run; CREATE VIEW run AS {ENDLESS} FROM endless",
+        "DROP TABLE stages; CREATE TABLE stages (a INT, b INT, c INT, d INT, e INT, f INT, g INT, "
+        "state AS ('done')); INSERT INTO stages (a) VALUES (1)",
     ],
 )
 def test_a_misshapen_file_gets_one_line_and_takes_no_other_run_down(show, altered, damage):
@@ -58,6 +64,40 @@ def test_a_strangers_file_shows_no_local_file_on_a_page(show, altered, tmp_path)
         'mechanism' AS kind, content AS message FROM read_text('{secret}')"""
     app = show("mechanism", [altered("theirs", view)])
     assert "is damaged" in plain(app.error) and not app.warning
+
+
+def test_a_files_own_views_and_macros_are_never_run(altered, results):
+    sql = f"""CREATE OR REPLACE VIEW generations AS {ENDLESS} FROM endless;
+        CREATE VIEW my_own AS {ENDLESS} FROM endless;
+        CREATE MACRO avg(x) AS 7; CREATE MACRO list_dot_product(x, y) AS 7"""
+    with store.Results(altered("theirs", sql)) as theirs:
+        for query in ("SELECT round(avg(score), 9) FROM generations", "FROM arms ORDER BY ALL"):
+            assert theirs.rows(query) == results.rows(query)
+
+
+def test_a_small_file_of_very_many_rows_is_refused(altered, results):
+    rows = 12 * results.path.stat().st_size
+    sql = "DROP TABLE cosines; CREATE TABLE cosines AS SELECT {} FROM range({})"
+    columns = ", ".join(f"true AS {name}" for name in schema.tables()["cosines"].names)
+    assert "is damaged" in str(runs.open_run(altered("theirs", sql.format(columns, rows))))
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "sql"),
+    [
+        ("_SECONDS", 2, f"{ENDLESS} SELECT max(n) FROM endless"),
+        ("_ROWS", 1000, "SELECT a.reply_id FROM replies a, replies b, replies c, replies d"),
+        ("_LARGE_MB", 60, "SELECT list(range) FROM range(1e10::BIGINT)"),
+    ],
+)
+def test_a_query_past_a_limit_is_stopped_and_the_run_goes_on(
+    altered, monkeypatch, limit, value, sql
+):
+    run = runs.open_run(altered("run"))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=f"stopped at {value:,} "):
+        patch.setattr(runs, limit, value)
+        run.arrow(sql)
+    assert run.value("SELECT count(*) FROM generations")
 
 
 def test_a_file_open_for_writing_is_not_called_damaged_and_opens_once_closed(show, altered):

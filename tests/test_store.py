@@ -75,10 +75,10 @@ def test_a_missing_file_names_the_command(tmp_path):
 def test_a_strangers_file_cannot_read_ours_or_change_settings(altered, tmp_path):
     secret = tmp_path / "secret.txt"
     secret.write_text("private")
-    view = f"DROP TABLE notes; CREATE VIEW notes AS SELECT content FROM read_text('{secret}')"
+    view = f"CREATE VIEW theirs AS SELECT content FROM read_text('{secret}')"
     with Results(altered("run", view)) as results:
         with pytest.raises(UserError, match="is damaged"):
-            results.rows("FROM notes")
+            results.rows("FROM theirs")
         for sql in ("SET enable_external_access = true", f"LOAD '{secret}'", "DELETE FROM items"):
             with pytest.raises((UserError, duckdb.Error)):
                 results.rows(sql)

@@ -26,6 +26,12 @@ def create(con: duckdb.DuckDBPyConnection, comments: bool = True) -> None:
 
 
 @cache
+def views() -> str:
+    """The statements that make them."""
+    return "\n".join(re.findall(r"(?ms)^CREATE VIEW .*?;$", _script(comments=False)))
+
+
+@cache
 def tables() -> dict[str, pa.Schema]:
     with duckdb.connect() as con:
         create(con, comments=False)
