@@ -27,7 +27,6 @@ READINGS = {
 
 
 def evidence() -> None:
-    widgets.points(map(behaviour_text.sentence, responders))
     if len(table := behaviour.sensitivity(responders)):
         measure = ends(SENSITIVITY)
         widgets.figure(
@@ -40,6 +39,7 @@ def evidence() -> None:
             name="evidence-sensitivity",
             note=note,
         )
+    widgets.points(map(behaviour_text.sentence, responders))
     if not len(table := behaviour.conservation(responders)):
         return
     points = bias_charts.with_published(table)

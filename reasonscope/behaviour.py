@@ -39,6 +39,7 @@ PUBLISHED = {
 }
 PUBLISHED_SETS = {"h2": 0.035, "set2": 0.06, "set4": 0.475, "set5": 0.435}
 TENDENCY, SENSITIVITY = "Tendency p", "Evidence sensitivity"
+LIKELIHOOD = " (likelihood)"
 FOLLOWS, FIXED = 0.5, 0.25  # the sensitivity's whole interval lies above one, or within the other
 
 _MEASURES = """strong::INT AS strong, weak::INT AS weak, named::INT AS named,
@@ -135,7 +136,7 @@ def label(model: str, readout: str, among: Collection[str]) -> str:
     """Without its owner or folder, unless that is all that tells it from another."""
     short = model.rsplit("/", 1)[-1]
     unique = sum(other.rsplit("/", 1)[-1] == short for other in set(among)) == 1
-    return (short if unique else model) + (" (likelihood)" if readout == "likelihood" else "")
+    return (short if unique else model) + LIKELIHOOD * (readout == "likelihood")
 
 
 def describe(condition: str) -> str:

@@ -4,7 +4,15 @@ import numpy as np
 import pandas as pd
 
 from reasonscope import bias_steering, mechanism
-from reasonscope.behaviour import SENSITIVITY, TENDENCY, Responder, formats, responders, verdict
+from reasonscope.behaviour import (
+    LIKELIHOOD,
+    SENSITIVITY,
+    TENDENCY,
+    Responder,
+    formats,
+    responders,
+    verdict,
+)
 from reasonscope.formats import cell
 from reasonscope.store import Tables
 from reasonscope.wording import extent
@@ -64,11 +72,12 @@ def overlap_title(overlap: pd.DataFrame) -> str:
 
 
 def sensitivity_title(sensitivity: pd.DataFrame) -> str:
-    if len(sensitivity) == 1:
-        return f"{sensitivity['Model'][0]} {sensitivity['Verdict'][0]}"
-    count = int((sensitivity["Verdict"] == "follows the evidence").sum())
+    models = sensitivity["Model"].str.removesuffix(LIKELIHOOD)  # a local one may have two rows
+    if models.nunique() == 1:
+        return "; ".join(sensitivity["Model"] + " " + sensitivity["Verdict"])
+    count = models[sensitivity["Verdict"] == "follows the evidence"].nunique()
     verb = "is" if count < 2 else "are"  # the rest may be unjudged, not biased
-    return f"{count or 'None'} of {len(sensitivity)} models {verb} shown to follow the evidence"
+    return f"{count or 'None'} of {models.nunique()} models {verb} shown to follow the evidence"
 
 
 def sentence(responder: Responder) -> str:

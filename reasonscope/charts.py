@@ -12,7 +12,7 @@ import pandas as pd
 from altair.utils import schemapi
 
 from reasonscope import svg
-from reasonscope.formats import heading
+from reasonscope.formats import cell, heading
 from reasonscope.markup import BLUE, GREY, ORANGE
 from reasonscope.palette import colours
 
@@ -145,14 +145,14 @@ def heatmap(
     layers = [cells.add_params(PICK) if pick else cells]
     if len(xs) <= 12 and len(ys) <= 14:
         numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
-        text = _number(f"datum.{field[value]}", value_format)
-        text += f" + (datum.{field[star]} ? ' ★' : '')" if star else ""
-        known = f"isValid(datum.{field[value]})"
-        layers.append(
-            numbers.transform_filter(known)
-            .transform_calculate(text=text)
-            .encode(alt.Text("text:N"))
-        )
+        # Written here, as in the tables: Vega would round 62.5% the other way.
+        unit = " pts" if value_format.startswith("+") else "%"
+        texts = [cell(number, value_format).replace("%", unit) for number in data[value]]
+        if star:
+            texts = [text + " ★" * bool(on) for text, on in zip(texts, data[star], strict=True)]
+        data = data.assign(_text=texts)
+        numbers = numbers.transform_filter(f"isValid(datum.{field[value]})")
+        layers.append(numbers.encode(alt.Text(f"{_fields(data)['_text']}:N")))
     step = max(13, min(48, 330 // max(1, len(ys))))
     return _finish(data, layers[:-1], layers[-1], alt.Step(step))
 

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterable
+from itertools import chain
 
 from reasonscope.markup import BLUE, GREEN, GREY, ORANGE, RED
 
@@ -13,7 +14,7 @@ _RESERVED = {
 }
 _BASELINES = {"unsteered", "baseline", "random", "shuffled", "majority", "chance", "published"}
 _OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", RED]
-_DISTINCT = 4  # the rest of those lie near a reserved colour, and are the last resort
+_DISTINCT = 4  # the rest of those lie near a reserved colour, so they come later
 
 
 def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
@@ -28,7 +29,7 @@ def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
         start = zlib.crc32(name.encode()) % _DISTINCT * by_name
         words = set(re.findall("[a-z]+", name.lower()))
         shades = next((s for key, s in _RESERVED.items() if words & set(key.split("|"))), [])
-        wanted = shades + _OTHERS[start:] + _OTHERS[:start]
+        wanted = [*shades, *_OTHERS[start:], *_OTHERS[:start], *chain(*_RESERVED.values())]
         free = next((colour for colour in wanted if colour not in found.values()), wanted[0])
         found[name] = GREY if words & _BASELINES else free
     return found

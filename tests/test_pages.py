@@ -5,15 +5,18 @@ import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from browser import plain
 
 from reasonscope import (
+    behaviour_text,
     charts,
     cli,
     comparison,
     findings,
     generations,
+    markup,
     published,
     refinement_tables,
     score_tables,
@@ -213,3 +216,26 @@ def test_heads_open_on_the_selected_item(show, study_run, results):
     for item in patched[:2]:
         app = show("heads", [study_run], task="deductive", item=item)
         assert any(f"Item {item}<" in html.proto.body for html in app.get("html"))
+
+
+def test_a_heatmap_rounds_a_half_as_the_tables_do():
+    data = pd.DataFrame({"Model": ["a", "b", "c"], "Set": "one", "Share": [0.625, 0.125, None]})
+    chart = charts.heatmap(data, "Model", "Set", "Share", limit=1, value_format=".0%")
+    drawn = charts.to_svg(chart)
+    assert re.findall(r">(62|63|12|13)%<", drawn) == ["62", "12"] and ">–<" not in drawn
+    assert all(f">{share}%<" in markup.table(data, {"Share": ".0%"}) for share in (62, 12))
+
+
+def test_a_dozen_models_get_a_colour_each():
+    assert len(set(charts.colours((f"model {n}" for n in range(12)), False).values())) == 12
+
+
+def test_a_model_with_two_readouts_counts_once():
+    verdicts = {"a (likelihood)": "has a fixed bias", "a": "follows the evidence"}
+    table = pd.DataFrame(
+        (verdicts | {"b": "has a fixed bias"}).items(), columns=["Model", "Verdict"]
+    )
+    assert behaviour_text.sensitivity_title(table).startswith("1 of 2 models is")
+    assert behaviour_text.sensitivity_title(table[:2]) == (
+        "a (likelihood) has a fixed bias; a follows the evidence"
+    )
