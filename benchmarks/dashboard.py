@@ -86,10 +86,23 @@ def actions(page: Any) -> Iterator[tuple[str, Callable[[], object]]]:
     """Each click to time, with the page made ready for it. No filter's choice comes twice."""
 
     def choices(where: str, label: str) -> Iterator[tuple[str, Callable[[], object]]]:
-        for n in range(REPEATS):
-            page.get_by_role("combobox", name=label).click()
-            other = page.get_by_role("option", selected=False).nth(n)
-            yield f"{where}: {label.lower()}", other.click
+        seen = {(box := page.get_by_role("combobox", name=label)).input_value()}
+        for _ in range(REPEATS):
+            box.scroll_into_view_if_needed()
+            browser.settle(page)  # scrolling closes the list
+            box.click()
+            page.get_by_role("option").first.wait_for()
+            new = [
+                text for text in page.get_by_role("option").all_inner_texts() if text not in seen
+            ]
+            if not new:
+                page.keyboard.press("Escape")
+                return
+            seen.add(new[0])
+            yield (
+                f"{where}: {label.lower()}",
+                page.get_by_role("option", name=new[0], exact=True).click,
+            )
 
     menu = page.get_by_test_id("stSidebarNav")
     for name in browser.listed_pages() * REPEATS:
@@ -104,6 +117,14 @@ def actions(page: Any) -> Iterator[tuple[str, Callable[[], object]]]:
         yield "Examples: search", lambda: page.keyboard.press("Enter")
     browser.choose(browser.open_from_menu(page, "strength"), "Task", "deductive")
     yield from choices("Strength", "Task")
+    for where, labels in {
+        "Heads": ("Head", "Vector", "Task"),
+        "Features": ("Feature", "Task"),
+    }.items():
+        browser.choose(browser.open_from_menu(page, where.lower()), "Task", "deductive")
+        for label in labels:
+            yield from choices(where, label)
+    yield "Features: change", page.get_by_role("radio", checked=False).click
 
 
 def peak_mb(process: psutil.Process) -> float:

@@ -13,6 +13,7 @@ from reasonscope.store import Results
 CHANGE = "Change in mean activation"
 
 
+@shell.panel
 def show_deltas(run: Results, sae: dict[str, Any], comparisons: dict[str, dict[str, str]]) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         with st.container(width=260):
@@ -60,6 +61,7 @@ def show_deltas(run: Results, sae: dict[str, Any], comparisons: dict[str, dict[s
         )
 
 
+@shell.panel
 def show_coactivation(run: Results, sae: dict[str, Any]) -> None:
     matrix, pairs = feature_tables.coactivation(run), feature_tables.between_tasks(run)
     axes = "Compared with", "Setting"

@@ -34,7 +34,7 @@ def heatmap(grid: pd.DataFrame, name: str, of: str, value: str, signed: bool, **
     # Each chart goes on reporting its last click, so only a change counts.
     before, st.session_state[f"last-{name}"] = st.session_state.get(f"last-{name}"), head
     if head and head != before:
-        shell.select(head=head, vector=of)
+        shell.select(head=head, vector=of, view=None)
         st.rerun()
 
 
@@ -54,27 +54,31 @@ for n, (column, (name, grid)) in enumerate(zip(st.columns(len(grids)), grids.ite
         )
 
 vector = vector if vector in grids else next(iter(grids))
-ranked = heads.top(grids[vector], None)
-with st.container(width=260):
-    head = shell.choose("head", "Head, largest effect first", ranked.index)
-mean = ranked.loc[head]
-items = heads.items(run, task, vector, int(mean["Layer"]), int(mean["Head"]))
-picked = widgets.table(
-    items,
-    title=f"Under {vector}, {head} has a mean effect of {heads.estimate(mean, spec)}",
-    how="Its effect on each item. Select a row to read that item's replies.",
-    name="head-items",
-    note=heads.rounding(run, measure),
-    formats=dict.fromkeys(items.columns[1:4], spec),
-    pick=True,
-)
-carried = items[items["Item"] == shell.selected("item")]
-item = ((carried if len(carried) else items).iloc[0] if picked is None else picked)["Item"]
-if picked is not None:
-    shell.select(task=task, item=item)
-generation_widgets.cards(run, Arm(task, "test", vector, about[vector]["strength"]), [item])
 
-if difference is not None and len(difference):
+
+def one_head() -> None:
+    ranked = heads.top(grids[vector], None)
+    with st.container(width=260):
+        head = shell.choose("head", "Head, largest effect first", ranked.index)
+    mean = ranked.loc[head]
+    items = heads.items(run, task, vector, int(mean["Layer"]), int(mean["Head"]))
+    picked = widgets.table(
+        items,
+        title=f"Under {vector}, {head} has a mean effect of {heads.estimate(mean, spec)}",
+        how="Its effect on each item. Select a row to read that item's replies.",
+        name="head-items",
+        note=heads.rounding(run, measure),
+        formats=dict.fromkeys(items.columns[1:4], spec),
+        pick=True,
+    )
+    carried = items[items["Item"] == shell.selected("item")]
+    item = ((carried if len(carried) else items).iloc[0] if picked is None else picked)["Item"]
+    if picked is not None:
+        shell.select(task=task, item=item)
+    generation_widgets.cards(run, Arm(task, "test", vector, about[vector]["strength"]), [item])
+
+
+def refinement() -> None:
     left, right = st.columns(2)
     with left:
         heatmap(
@@ -99,15 +103,28 @@ if difference is not None and len(difference):
             formats=dict.fromkeys(["Naive", "Refined"], spec),
         )
 
-controls = heads.controls(run, task, list(grids))
-widgets.figure(
-    charts.intervals(
-        controls, "Control", "Effect", "From", "To", colour="Vector", value_format=".3~r"
-    ),
-    controls,
-    title=heads.controls_title(controls),
-    how="Where the two are close, the vector acts through attention. The rest goes straight "
-    "through the residual stream and the MLPs at the answer's position.",
-    name="heads-controls",
-    note=f"{run.run['model']}, {measure}, 95% intervals.",
-)
+
+def all_heads() -> None:
+    controls = heads.controls(run, task, list(grids))
+    widgets.figure(
+        charts.intervals(
+            controls, "Control", "Effect", "From", "To", colour="Vector", value_format=".3~r"
+        ),
+        controls,
+        title=heads.controls_title(controls),
+        how="Where the two are close, the vector acts through attention. The rest goes straight "
+        "through the residual stream and the MLPs at the answer's position.",
+        name="heads-controls",
+        note=f"{run.run['model']}, {measure}, 95% intervals.",
+    )
+
+
+@shell.panel
+def below() -> None:
+    views = {"One head": one_head, "All heads at once": all_heads}
+    if difference is not None and len(difference):
+        views["Refined against naive"] = refinement
+    views[shell.choose("view", "Show", views, buttons=True)]()
+
+
+below()

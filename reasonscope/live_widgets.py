@@ -152,14 +152,12 @@ def recorded(run: Results) -> None:
         "These replies were generated when the study ran. Nothing here is live. "
         "Highlights mark where they differ.",
     )
-    unchosen = {key: None for key in ("vector", "item") if not shell.selected(key)}
     worked = run.vectors("contrast").keys()  # a vector from texts makes the plainest example
     usual = next((task for task, names in swept.items() if names[0] in worked), None)
     task, vector, beside = shell.choose_trial(swept, usual)
     with beside:
         items = live.recorded_items(run, task, vector, shell.selected("item"))
         prompt, texts = live.recorded(run, task, vector, shell.choose("item", "Item", items))
-    shell.select(**unchosen)  # so that Live still opens on its worked example
     widgets.text(prompt, "Prompt")
     chosen = score_tables.chosen_strength(run, task, vector)
     strength = slider("Recorded strength", list(texts), chosen or max(texts))

@@ -11,6 +11,7 @@ from reasonscope.markup import md
 
 SHARED = ("run", "task", "vector", "item")
 _DEPENDENT = {"task": ("vector", "item", "strength"), "vector": ("strength",)}  # cleared with it
+_BOUND = {"search", "runs"}  # Streamlit keeps these for their widgets, and refuses to write them
 
 Option = TypeVar("Option")
 
@@ -31,13 +32,16 @@ def selected(key: str) -> str | None:
 
 def select(**values: object) -> None:
     """Sets selections, or clears those given as None."""
-    for key in [key for key, value in values.items() if value is None]:
+    cleared = {key for key, value in values.items() if value is None}
+    for key in cleared:
         _carried().pop(key, None)
-        st.query_params.pop(key, None)
     texts = {key: str(value) for key, value in values.items() if value is not None}
     _carried().update({key: text for key, text in texts.items() if key in SHARED})
-    # Each write is an entry in the browser's history.
-    if any(st.query_params.get(key) != text for key, text in texts.items()):
+    # Each write is an entry in the browser's history, so there is one at most.
+    if cleared & set(st.query_params):
+        kept = {key: text for key, text in st.query_params.items() if key not in cleared | _BOUND}
+        st.query_params.from_dict(kept | texts)
+    elif any(st.query_params.get(key) != text for key, text in texts.items()):
         st.query_params.update(texts)
 
 

@@ -2,7 +2,7 @@
 
 import hmac
 import runpy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -91,6 +91,11 @@ def plain_errors() -> Iterator[None]:
         yield
     except UserError as error:
         widgets.notice(str(error), "error")
+
+
+def panel(draw: Callable[..., None]) -> Callable[..., None]:
+    """Decorates a part of a page whose own selectors redraw only that part."""
+    return st.fragment(plain_errors()(draw))
 
 
 def _start(title: str, purpose: str) -> Results | UserError | str:

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 from xml.etree import ElementTree
 
 import duckdb
@@ -101,6 +101,11 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     assert not re.search("stage|damaged", alerts)  # so the page is full
     live = "#root script, .katex, [onerror], img[src='/leak'], a[href='/leak']"
     assert page.locator(live).count() == 0
+    for view in page.get_by_role("radiogroup", name="Show").get_by_role("radio").all()[1:]:
+        view.click()
+        expect(view).to_be_checked()
+        assert settle(page).locator(live).count() == 0
+    assert ("view" in query(page)) == (name in ("heads", "behaviour"))
     assert [url for url in server.requests if not url.startswith(server.url)] == []
     assert [url for url in server.requests if "leak" in urlsplit(url).path] == []
 
@@ -123,6 +128,33 @@ def test_selections_follow_the_reader_through_every_page(visit, study_run):
     settle(page).get_by_role("button", name="Send to Live").nth(1).click()
     expect(page).to_have_title("Live · Reasonscope")
     assert query(settle(page)).items() >= {"vector": "abductive", "item": item}.items()
+
+
+def test_one_step_back_undoes_a_change_of_task_and_all_that_it_cleared(visit, study_run):
+    before = {"run": study_run.name, "task": "deductive", "vector": "deductive"}
+    before |= {"strength": "0.5", "item": "test-1", "search": "e"}
+    _, page = visit(f"examples?{urlencode(before)}", study_run)
+    choose(page, "Task", "inductive")
+    assert query(page) == {"run": study_run.name, "task": "inductive", "search": "e"}
+    page.go_back()
+    expect(page.get_by_role("combobox", name="Task")).to_have_value("deductive")
+    assert query(settle(page)) == before
+
+
+def test_a_clicked_head_or_feature_opens_in_its_panel(visit, study_run):
+    _, page = visit("heads?view=All+heads+at+once", study_run)
+    page.locator("path[aria-roledescription='rect mark']").first.dispatch_event("click")
+    expect(page).to_have_url(re.compile("head="))
+    expect(page.get_by_role("heading", name=f"{query(page)['head']} has a mean")).to_be_visible()
+
+    open_from_menu(page, "features").locator("path[aria-roledescription=bar]").nth(
+        1
+    ).dispatch_event("click")
+    expect(page).to_have_url(re.compile("feature="))
+    opened = re.compile(rf"^Feature {query(page)['feature']}(:|$)")
+    expect(page.get_by_role("heading", name=opened)).to_be_visible()
+    choose(settle(page), "Task", "inductive")
+    assert query(open_from_menu(page, "spans"))["task"] == "inductive"
 
 
 def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run, results):

@@ -154,9 +154,14 @@ def test_live_gives_the_thought_the_budget_that_the_study_did(show, backend, alt
 
 def test_heads_and_spans_state_their_findings(show, study_run, results):
     task = results.value(REFINED)
-    titles = browser.plain(show("heads", [study_run], task=task).subheader)
+    app = show("heads", [study_run], task=task, view="Refined against naive")
+    titles = browser.plain(app.subheader)
     assert titles.count("8 of 8 heads carry") == 2 and "Refinement keeps" in titles
-    alone = show("heads", [study_run], task="deductive", vector="tone")
+    controls = show("heads", [study_run], task=task, view="All heads at once")
+    assert "ndoing all heads" in browser.plain(controls.subheader)
+    alone = show(
+        "heads", [study_run], task="deductive", vector="tone", view="Refined against naive"
+    )
     assert "Refinement" not in browser.plain(alone.subheader)
     app = show("spans", [study_run], task=task)
     count = results.value("SELECT count(*) FROM spans WHERE arm = ?", [task])
