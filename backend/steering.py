@@ -1,10 +1,12 @@
 """From a stored vector and a strength to the engine's edits."""
 
+from dataclasses import replace
+
 import torch
 
 from reasonscope.arms import Vector
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import STEER_FROM, Edit, Span
+from reasonscope.backend.rows import STEER_FROM, Edit, Sampling, Span
 from reasonscope.errors import UserError
 from reasonscope.thoughts import MARKERS
 
@@ -14,6 +16,16 @@ def end_of_thought(card: ModelCard) -> int:
         if len(tokens := card.encode(markers.ends)) == 1:
             return tokens[0]
     raise UserError(f"{card.name} has no token that ends a thought. Remove the [thinking] section.")
+
+
+def while_thinking(card: ModelCard, sampling: Sampling, budget: int | None) -> Sampling:
+    stop = card.stop_tokens | {end_of_thought(card)}
+    return replace(sampling, max_tokens=budget or sampling.max_tokens, stop=stop)
+
+
+def after_thinking(sampling: Sampling, budget: int | None, thought: int) -> Sampling:
+    """The token that stopped the thought is drawn again, and kept this time."""
+    return replace(sampling, max_tokens=sampling.max_tokens - (0 if budget else thought))
 
 
 def part_of_reply(whole: Span, part: str, thought: int | None) -> Span | None:

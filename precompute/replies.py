@@ -12,7 +12,12 @@ from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import GENERATED, Row, Sampling, Span, Tap
-from reasonscope.backend.steering import end_of_thought, part_of_reply, steering_edits
+from reasonscope.backend.steering import (
+    after_thinking,
+    part_of_reply,
+    steering_edits,
+    while_thinking,
+)
 from reasonscope.backend.taps import Keep, Mean
 from reasonscope.precompute.stage import IN_TURN, Output, Worker, number
 from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
@@ -143,25 +148,22 @@ def _start(
 
 def _think(engine: Engine, replies: list[Draft], thinking: Thinking) -> list[Draft]:
     """Write the thoughts. Gives the replies that ended theirs, with rows that go on to answer."""
-    stop = frozenset({*engine.card.stop_tokens, end_of_thought(engine.card)})
     rows = []
     for reply in replies:
         assert reply.row.sampling
-        budget = thinking.budget or reply.row.sampling.max_tokens
-        sampling = replace(reply.row.sampling, max_tokens=budget, stop=stop)
+        sampling = while_thinking(engine.card, reply.row.sampling, thinking.budget)
         rows.append(replace(reply.row, sampling=sampling))
     going_on = []
     for reply, end in zip(replies, engine.run(rows), strict=True):
         reply.tokens, reply.thought = end.tokens, len(end.tokens)
         if end.reason == "length":
             continue
-        # The token that stopped the thought is drawn again, and kept this time.
         row = reply.row
         assert row.sampling
-        left = row.sampling.max_tokens - (0 if thinking.budget else reply.thought)
+        rest = after_thinking(row.sampling, thinking.budget, reply.thought)
         read = part_of_reply(row.read, thinking.pool, reply.thought) or row.read
         edits = steering_edits(reply.vector, reply.strength, thinking.steer, reply.thought)
-        reply.row = Row(row.prompt, end.tokens, replace(row.sampling, max_tokens=left), edits, read)
+        reply.row = Row(row.prompt, end.tokens, rest, edits, read)
         going_on.append(reply)
     return going_on
 

@@ -8,7 +8,12 @@ from reasonscope.arms import Vector
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Edit, Row, Sampling, Tokens
 from reasonscope.backend.server.protocol import Refusal
-from reasonscope.backend.steering import end_of_thought, steering_edits
+from reasonscope.backend.steering import (
+    after_thinking,
+    end_of_thought,
+    steering_edits,
+    while_thinking,
+)
 from reasonscope.errors import UserError
 
 
@@ -57,13 +62,10 @@ def sampled_rows(
 
     def thinking(sampling: Sampling, scale: float) -> Thought:
         def answer(thought: Tokens) -> Row:
-            # The token that stopped the thought is drawn again, and kept this time.
-            left = sampling.max_tokens - (0 if budget else len(thought))
-            rest = replace(sampling, max_tokens=left)
+            rest = after_thinking(sampling, budget, len(thought))
             return Row(prompt, thought, rest, edits_of(mix, scale, len(thought)))
 
-        most = budget or sampling.max_tokens
-        until_end = replace(sampling, max_tokens=most, stop=card.stop_tokens | {end})
+        until_end = while_thinking(card, sampling, budget)
         return Thought(prompt, (), until_end, edits[scale], answer=answer)
 
     return [thinking(*arm) for arm in arms]
