@@ -119,6 +119,9 @@ class Engine:
     @contextlib.contextmanager
     def lending(self, n_bytes: int, longest: int) -> Iterator[None]:
         """Meanwhile the cache is this much smaller, but keeps a quarter and a `longest` row."""
+        if n_bytes < self._executor.working_bytes / 4:  # it fits, so keep the cached prompts
+            yield
+            return
         cell = self.card.cache_width * self.network.dtype.itemsize
         with self._lock:
             before = self._executor.cache.n_cells

@@ -66,10 +66,10 @@ class Executor:
 
     def _cache_tokens(self, network: Any, memory_gb: float | None) -> int:
         free = spare_bytes(network, memory_gb)
-        working = min(free / 2, 6e9)  # activations, logits, taps and an SAE
+        self.working_bytes = min(free / 2, 6e9)  # activations, logits, taps and an SAE
         if free < 12e9 and self.on_cuda:
             self.pass_tokens //= 4
-        fits = int(free - working) // (self.card.cache_width * self.dtype.itemsize)
+        fits = int(free - self.working_bytes) // (self.card.cache_width * self.dtype.itemsize)
         wanted = self.max_rows * (1024 if self.on_cuda else 256)
         return min(fits, max(wanted, self.card.context + 32))
 

@@ -176,3 +176,12 @@ def test_many_edits_of_past_rows_stop_costing_time_and_still_work_later():
         )
         applied.append(len(engine._executor._kinds))
     assert applied == [6, 1, 1, 4]
+
+
+def test_lending_a_little_keeps_the_cached_prompts():
+    engine, row = cramped(), Row(range(20, 60), (), Sampling(1))
+    engine.run([row])
+    before = engine.tokens_run
+    with engine.lending(1000, 40):
+        engine.run([row])
+    assert engine.tokens_run == before
