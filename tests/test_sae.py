@@ -261,6 +261,7 @@ def test_training_borrows_room_for_all_that_it_holds_and_returns_it(engine, tmp_
     before, plain_step, spare = cache_bytes(), torch.optim.Adam.step, []
     monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.optim.Adam, "step", step)
+    monkeypatch.setattr(engine._executor, "working_bytes", 0)
     monkeypatch.setattr(sae_training, "MOST_BATCH", 1)  # so that only the weights ask for room
     obtain(engine, SaeSettings(epochs=1), rows=random_rows(1, 4))
     assert min(spare) > 0 and cache_bytes() == before
@@ -270,6 +271,7 @@ def test_training_leaves_the_cache_room_for_its_longest_row(engine, tmp_path, mo
     monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
     small = load_engine(engine.card, "cpu", max_rows=1)
     small._executor.reallocate(128)
+    small._executor.working_bytes = 0
     rows = [*random_rows(1, 4), *random_rows(1, 5, reply=100)]
     assert sae_training.train_saes(small, SaeSettings(epochs=1), [LAYER], rows)[LAYER].is_dir()
     assert small._executor.cache.n_cells == 128
