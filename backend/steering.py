@@ -1,6 +1,7 @@
 """From a stored vector and a strength to the engine's edits."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -11,6 +12,7 @@ from reasonscope.errors import UserError
 from reasonscope.thoughts import MARKERS
 
 
+@lru_cache(maxsize=4)  # every row of a thinking model asks
 def end_of_thought(card: ModelCard) -> int:
     for markers in MARKERS:
         if len(tokens := card.encode(markers.ends)) == 1:
