@@ -10,7 +10,6 @@ The SAEs are random too, at the published widths. Several limits are run in turn
 
 import argparse
 import functools
-import gc
 import shutil
 import tempfile
 import time
@@ -24,6 +23,7 @@ import tomli_w
 import torch
 import torch._dynamo
 import transformers
+from common import release
 
 from reasonscope import cli
 from reasonscope.backend import sae_sources
@@ -123,8 +123,7 @@ class Clock:
     def reset(self):
         for engine in self.engines:
             engine.forget()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release()
         self.totals, self.peak, self.start = Counter(), 0.0, time.monotonic()
 
     def lap(self, stage):
