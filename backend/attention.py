@@ -92,9 +92,11 @@ class _Block:
 class TorchAttention:
     def __init__(self, batch: Batch[np.ndarray], page: int, width: int, device: torch.device):
         self._cells = upload(batch.cells.astype(np.int64), device)
+        # Columns: the tokens, a segment's place and length, and the position at which it begins.
+        segments = batch.shared_tiles[:, :5], batch.own_tiles[:, [0, 1, 4, 5, 3]]
         self._segments = [
             [_block(batch, part, page, device) for part in _similar(tiles, width)]
-            for tiles in (batch.shared_tiles, batch.own_tiles)
+            for tiles in segments
         ]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:

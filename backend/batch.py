@@ -14,9 +14,17 @@ from reasonscope.backend.cache import Prefix
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
-# A tile's columns: its first token and token count, then the segment's place in `pages`, its
-# length and the position at which it begins.
-TILE_WIDTH = 5
+# A tile's columns: its first token and token count, then for the prefix and for the own segment a
+# place in `pages` and a length. A shared tile may hold many rows, and has no own segment.
+TILE_WIDTH = 6
+
+
+class Tiling(NamedTuple):
+    """How the attention kernel takes a batch."""
+
+    tokens: int  # the most in a tile
+    decoding: bool  # each row has one token
+    together: bool  # own tiles read the prefix too, and shared tiles are not used
 
 
 class Piece(NamedTuple):
@@ -47,6 +55,7 @@ def lay_out(pieces: Sequence[Piece], page: int, tile_tokens: int) -> Batch[np.nd
     start, count = np.array(own_starts), np.array(own_counts)
     base = np.array([len(prefix.tokens) if prefix else 0 for prefix in prefixes])
     leaders = [i for i, p in enumerate(prefixes) if i == 0 or p is not prefixes[i - 1]]
+    group = np.searchsorted(leaders, np.arange(len(pieces)), "right") - 1
     tables += tuple(prefixes[i].pages if prefixes[i] else tables[0][:0] for i in leaders)
     table = _starts(np.array([len(pages) for pages in tables]))
     pages = np.concatenate(tables)
@@ -55,11 +64,12 @@ def lay_out(pieces: Sequence[Piece], page: int, tile_tokens: int) -> Batch[np.nd
     own_index = start[piece] + index
     cells = pages[table[piece] + own_index // page] * page + own_index % page
 
-    group, first, size = _cut(np.add.reduceat(count, leaders), tile_tokens)
-    shared = [first, size, table[len(pieces) + group], base[leaders][group], np.zeros_like(first)]
+    prefix = np.column_stack([table[len(pieces) + group], base])  # [piece, (place, length)]
+    _, first, size = _cut(np.add.reduceat(count, leaders), tile_tokens)
+    shared = np.column_stack([first, size, prefix[piece[first]], np.zeros((len(first), 2), int)])
     owner, first, size = _cut(count, tile_tokens)
-    own = [first, size, table[owner], own_index[first] + size, base[owner]]
-    return Batch(base[piece] + own_index, cells, np.stack(shared, 1), np.stack(own, 1), pages)
+    own = np.column_stack([first, size, prefix[owner], table[owner], own_index[first] + size])
+    return Batch(base[piece] + own_index, cells, shared, own, pages)
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

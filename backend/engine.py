@@ -43,6 +43,8 @@ class Engine:
         self._executor = Executor(card, network, memory_gb, max_rows)
         self._scheduler = Scheduler(self._executor)
         self._lock = threading.RLock()
+        if self._executor.compiles:
+            self._tune()
         self._check_against_transformers()
 
     @property
@@ -82,7 +84,9 @@ class Engine:
         finally:
             if ticket.unfinished:
                 self.cancel(ticket)
-        return [result for result in ticket.results if result is not None]
+        # Each result names its ticket, and that cycle would keep the taps' device memory.
+        results, ticket.results = ticket.results, []
+        return [result for result in results if result is not None]
 
     def step(self) -> list[Token | Finished]:
         """Start one admission or decoding step, and return what has come back."""
@@ -108,8 +112,8 @@ class Engine:
             self.forget()  # or the next prompt would share this one's beginning
         for size in padded_sizes(most_rows) if executor.fast else [1]:
             self.run([Row([0, 0], (), two, tuple(edits))] * size)
-        if executor.fast:  # many prompts with few arms have a kernel of their own
-            self.run([Row([0, n], (), two, tuple(edits)) for n in range(most_rows)])
+        for arms in (1, 2) if executor.fast else ():  # prompts with few arms have their own kernels
+            self.run([Row([0, n // arms], (), two, tuple(edits)) for n in range(most_rows)])
 
     def forget(self) -> None:
         """Empty the cache, so that timings do not gain from earlier work."""
@@ -154,6 +158,13 @@ class Engine:
             # Each model that a process loads compiles the same two functions again.
             settings.enter_context(torch._dynamo.config.patch(recompile_limit=256))
         return settings
+
+    def _tune(self) -> None:
+        """The compiler tunes its kernels to their first batch, and speed matters in large ones."""
+        executor = self._executor
+        length = min(executor.pass_tokens // 4, self.card.context - 1, executor.cache.n_cells // 2)
+        self.run([Row([0] * length, sampling=Sampling(1))] * executor.max_rows)
+        self.forget()
 
     def _check_against_transformers(self) -> None:
         tokens = self.card.encode("One two three, four five six.")[:12]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reasonscope.backend import edits
 from reasonscope.backend.attention import Attention, TorchAttention
-from reasonscope.backend.batch import Batch, Piece, lay_out
+from reasonscope.backend.batch import Batch, Piece, Tiling, lay_out
 from reasonscope.backend.cache import Cache
 from reasonscope.backend.edits import Kind, Stretch, Table
 from reasonscope.backend.graphs import Graphs, pack
@@ -21,6 +21,7 @@ from reasonscope.backend.stack import Stack
 from reasonscope.backend.transfer import upload
 
 _LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top layer gains nothing
+_FEW_ROWS = 16  # decoding so few, a second launch costs more than each reading its own prompt
 _IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
 
 
@@ -32,6 +33,11 @@ def has_kernel(device: torch.device) -> bool:
     )
 
 
+def _shares_little(batch: Batch[np.ndarray]) -> bool:
+    """Whether shared tiles would save too few reads of prefixes to pay for their launch."""
+    return bool(batch.own_tiles[:, 3].sum() <= 1.5 * batch.shared_tiles[:, 3].sum())
+
+
 class Executor:
     """A decoding row holds a slot: its index in the buffers of last tokens and of edits."""
 
@@ -41,7 +47,7 @@ class Executor:
         self.card, self.device, self.dtype = card, network.device, network.dtype
         self.on_cuda, self.fast = self.device.type == "cuda", has_kernel(self.device)
         # In float32, which is for checking, compiling would take longer than the work.
-        compiles = self.fast and self.dtype != torch.float32
+        self.compiles = compiles = self.fast and self.dtype != torch.float32
         self._hopper = self.fast and torch.cuda.get_device_capability(self.device)[0] == 9
         self.stack = Stack(network, compiles, fold=self._hopper)
         self.sampler = Sampler(self.stack, compiles)
@@ -96,14 +102,14 @@ class Executor:
         first_layer: int = 0,
     ) -> dict[Site, Tensor]:
         """Run given tokens. Results are [token, width], and hold only at the `wanted` indices."""
-        batch = self._lay_out(pieces, self._wide_tile)
-        tiles, cache = (self._wide_tile,) * 2, self.cache.layers
+        batch, cache = self._lay_out(pieces, self._wide_tile), self.cache.layers
+        tiles = Tiling(self._wide_tile, decoding=False, together=_shares_little(batch))
         if self._graphs and not stretches and len(tokens) <= self.graphed_tokens:
             return self._graphs.run(
                 lambda ids, sent: self.stack.run(
                     ids, sent.positions, self._kernel(sent, tiles), cache, {}, read
                 ),
-                frozenset(read),
+                (frozenset(read), tiles),
                 np.array(tokens),
                 batch,
             )
@@ -138,8 +144,10 @@ class Executor:
 
         # Tiles are narrow where prompts have few arms. A row's own tile is its one token.
         few_arms = len(pieces) <= self._narrow_tile * len({piece.prefix for piece in pieces})
-        tiles = (self._narrow_tile if few_arms else self._wide_tile, 1)
-        batch = self._lay_out(pieces, tiles[0])
+        tokens = self._narrow_tile if few_arms else self._wide_tile
+        batch = self._lay_out(pieces, tokens)
+        together = len(pieces) <= _FEW_ROWS or _shares_little(batch)
+        tiles = Tiling(1 if together else tokens, decoding=True, together=together)
         if self._graphs is None:
             return step(*self._send(slots, batch, tiles))
         return self._graphs.run(
@@ -155,7 +163,7 @@ class Executor:
         return batch
 
     def _send(
-        self, inputs: np.ndarray, batch: Batch[np.ndarray], tiles: tuple[int, int]
+        self, inputs: np.ndarray, batch: Batch[np.ndarray], tiles: Tiling
     ) -> tuple[Tensor, Tensor, Attention]:
         size = max(len(inputs), 2 if self.fast else 1)  # a lone token would be compiled separately
         flat, unpack = pack(inputs, batch, size, len(batch.shared_tiles), len(batch.own_tiles))
@@ -166,7 +174,7 @@ class Executor:
         attend = TorchAttention(batch, self.cache.page, width, self.device)
         return sent_inputs, sent.positions, attend
 
-    def _kernel(self, batch: Batch[Tensor], tiles: tuple[int, int]) -> Attention:
+    def _kernel(self, batch: Batch[Tensor], tiles: Tiling) -> Attention:
         from reasonscope.backend.kernel import KernelAttention  # Triton comes only with CUDA
 
         return KernelAttention(batch, self.cache.page, tiles, self._hopper)

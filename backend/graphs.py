@@ -1,6 +1,8 @@
-"""Decoding steps and short prompts as CUDA graphs, captured on first use for each padded size."""
+"""CUDA graphs. Decoding steps and short prompts are captured on first use for each padded size."""
 
+import threading
 from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +11,47 @@ from torch import Tensor
 from reasonscope.backend.batch import TILE_WIDTH, Batch
 from reasonscope.backend.rows import Site
 
+T = TypeVar("T")
 Step = Callable[[Tensor, Batch[Tensor]], dict[Site, Tensor]]
+
+_CAPTURING = threading.RLock()  # torch allows a process one capture at a time
+
+
+def capture(
+    step: Callable[[], T], stream: torch.cuda.Stream, pool: Any = None
+) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Run a step once, and then record it. Each replay fills the outputs that are returned.
+
+    Graphs of one stream must end together: the first to end frees cuBLAS's memory for them all.
+    """
+    graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(stream.device)
+    with _CAPTURING, torch.cuda.stream(stream):
+        stream.wait_stream(main)
+        step()  # compiles, and makes this thread's library handles
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            outputs = step()
+        finally:
+            graph.capture_end()
+        main.wait_stream(stream)
+    return graph, outputs
+
+
+def repeat(step: Callable[[], object], times: int, device: torch.device) -> None:
+    """For a step of many small kernels, which take longer to launch than to run."""
+    if device.type != "cuda" or times < 2:
+        for _ in range(times):
+            step()
+        return
+    with _CAPTURING:
+        torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
+        # torch deals streams from a pool for each priority, so this is never an engine's.
+        graph, _ = capture(step, torch.cuda.Stream(device, priority=-1))
+        for _ in range(times - 1):
+            graph.replay()
+        # Its memory belongs to the other stream, which would reuse it without waiting.
+        torch.cuda.current_stream(device).synchronize()
+        graph.reset()
 
 
 def padded_size(n_rows: int) -> int:
@@ -57,30 +99,16 @@ class Graphs:
         """`variant` names whatever `step` depends on besides the contents of its tensors."""
         size = padded_size(len(inputs))
         few = -(-size // 8)  # empty tiles cost a little, and a sweep has few prompts
-        n_shared = few if len(batch.shared_tiles) <= few else size
-        flat, unpack = pack(inputs, batch, size, n_shared, size)
+        n_tiles = [few if len(x) <= few else size for x in (batch.shared_tiles, batch.own_tiles)]
+        flat, unpack = pack(inputs, batch, size, *n_tiles)
         if len(flat) > len(self._inputs):
             self._inputs, self._graphs = self._inputs.new_zeros(2 * len(flat)), {}
             self._pool = torch.cuda.graph_pool_handle()
         self._inputs[: len(flat)].copy_(torch.from_numpy(flat).pin_memory(), non_blocking=True)
-        key = (variant, size, n_shared)
+        key = (variant, size, *n_tiles)
         if key not in self._graphs:
-            self._graphs[key] = self._capture(lambda: step(*unpack(self._inputs)))
+            sent = self._inputs  # running a pass twice changes nothing
+            self._graphs[key] = capture(lambda: step(*unpack(sent)), self._stream, self._pool)
         graph, outputs = self._graphs[key]
         graph.replay()
         return {site: x.clone() for site, x in outputs.items()}  # the next replay overwrites them
-
-    def _capture(
-        self, step: Callable[[], dict[Site, Tensor]]
-    ) -> tuple[torch.cuda.CUDAGraph, dict[Site, Tensor]]:
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            step()  # compiles and makes this thread's library handles; a step can be repeated
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = step()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return graph, outputs

@@ -1,7 +1,8 @@
-"""Attention on CUDA: one Triton kernel, launched once for each of a token's two segments."""
+"""Attention on CUDA: one Triton kernel, which reads a token's two segments together or apart."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from reasonscope.backend.attention import NO_WINDOW, Scoring
-from reasonscope.backend.batch import TILE_WIDTH, Batch
+from reasonscope.backend.batch import TILE_WIDTH, Batch, Tiling
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = tl.constexpr(NO_WINDOW)
@@ -17,50 +18,13 @@ _TILE_WIDTH = tl.constexpr(TILE_WIDTH)
 
 
 @triton.jit
-def _attend_segment(  # type: ignore[no-untyped-def]
-    q, k, v, keys, values, z, log_weight, sinks, tiles, pages, positions, cells,
-    q_token, q_head, k_token, k_head, v_token, v_head, cache_head,
-    SHARED: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+def _read_segment(  # type: ignore[no-untyped-def]
+    query, keys, values, table, length, place, peak, total, mixed,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, D: tl.constexpr,
+    PAGE: tl.constexpr, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax of one tile and key head. The own segment resumes from the shared one."""
-    n_kv: tl.constexpr = HEADS // GROUP
-    tile = tiles + tl.program_id(0) // n_kv * _TILE_WIDTH
-    kv_head = tl.program_id(0) % n_kv
-    count = tl.load(tile + 1)
-    if count == 0:  # padding of a CUDA graph
-        return
-    table, length, base = pages + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
-
-    row, dim = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    real = row // GROUP < count
-    token = tl.load(tile) + tl.minimum(row // GROUP, count - 1)
-    head = kv_head * GROUP + row % GROUP
-    place = tl.load(positions + token) - base  # counted from the segment's first key
-    used = real[:, None] & (dim < D)
-    query = tl.load(q + (token * q_token + head * q_head)[:, None] + dim, used, other=0.0)
-    keys += kv_head.to(tl.int64) * cache_head
-    values += kv_head.to(tl.int64) * cache_head
-    state = token * HEADS + head
-
-    if SHARED:  # no tile reads these before the second launch
-        once = used & (row % GROUP == 0)[:, None]
-        cell = tl.load(cells + token).to(tl.int64)[:, None] * D + dim
-        new_key = tl.load(k + (token * k_token + kv_head * k_head)[:, None] + dim, once)
-        new_value = tl.load(v + (token * v_token + kv_head * v_head)[:, None] + dim, once)
-        tl.store(keys + cell, new_key, once)
-        tl.store(values + cell, new_value, once)
-        peak = tl.full([BLOCK_M], -1e30, tl.float32)
-        total = tl.zeros([BLOCK_M], tl.float32)
-        mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    else:
-        before = tl.load(log_weight + state)
-        peak = tl.maximum(before, -1e30)
-        total = tl.exp2(before - peak)
-        mixed = tl.load(z + state[:, None] * D + dim, used, other=0.0).to(tl.float32)
-
+    """Take an online softmax further. `place` is each query's, counted from the first key."""
+    dim = tl.arange(0, query.shape[1])[None, :]
     newest, oldest = tl.minimum(place, length - 1), 0
     if WINDOW < _NO_WINDOW:
         oldest = tl.maximum(tl.min(place) - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
@@ -87,58 +51,138 @@ def _attend_segment(  # type: ignore[no-untyped-def]
             weight.to(value.dtype), value, mixed * decay[:, None], input_precision=PRECISION
         )
         peak = higher
+    return peak, total, mixed
 
-    if SHARED:
+
+@triton.jit
+def _attend_tile(  # type: ignore[no-untyped-def]
+    q, k, v, keys, values, z, log_weight, sinks, tiles, pages, positions, cells,
+    q_token, q_head, k_token, k_head, v_token, v_head, cache_head,
+    STORE: tl.constexpr, SHARED_KEYS: tl.constexpr, OWN_KEYS: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One tile and key head. It reads so many keys of each segment at a time, or skips it at 0.
+
+    Read apart, the own segment resumes from what the shared one left in `z` and `log_weight`.
+    """
+    n_kv: tl.constexpr = HEADS // GROUP
+    tile = tiles + tl.program_id(0) // n_kv * _TILE_WIDTH
+    kv_head = tl.program_id(0) % n_kv
+    first, count = tl.load(tile), tl.load(tile + 1)
+    shared_table, n_shared = pages + tl.load(tile + 2), tl.load(tile + 3)
+    own_table, n_own = pages + tl.load(tile + 4), tl.load(tile + 5)
+    if count == 0:  # padding of a CUDA graph
+        return
+
+    row, dim = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    real = row // GROUP < count
+    token = first + tl.minimum(row // GROUP, count - 1)
+    head = kv_head * GROUP + row % GROUP
+    place = tl.load(positions + token)
+    used = real[:, None] & (dim < D)
+    query = tl.load(q + (token * q_token + head * q_head)[:, None] + dim, used, other=0.0)
+    keys += kv_head.to(tl.int64) * cache_head
+    values += kv_head.to(tl.int64) * cache_head
+    state = token * HEADS + head
+
+    if STORE:
+        once = used & (row % GROUP == 0)[:, None]
+        cell = tl.load(cells + token).to(tl.int64)[:, None] * D + dim
+        new_key = tl.load(k + (token * k_token + kv_head * k_head)[:, None] + dim, once)
+        new_value = tl.load(v + (token * v_token + kv_head * v_head)[:, None] + dim, once)
+        tl.store(keys + cell, new_key, once)
+        tl.store(values + cell, new_value, once)
+    if SHARED_KEYS:
+        peak, total, mixed = _read_segment(
+            query, keys, values, shared_table, n_shared, place,
+            tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32),
+            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
+            SCALE, WINDOW, SOFTCAP, D, PAGE, PRECISION, SHARED_KEYS,
+        )  # fmt: skip
+    elif OWN_KEYS:
+        before = tl.load(log_weight + state)
+        peak = tl.maximum(before, -1e30)
+        total = tl.exp2(before - peak)
+        mixed = tl.load(z + state[:, None] * D + dim, used, other=0.0).to(tl.float32)
+    if OWN_KEYS:
+        if STORE:
+            tl.debug_barrier()  # another of this program's threads stored the newest key
+        peak, total, mixed = _read_segment(
+            query, keys, values, own_table, n_own, place - n_shared, peak, total, mixed,
+            SCALE, WINDOW, SOFTCAP, D, PAGE, PRECISION, OWN_KEYS,
+        )  # fmt: skip
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - peak)
+    elif SHARED_KEYS:
         tl.store(log_weight + state, peak + tl.log2(total), real)
-    elif sinks is not None:
-        total += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - peak)
-    mixed /= tl.where(total > 0, total, 1.0)[:, None]
-    tl.store(z + state[:, None] * D + dim, mixed.to(z.dtype.element_ty), used)
+    if SHARED_KEYS + OWN_KEYS:
+        mixed /= tl.where(total > 0, total, 1.0)[:, None]
+        tl.store(z + state[:, None] * D + dim, mixed.to(z.dtype.element_ty), used)
 
 
-def _launch_shape(
-    n_rows: int, block_d: int, dtype: torch.dtype, narrow_keys: int
-) -> dict[str, int]:
+class _Shape(NamedTuple):
+    shared_keys: int  # at a time
+    own_keys: int
+    warps: int
+    stages: int
+    registers: int | None = None  # the most for a thread
+
+
+def _launch_shape(rows: int, block_d: int, dtype: torch.dtype, hopper: bool, few: bool) -> _Shape:
     """Up to 64 keys at a time, these stay within the shared memory of any Ampere card."""
-    rows = max(16, triton.next_power_of_2(n_rows))
     if dtype == torch.float32:
-        keys, warps, stages = 16, 4, 1
-    elif block_d > 128:
-        keys, warps, stages = 32, 4, 2
-    elif rows == 16:
-        keys, warps, stages = narrow_keys, 8 if narrow_keys > 64 else 4, 2
-    else:
-        keys, warps, stages = 64, 4, 3
-    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
+        return _Shape(16, 16, 4, 1)
+    if block_d > 128:
+        return _Shape(32, 32, 4, 2)
+    if rows == 16:
+        # Few programs wait on each load, so they take more keys at once. Many short ones waste
+        # less with fewer.
+        return _Shape(256, 128, 8, 2) if hopper and few else _Shape(64, 32, 4, 2)
+    if hopper:
+        # With so few registers, a processor runs four programs, which hide each other's waits.
+        return _Shape(64 if block_d <= 64 else 32, 32, 4, 2, 128)
+    return _Shape(64, 64, 4, 3)
 
 
 @dataclass
 class KernelAttention:
     batch: Batch[Tensor]
     page: int
-    tile_tokens: tuple[int, int]  # the most in a shared tile, and in an own tile
+    tiling: Tiling
     hopper: bool
+
+    def _launches(self) -> list[tuple[bool, bool, bool]]:
+        """Whether each stores the new keys, reads the shared segment and reads the own one."""
+        if not self.tiling.together:
+            return [(True, True, False), (False, False, True)]
+        if self.tiling.decoding:  # no tile reads what another stores
+            return [(True, True, True)]
+        return [(True, False, False), (False, True, True)]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:
         q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
         n_tokens, n_heads, d_head = q.shape
-        n_kv, batch = k.shape[1], self.batch
+        n_kv, batch, tiling = k.shape[1], self.batch, self.tiling
         group, block_d = n_heads // n_kv, max(16, triton.next_power_of_2(d_head))
         z = q.new_empty(q.shape)
         log_weight = q.new_empty((n_tokens, n_heads), dtype=torch.float32)
-        for segment, tiles in enumerate((batch.shared_tiles, batch.own_tiles)):
-            # Few programs wait on each load, so they take more keys at once. Many short ones waste
-            # less with fewer.
-            few = self.hopper and len(tiles) * n_kv <= 128
-            narrow_keys = ((256, 64) if few else (64, 32))[segment]
-            _attend_segment[(len(tiles) * n_kv,)](
+        for store, shared, own in self._launches():
+            tiles, tokens = batch.own_tiles, 1 if tiling.decoding else tiling.tokens
+            if shared and not own:
+                tiles, tokens = batch.shared_tiles, tiling.tokens
+            rows, n_programs = max(16, triton.next_power_of_2(tokens * group)), len(tiles) * n_kv
+            shape = _launch_shape(rows, block_d, q.dtype, self.hopper, few=n_programs <= 128)
+            _attend_tile[(n_programs,)](
                 q, k, v, cache[0], cache[1], z, log_weight, how.sinks,
                 tiles, batch.pages, batch.positions, batch.cells,
                 *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache.stride(1),
-                SHARED=segment == 0, SCALE=how.scale, WINDOW=how.window, SOFTCAP=how.softcap,
-                HEADS=n_heads, GROUP=group, D=d_head, PAGE=self.page, BLOCK_D=block_d,
+                STORE=store, SHARED_KEYS=shared * shape.shared_keys, OWN_KEYS=own * shape.own_keys,
+                SCALE=how.scale, WINDOW=how.window, SOFTCAP=how.softcap, HEADS=n_heads,
+                GROUP=group, D=d_head, PAGE=self.page, BLOCK_M=rows, BLOCK_D=block_d,
                 # Triton's default would round float32 operands to 10 bits.
                 PRECISION="tf32x3" if q.dtype == torch.float32 else "tf32",
-                **_launch_shape(self.tile_tokens[segment] * group, block_d, q.dtype, narrow_keys),
+                num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers,
             )  # fmt: skip
         return z

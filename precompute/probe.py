@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
+from reasonscope.backend.graphs import repeat
+
 
 def fit_probes(
     xs: Sequence[Tensor],
@@ -27,8 +29,9 @@ def fit_probes(
         weights, bias = (t.to(xs[0]).clone().requires_grad_() for t in start or zeros)
         labels = [y.nan_to_num().to(xs[0]) for y in ys]
         shares = [normalize(y.isfinite().to(xs[0]), p=1, dim=-1) for y in ys]
-        optimiser = torch.optim.Adam([weights, bias], lr=lr)
-        for _ in range(steps):
+        optimiser = torch.optim.Adam([weights, bias], lr=lr, fused=weights.is_cuda)
+
+        def step() -> None:
             optimiser.zero_grad()
             tasks = zip(xs, labels, shares, weights.unbind(-2), bias.unbind(-1), strict=True)
             losses = [
@@ -37,5 +40,11 @@ def fit_probes(
             ]
             loss = torch.stack(losses).sum()
             (loss + penalty(weights) if penalty else loss).backward()
+            recording = weights.is_cuda and torch.cuda.is_current_stream_capturing()
+            optimiser.param_groups[0]["capturable"] = recording  # at other times it would warn
             optimiser.step()
+
+        # Backward passes stay on this thread, or other fits' would mix with one being recorded.
+        with torch.autograd.set_multithreading_enabled(False):
+            repeat(step, steps, weights.device)
     return weights.detach(), bias.detach()

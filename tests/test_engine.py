@@ -1,6 +1,8 @@
 """The engine against transformers, on the CPU and, where there is one, on a GPU."""
 
+import gc
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -302,3 +304,16 @@ def test_patching_equals_plain_hooks(family, at):
 
         close(logits, run(target, put))
     assert (ours[1:] - ours[0]).abs().amax(-1).median() > 0.01
+
+
+def test_a_taps_memory_is_freed_without_waiting_for_a_collection(engine):
+    tap = Keep(("resid", 1))
+    alive = weakref.ref(tap)
+    gc.disable()
+    try:
+        engine.run(sweep(Sampling(3), (19,)), [tap])
+        engine.run(sweep(Sampling(1), (5,)))  # a GPU's last step is still in flight until then
+        del tap
+        assert alive() is None
+    finally:
+        gc.enable()
