@@ -62,19 +62,24 @@ def _choose(
     floor: Tensor,
 ) -> tuple[Tensor, Tensor]:
     # Reducing in two rounds lets many processors share one row.
-    chunks = (math.gcd(raw.shape[1], 128), -1)
+    width = math.gcd(raw.shape[1], 256)
     logits = cap_logits(raw, cap)
     if torch.compiler.is_compiling():  # this index is never materialised, and is always in range
         offsets = torch.arange(raw.shape[1], device=raw.device, dtype=window.dtype)
         gumbel = torch.ops.aten._unsafe_index(noise, [window[:, None] + offsets])
     else:
         gumbel = noise.unfold(0, raw.shape[1], 1).index_select(0, window)
-    scores = gumbel.mul_(temperature[:, None]).add_(logits)
-    scores = scores.masked_fill_(logits < floor[:, None], -torch.inf).unflatten(1, chunks)
-    best, within = scores.max(-1)  # [row, chunk]
-    chunk = best.argmax(-1, keepdim=True)
-    tokens = chunk * scores.shape[-1] + within.gather(1, chunk)
-    total = logits.unflatten(1, chunks).logsumexp(-1).logsumexp(-1)
+
+    def scores(logits: Tensor, gumbel: Tensor) -> Tensor:
+        noisy = gumbel.mul_(temperature[:, None]).add_(logits)
+        return noisy.masked_fill_(logits < floor[:, None], -torch.inf)
+
+    # Only the best chunk is searched for its place, which costs more to track than a maximum.
+    best = scores(logits, gumbel).unflatten(1, (-1, width)).amax(-1)  # [row, chunk]
+    ids = best.argmax(-1, keepdim=True) * width + torch.arange(width, device=raw.device)
+    within = scores(cap_logits(raw.gather(1, ids), cap), noise[window[:, None] + ids])
+    tokens = ids.gather(1, within.argmax(-1, keepdim=True))
+    total = logits.unflatten(1, (-1, width)).logsumexp(-1).logsumexp(-1)
     return tokens[:, 0], cap_logits(raw.gather(1, tokens)[:, 0], cap) - total
 
 
