@@ -45,10 +45,11 @@ def _multiply(x: Tensor, weight: Tensor, gate: str, stream: Tensor | None) -> Te
     if x.is_cuda:
         from reasonscope.backend import matmul  # Triton comes only with CUDA
 
-        return matmul.multiply(x, weight, gate, stream)
+        if (y := matmul.multiply(x, weight, gate, stream)) is not None:
+            return y
     y = functional.linear(x, weight)
     if not gate:
-        return y if stream is None else y + stream
+        return y if stream is None else y.add_(stream)
     (activation, options), (gates, values) = _GATES[gate], y.chunk(2, -1)
     return activation(gates, **options) * values
 
@@ -64,7 +65,7 @@ def _backend(fold: bool, traced: fx.GraphModule, inputs: list[Any]) -> Any:
         if args := _added(node) or _gated(node) or _plain(node):
             node.target, node.args = multiply, args  # the compiler drops what is left unused
     traced.recompile()
-    # Whether to split a reduction would be decided by the first batch, which is a small one.
+    # Whether to split a reduction would be decided by the first batch, which may be a small one.
     return torch._inductor.compile(traced, inputs, {"split_reductions": False})
 
 

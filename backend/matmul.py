@@ -37,9 +37,8 @@ def _few_rows(  # type: ignore[no-untyped-def]
     row, step, part = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :], tl.arange(0, WIDTH)
     first = tl.program_id(0) * COLUMNS
     x += row * n_in + step
-    weights += (first + part % COLUMNS + part // COLUMNS * n_out).to(tl.int64)[
-        :, None
-    ] * n_in + step
+    weight_row = first + part % COLUMNS + part // COLUMNS * n_out
+    weights += weight_row.to(tl.int64)[:, None] * n_in + step
     place = row * n_out + first + tl.arange(0, COLUMNS)[None, :]
     if stream is not None:
         added = tl.load(stream + place, row < n_rows)
@@ -136,14 +135,13 @@ def _plan(
     return None
 
 
-def multiply(x: Tensor, weight: Tensor, gate: str, stream: Tensor | None) -> Tensor:
-    """`compiler.multiply` on a GPU."""
+def multiply(x: Tensor, weight: Tensor, gate: str, stream: Tensor | None) -> Tensor | None:
+    """`compiler.multiply` on a GPU, or None where cuBLAS alone does better."""
     parts, rows = 2 if gate else 1, x.reshape(-1, x.shape[-1]).contiguous()
     (n_rows, n_in), n_out = rows.shape, len(weight) // parts
     plan = _plan(n_rows, weight.shape, bool(gate), stream is not None, x.device)
     if plan is None and not gate:
-        y = torch.nn.functional.linear(x, weight)
-        return y if stream is None else y.add_(stream)
+        return None
     y = x.new_empty(n_rows, n_out)
     if plan is None:
         _gate_only[n_rows, -(-n_out // 1024)](rows @ weight.T, y, n_out, gate, 1024)
