@@ -24,11 +24,12 @@ class _Targets(Keep):
 
     def open(self, rows: Sequence[Row]) -> None:
         super().open(rows)
-        width = max(each.shape[1] for each in self._each)
-        padded = [np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in self._each]
-        self._targets = torch.from_numpy(np.concatenate(padded).astype(np.int64))
-        starts = np.cumsum([0] + [len(each) for each in padded[:-1]])
-        self._origins = torch.from_numpy(starts - [row.read.start for row in rows])
+        starts = np.cumsum([0] + [len(each) for each in self._each])
+        padded = np.zeros((starts[-1], max(each.shape[1] for each in self._each)), np.int64)
+        for start, each in zip(starts, self._each, strict=False):
+            padded[start : start + len(each), : each.shape[1]] = each
+        self._targets = torch.from_numpy(padded)
+        self._origins = torch.from_numpy(starts[:-1] - [row.read.start for row in rows])
 
     def values(self, x: Tensor, row: Tensor, pos: Tensor) -> Tensor:
         targets = upload(self._targets[self._origins[row] + pos], x.device)
@@ -77,9 +78,9 @@ def option_logprobs(
             depths = range(len(stem) + 1)
             targets.append(np.array([[c[d] if d < len(c) else 0 for c in choices] for d in depths]))
         found.append([rows_of_stem[stem] for stem in stems])
-    scores = _score(engine, forced, targets)
+    scores = [each.numpy() for each in _score(engine, forced, targets)]  # quicker at this size
     return [
-        torch.stack([scores[at][: len(choices[n]), n].sum() for n, at in enumerate(places)])
+        torch.tensor([scores[at][: len(choices[n]), n].sum() for n, at in enumerate(places)])
         for choices, places in zip(options, found, strict=True)
     ]
 

@@ -18,12 +18,13 @@ class Pieces:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.anchor = card.encode("a")
+        self._anchor_length = len(card.decode(self.anchor))
         self.raw = cache(self._raw)
 
     def _raw(self, token: int, first: bool = False) -> bytes:
         # Some decoders drop the space that opens a text, so later tokens are read after another.
-        before = [] if first else self.anchor
-        text = self.card.decode([*before, token])[len(self.card.decode(before)) :]
+        before, skipped = ([], 0) if first else (self.anchor, self._anchor_length)
+        text = self.card.decode([*before, token])[skipped:]
         if "\ufffd" not in text:
             return text.encode()
         spelling = self.card.tokenizer.convert_ids_to_tokens(token)

@@ -22,7 +22,7 @@ from reasonscope.precompute.machine import Done, Job, Machine, Queue, queue
 from reasonscope.study import Study
 
 RESTARTS = 3
-THREADS = 64  # of an actor: more than all the queues let in
+THREADS = 128  # of an actor: more than a stage's queues let in
 
 
 class Actor:
@@ -83,9 +83,16 @@ class Cluster:
         if not self._actors:
             raise UserError("Every Ray worker has died. Check the cluster, then run again.")
         for line, jobs in self._waiting.items():
-            while jobs and (actor := self._least_busy(line)) is not None:
+            while jobs and (actor := self._sharing(jobs[0]) or self._least_busy(line)) is not None:
                 job = jobs.popleft()
                 self._running[actor.do.remote(job, self._send(job))] = actor, job
+
+    def _sharing(self, job: Job) -> Any:
+        """The actor that is at work on the same prompts for another lane, if any is."""
+        for actor, other in self._running.values() if job[0].together else ():
+            if other[0].together == job[0].together and actor in self._actors:
+                return actor
+        return None
 
     def _least_busy(self, line: Queue) -> Any:
         """In this queue, and among equals in all queues. None if it is full on every actor."""

@@ -32,7 +32,7 @@ class Lanes:
         self._places: dict[str, Place] = {}  # by key
         self._saved: dict[str, Saved] = {}
         self._pending: dict[Part, tuple[str, _Lane]] = {}
-        self._new: list[Part] = []
+        self._new: dict[_Lane, list[Part]] = {}
         self._root = self._lane(plan, None, (), view)
 
     @property
@@ -51,10 +51,10 @@ class Lanes:
         """Plan up to the first rounds that have work in them."""
         self._advance(self._root)
 
-    def take(self) -> list[Part]:
-        """The parts that have become due since the last call."""
-        new, self._new = self._new, []
-        return new
+    def take(self) -> list[list[Part]]:
+        """The parts that have become due since the last call, lane by lane."""
+        new, self._new = self._new, {}
+        return list(new.values())
 
     def key(self, part: Part) -> str:
         return self._pending[part][0]
@@ -100,5 +100,5 @@ class Lanes:
             self._saved[key] = saved
         if saved is None or saved.unfinished:
             self._pending[part] = key, lane
-            self._new.append(part)
+            self._new.setdefault(lane, []).append(part)
             lane.unfinished += 1

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 JOB_ROWS = 512
 # Jobs at once, in each of the queues.
-PACKED = 8  # most replies end early, and the other jobs' rows then keep the batch full
+PACKED = 16  # most replies end early, and the other jobs' rows then keep the batch full
 WITH_MODEL = 2  # these hold activations on the device; one prepares while the other runs
 PLAIN = 4
 SWITCH_SECONDS = 1e-4
@@ -47,10 +47,11 @@ class Queue(NamedTuple):
 
 
 def queue(job: Job) -> Queue:
-    """There are several, so that a lane's grading and readouts never wait for others' replies."""
-    if job[0].packed:
-        return Queue(job[0].work.__name__, PACKED)
-    return Queue("model", WITH_MODEL) if job[0].model else Queue("plain", PLAIN)
+    """There are several, so that a lane's next step never waits for others' replies or grading."""
+    first = job[0]
+    if first.model and not first.packed:
+        return Queue("model", WITH_MODEL)
+    return Queue(first.work.__name__, PACKED if first.packed else PLAIN)
 
 
 def pack(parts: Sequence[Part]) -> Sequence[Job]:

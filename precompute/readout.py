@@ -20,7 +20,7 @@ from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
 from reasonscope.measures import repetition
 from reasonscope.precompute.replies import GRADING, as_asked, conversation
-from reasonscope.precompute.stage import IN_TURN, Output, Part, Worker, card_of
+from reasonscope.precompute.stage import PREPARING_TURN, Output, Part, Worker, card_of
 from reasonscope.precompute.stages.items import starts_in_thought
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
 from reasonscope.precompute.tokens import prompt_tokens, tokens_before
@@ -93,7 +93,7 @@ def readout_parts(
 
 def read_out(readings: Sequence[Reading], worker: Worker) -> list[Output]:
     prompts: dict[tuple[str, str, str], Tokens] = {}  # shared by the arms
-    with IN_TURN:
+    with PREPARING_TURN:
         prepared = [_prepare(worker.card, reading, prompts) for reading in readings]
     asked = [each for _, questions in prepared for each in questions]
     rows, options = [each.row for each in asked], [each.options for each in asked]

@@ -19,7 +19,7 @@ from reasonscope.backend.steering import (
     while_thinking,
 )
 from reasonscope.backend.taps import Keep, Mean
-from reasonscope.precompute.stage import IN_TURN, Output, Worker, number
+from reasonscope.precompute.stage import GRADING_TURN, Output, Worker, number
 from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
 from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.study.core import Thinking
@@ -203,7 +203,7 @@ def score(marking: Marking, worker: Worker) -> Output:
     def graded(item: str, text: str, cut_off: bool) -> Grade:
         return marking.scorer.grade(text, marking.items[item], marking.thinking, cut_off)
 
-    with IN_TURN:
+    with GRADING_TURN:
         grades = {reply_id: graded(*reply) for reply_id, *reply in marking.replies}
     rows = []
     for reply_id, grade in grades.items():

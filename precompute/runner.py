@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -109,8 +110,11 @@ def run_study(
     for each in chosen:
         each.stage.fetch(study)
     with folder.locked(), ExitStack() as stack:
-        gc.freeze()  # or each full collection walks all the libraries' objects, holding the GIL
+        # A collection holds the GIL, so make them rare and keep them off the libraries' objects.
         stack.callback(gc.unfreeze)
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.freeze()
+        gc.set_threshold(50_000)
         workers: Workers = Machine(study, folder.files)
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
@@ -259,14 +263,11 @@ class Run:
     def _save(self, stage: Stage, lanes: Lanes, job: Job, done: Done) -> None:
         now = time.monotonic()
         seconds, tokens, self._last_saved = now - self._last_saved, done.tokens, now
-        saved = []
         for part, output in zip(job, done.outputs, strict=True):
             hardware = done.hardware if tokens else None
             cost = {"seconds": seconds, "tokens": tokens, "hardware": hardware}
-            saved.append(self.folder.save(stage.name, lanes.key(part), output, **cost))
+            lanes.finish(part, self.folder.save(stage.name, lanes.key(part), output, **cost))
             seconds, tokens = 0.0, 0  # a job's cost is booked to its first part
-        for part, each in zip(job, saved, strict=True):  # only now, as planning may fail
-            lanes.finish(part, each)
 
     def _publish(self, ended: bool = False) -> Future[None]:
         """Without waiting. It takes the place of an earlier one that has not begun."""
@@ -289,7 +290,7 @@ class Run:
 
 
 def _start(lanes: Lanes, workers: Workers, bar: Bar) -> None:
-    for job in pack(lanes.take()):
+    for job in chain(*map(pack, lanes.take())):  # a job of two lanes would hold up the faster
         workers.start(job)
         bar.planned += _rows(job)
 

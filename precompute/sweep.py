@@ -2,7 +2,7 @@
 
 `sweep` and `answer` are pieces of a plan, to `yield from`. Replies that the plan can already see
 are not written again, so a stage that needs "sweep" shares its unsteered baselines. Each task has a
-lane, and so has each share of its items.
+lane, and so has each share of its items or, where those are few, of its vectors.
 """
 
 import math
@@ -36,6 +36,7 @@ from reasonscope.study.core import Thinking
 ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32}
 SCORES_A_PART = 2048
 LANES = 4  # for a split. Each costs a few queries, and only the last one's grading holds up the GPU
+LANE_ROWS = 256  # fewer are graded in less time than another lane's queries take
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,18 @@ def _lanes(
         return []
     blocks = chunks(task.split(asks[0].split), ITEMS_A_PART[asks[0].split])
     shares = chunks(blocks, max(1, math.ceil(len(blocks) / LANES)))
-    return [_measure(study, results, task, share, asks, pooling) for share in shares]
+    teams = _teams(asks, sum(map(len, blocks)), LANES // max(1, len(shares)))
+    return [_measure(study, results, task, *each, pooling) for each in product(shares, teams)]
+
+
+def _teams(asks: Sequence[Ask], n_items: int, most: int) -> list[list[Ask]]:
+    """An arm's asks stay together, as they may repeat each other."""
+    steered = [ask for ask in asks if ask.vector]
+    rows = sum(min(ask.items or n_items, n_items) * len(ask.strengths) for ask in steered)
+    arms = list(dict.fromkeys(ask.arm for ask in steered))
+    count = max(1, min(most, len(arms), rows // LANE_ROWS))
+    team_of = {arm: n * count // len(arms) for n, arm in enumerate(arms)}
+    return [[ask for ask in asks if team_of.get(ask.arm, 0) == team] for team in range(count)]
 
 
 def _measure(

@@ -24,3 +24,11 @@ def test_no_gpu_is_idle_while_another_has_jobs_of_two_queues(tmp_path):
     for _ in range(5 * PACKED):
         cluster.start([Part(write, None, "model", packed=True)])
     assert [sum(job[0].work is write for job in actor.jobs) for actor in actors] == [PACKED] * 4
+
+
+def test_lanes_on_the_same_prompts_go_to_one_gpu(tmp_path):
+    actors = [Listener() for _ in range(3)]
+    cluster = Cluster(actors, tmp_path)
+    for label in "aabbac":
+        cluster.start([Part(write, None, "model", packed=True, together=label)])
+    assert ["".join(job[0].together for job in each.jobs) for each in actors] == ["aaa", "bb", "c"]

@@ -334,11 +334,13 @@ def test_a_key_follows_the_contents_of_arrays_and_refuses_opaque_objects():
         digest(object())
 
 
-def say_all(texts, worker):
-    return [say(text, worker) for text in texts]
+def test_lanes_have_their_own_jobs_and_a_mistake_in_one_loses_no_other(tmp_path):
+    both_running = threading.Barrier(2, timeout=30)
 
+    def say_all(texts, worker):
+        both_running.wait()
+        return [say(text, worker) for text in texts]
 
-def test_a_mistake_in_one_lanes_plan_loses_no_other_part_of_the_same_job(tmp_path):
     def lane(text):
         yield [Part(say_all, text, packed=True)]
         if text == "x":

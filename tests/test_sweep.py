@@ -1,6 +1,7 @@
 """Extraction and the sweep, against plain transformers and plain arithmetic."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,6 +140,21 @@ def test_the_probe_recovers_a_planted_direction():
     torch.testing.assert_close(fit_probes(xs[:1], [y], 600, 1e-2)[0][0], weights[0])
 
 
+def test_fits_on_many_threads_equal_plain_adam():
+    """On a GPU each is a CUDA graph, and those share memory unless they take turns."""
+    x, y = torch.randn(60, 512, generator=torch.Generator().manual_seed(0)), torch.arange(60.0) % 2
+    probe = torch.nn.Linear(512, 1)
+    adam = torch.optim.Adam([torch.nn.init.zeros_(p) for p in probe.parameters()], lr=1e-3)
+    for _ in range(100):
+        adam.zero_grad()
+        torch.nn.BCEWithLogitsLoss()(probe(x)[:, 0], y).backward()
+        adam.step()
+    xs = [x.cuda() if torch.cuda.is_available() else x]
+    with ThreadPoolExecutor(4) as pool:
+        for weights, _ in pool.map(lambda _: fit_probes(xs, [y], 100, 1e-3), range(16)):
+            torch.testing.assert_close(weights.cpu(), probe.weight.data, atol=1e-5, rtol=1e-3)
+
+
 @pytest.mark.parametrize("method", ["probe", "mean_difference"])
 def test_fits_made_together_equal_each_made_on_its_own_examples(method):
     rng, extraction = np.random.default_rng(0), Extraction(method=method, steps=50)
@@ -159,16 +175,28 @@ def test_a_probes_checks_are_on_folds_that_it_did_not_see(study):
     assert probe["train_accuracy"] == 1 and 0.35 < probe["held_out_accuracy"] < 0.65
 
 
-def test_how_items_are_shared_among_lanes_changes_no_result(talker, tmp_path, monkeypatch):
+def test_how_items_and_vectors_are_shared_among_lanes_changes_no_result(
+    talker, tmp_path, monkeypatch
+):
     task = {"puzzles": "abductive", "train": 11, "dev": 5, "test": 9}
     study = small(talker, tasks={"talk": task}, extraction={"samples": 3, "min_pairs": 2})
     whole = run(study, tmp_path / "whole")
     monkeypatch.setattr(sweep, "ITEMS_A_PART", {"train": 2, "dev": 2, "test": 2})
     shared = run(study, tmp_path / "shared")
     assert len(parts(tmp_path / "shared")) > 3 * len(parts(tmp_path / "whole"))
+    monkeypatch.undo()
+    monkeypatch.setattr(sweep, "LANE_ROWS", 1)
+    by_vector = run(study, tmp_path / "by_vector")
+    scored = [
+        len([*(tmp_path / n).glob("parts/*/*/scores.parquet")]) for n in ("whole", "by_vector")
+    ]
+    assert scored[1] == scored[0] + 2, "the second vector has its own lane, on dev and on test"
     readouts = "SELECT reply_id, gold_option, stated_option FROM readouts"
     for sql in ("FROM generations", "FROM pairs", "FROM effects", "FROM choices", readouts):
-        assert shared.rows(f"{sql} ORDER BY ALL") == whole.rows(f"{sql} ORDER BY ALL") != []
+        expected, *others = (
+            each.rows(f"{sql} ORDER BY ALL") for each in (whole, shared, by_vector)
+        )
+        assert expected and others == [expected] * 2
 
 
 def test_effects_are_paired_means_of_the_generations(results):

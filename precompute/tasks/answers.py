@@ -96,7 +96,9 @@ def asserted(text: str, begins: int) -> bool:
 
 def conditional(text: str, begins: int) -> bool:
     """Whether its sentence makes this depend on something: "If it had rained, I would say A"."""
-    return bool(_CONDITIONAL.search(text, max(0, begins - WINDOW), begins))
+    window = max(0, begins - WINDOW)
+    sentence = max(window, *(text.rfind(end, window, begins) for end in ".\n"))
+    return bool(_CONDITIONAL.search(text, sentence, begins))
 
 
 def sentences(text: str) -> list[tuple[int, int]]:
