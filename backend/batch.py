@@ -17,6 +17,7 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 # A tile's columns: its first token and token count, then for the prefix and for the own segment a
 # place in `pages` and a length. A shared tile may hold many rows, and has no own segment.
 TILE_WIDTH = 6
+FEW_ROWS = 16  # decoding so few, a second launch costs more than each reading its own prompt
 
 
 class Tiling(NamedTuple):

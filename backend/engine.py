@@ -46,6 +46,7 @@ class Engine:
         if self._executor.compiles:
             self._tune()
         self._check_against_transformers()
+        self._scheduler.rows_run = 0
 
     @property
     def tokens_run(self) -> int:
@@ -114,6 +115,7 @@ class Engine:
             self.run([Row([0, 0], (), two, tuple(edits))] * size)
         for arms in (1, 2) if executor.fast else ():  # prompts with few arms have their own kernels
             self.run([Row([0, n // arms], (), two, tuple(edits)) for n in range(most_rows)])
+        self.run([Row([0], [0])] * 2, [Keep(FINAL)])  # and so have short given replies
 
     def forget(self) -> None:
         """Empty the cache, so that timings do not gain from earlier work."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reasonscope.backend import edits
 from reasonscope.backend.attention import Attention, TorchAttention
-from reasonscope.backend.batch import Batch, Piece, Tiling, lay_out
+from reasonscope.backend.batch import FEW_ROWS, Batch, Piece, Tiling, lay_out
 from reasonscope.backend.cache import Cache
 from reasonscope.backend.edits import Kind, Stretch, Table
 from reasonscope.backend.graphs import Graphs, pack
@@ -21,7 +21,6 @@ from reasonscope.backend.stack import Stack
 from reasonscope.backend.transfer import upload
 
 _LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top layer gains nothing
-_FEW_ROWS = 16  # decoding so few, a second launch costs more than each reading its own prompt
 _IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
 
 
@@ -146,7 +145,7 @@ class Executor:
         few_arms = len(pieces) <= self._narrow_tile * len({piece.prefix for piece in pieces})
         tokens = self._narrow_tile if few_arms else self._wide_tile
         batch = self._lay_out(pieces, tokens)
-        together = len(pieces) <= _FEW_ROWS or _shares_little(batch)
+        together = len(pieces) <= FEW_ROWS or _shares_little(batch)
         tiles = Tiling(1 if together else tokens, decoding=True, together=together)
         if self._graphs is None:
             return step(*self._send(slots, batch, tiles))

@@ -22,7 +22,7 @@ def capture(
 ) -> tuple[torch.cuda.CUDAGraph, T]:
     """Run a step once, and then record it. Each replay fills the outputs that are returned.
 
-    Graphs of one stream must end together: the first to end frees cuBLAS's memory for them all.
+    Destroy a stream's graphs together: destroying one frees the cuBLAS workspace of them all.
     """
     graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(stream.device)
     with _CAPTURING, torch.cuda.stream(stream):
@@ -98,7 +98,7 @@ class Graphs:
     ) -> dict[Site, Tensor]:
         """`variant` names whatever `step` depends on besides the contents of its tensors."""
         size = padded_size(len(inputs))
-        few = -(-size // 8)  # empty tiles cost a little, and a sweep has few prompts
+        few = max(4, -(-size // 8))  # empty tiles cost a little, and a sweep has few prompts
         n_tiles = [few if len(x) <= few else size for x in (batch.shared_tiles, batch.own_tiles)]
         flat, unpack = pack(inputs, batch, size, *n_tiles)
         if len(flat) > len(self._inputs):

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from reasonscope.backend.attention import NO_WINDOW, Scoring
-from reasonscope.backend.batch import TILE_WIDTH, Batch, Tiling
+from reasonscope.backend.batch import FEW_ROWS, TILE_WIDTH, Batch, Tiling
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = tl.constexpr(NO_WINDOW)
@@ -172,9 +172,10 @@ class KernelAttention:
             tiles, tokens = batch.own_tiles, 1 if tiling.decoding else tiling.tokens
             if shared and not own:
                 tiles, tokens = batch.shared_tiles, tiling.tokens
-            rows, n_programs = max(16, triton.next_power_of_2(tokens * group)), len(tiles) * n_kv
-            shape = _launch_shape(rows, block_d, q.dtype, self.hopper, few=n_programs <= 128)
-            _attend_tile[(n_programs,)](
+            rows = max(16, triton.next_power_of_2(tokens * group))
+            few = tiling.together and len(tiles) <= FEW_ROWS
+            shape = _launch_shape(rows, block_d, q.dtype, self.hopper, few)
+            _attend_tile[(len(tiles) * n_kv,)](
                 q, k, v, cache[0], cache[1], z, log_weight, how.sinks,
                 tiles, batch.pages, batch.positions, batch.cells,
                 *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache.stride(1),

@@ -9,6 +9,7 @@ the new tokens of all arms, from sending the request to the last token, so the p
 import json
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -93,6 +94,14 @@ def agreement(card, network, layer, body, replies):
     return round(float((best == ids[:, len(prompt) :]).float().mean()), 3)
 
 
+def compilations():
+    """torch's graphs, and the variants of our own Triton kernels."""
+    names = "reasonscope.backend.kernel", "reasonscope.backend.matmul"
+    kernels = [x for name in names if name in sys.modules for x in vars(sys.modules[name]).values()]
+    caches = [cache for x in kernels for cache in getattr(x, "device_caches", {}).values()]
+    return counters["stats"]["unique_graphs"] + sum(len(cache[0]) for cache in caches)
+
+
 def time_ours(engine, requests):
     """For each number of arms, what `ask` gives for every request but the first."""
     batcher, spawn = Batcher(engine), multiprocessing.get_context("spawn")
@@ -107,13 +116,13 @@ def time_ours(engine, requests):
         client.submit(int).result()  # its imports
         start = time.perf_counter()
         door.app = make_app(batcher, None)
-        warm_up, compiled = time.perf_counter() - start, counters["stats"]["unique_graphs"]
+        warm_up, compiled = time.perf_counter() - start, compilations()
         cold = {n: round(1000 * serve(bodies[0])[0]) for n, bodies in requests.items()}
         answers = {n: [serve(body) for body in bodies[1:]] for n, bodies in requests.items()}
     figures = {
         "warm_up_s": round(warm_up, 1),
         "first_token_ms_at_a_new_layer": cold,
-        "compiled_after_warm_up": counters["stats"]["unique_graphs"] - compiled,
+        "compiled_after_warm_up": compilations() - compiled,
     }
     print("start", json.dumps(figures), flush=True)
     return answers

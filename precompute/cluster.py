@@ -22,7 +22,7 @@ from reasonscope.precompute.machine import Done, Job, Machine, Queue, queue
 from reasonscope.study import Study
 
 RESTARTS = 3
-THREADS = 128  # of an actor: more than a stage's queues let in
+THREADS = 128  # of an actor; any further jobs wait in Ray
 
 
 class Actor:
@@ -88,7 +88,7 @@ class Cluster:
                 self._running[actor.do.remote(job, self._send(job))] = actor, job
 
     def _sharing(self, job: Job) -> Any:
-        """The actor that is at work on the same prompts for another lane, if any is."""
+        """The actor that is at work on the same prompts for another lane, however busy it is."""
         for actor, other in self._running.values() if job[0].together else ():
             if other[0].together == job[0].together and actor in self._actors:
                 return actor

@@ -151,7 +151,9 @@ def _lanes(
 def _teams(asks: Sequence[Ask], n_items: int, most: int) -> list[list[Ask]]:
     """An arm's asks stay together, as they may repeat each other."""
     steered = [ask for ask in asks if ask.vector]
-    rows = sum(min(ask.items or n_items, n_items) * len(ask.strengths) for ask in steered)
+    rows = sum(
+        min(a.items or n_items, n_items) * len(a.strengths) * len(a.samples) for a in steered
+    )
     arms = list(dict.fromkeys(ask.arm for ask in steered))
     count = max(1, min(most, len(arms), rows // LANE_ROWS))
     team_of = {arm: n * count // len(arms) for n, arm in enumerate(arms)}
