@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ class Engine:
         self._executor = Executor(card, network, memory_gb, max_rows)
         self._scheduler = Scheduler(self._executor)
         self._lock = threading.RLock()
+        # One thread steps for all who wait, as cuBLAS keeps device memory for each that calls it.
+        self._driver = ThreadPoolExecutor(1)
+        self._awaited: dict[Ticket, Future[None]] = {}
         if self._executor.compiles:
             self._tune()
         self._check_against_transformers()
@@ -73,21 +77,36 @@ class Engine:
         self._scheduler.cancelled.append(ticket)
 
     def run(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> list[Finished]:
-        """Submit and wait. Whichever waiting thread holds the lock steps for all of them."""
-        ticket = self.submit(rows, taps)
+        """Submit and wait."""
+        ticket, ended = self.submit(rows, taps), Future[None]()
         try:
-            while ticket.unfinished:
-                if self._lock.acquire(timeout=0.01):
-                    try:
-                        self.step()
-                    finally:
-                        self._lock.release()
+            self._awaited[ticket] = ended
+            self._driver.submit(self._drive)
+            ended.result()
         finally:
-            if ticket.unfinished:
+            if self._awaited.pop(ticket, None):  # interrupted
                 self.cancel(ticket)
         # Each result names its ticket, and that cycle would keep the taps' device memory.
         results, ticket.results = ticket.results, []
         return [result for result in results if result is not None]
+
+    def _drive(self) -> None:
+        """Step while anyone waits. An error ends the longest wait, and the others go on."""
+        while self._awaited:
+            failure = None
+            try:
+                self.step()
+            except BaseException as error:
+                failure = error
+            for ticket in list(self._awaited):
+                if ticket.unfinished and not failure:
+                    continue
+                if (ended := self._awaited.pop(ticket, None)) and ticket.unfinished:
+                    self.cancel(ticket)
+                    ended.set_exception(failure)
+                    failure = None
+                elif ended:
+                    ended.set_result(None)
 
     def step(self) -> list[Token | Finished]:
         """Start one admission or decoding step, and return what has come back."""

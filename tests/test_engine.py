@@ -2,6 +2,8 @@
 
 import gc
 import random
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -317,3 +319,23 @@ def test_a_taps_memory_is_freed_without_waiting_for_a_collection(engine):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_one_thread_steps_for_all_and_an_error_ends_only_one_wait(engine):
+    rows, threads, both_wait = sampled(8), [], threading.Event()
+    expected = outcome(engine.run(rows))
+
+    def fails_once(x):
+        threads.append(threading.current_thread())
+        if len(threads) == 1 and both_wait.wait(30):
+            raise ValueError("once")
+        return x
+
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(engine.run, rows, [Mean(("resid", 1), fails_once)]) for _ in range(2)]
+        while len(engine._awaited) < 2:
+            time.sleep(0.001)
+        both_wait.set()
+    failed, finished = sorted(calls, key=lambda call: call.exception() is None)
+    assert str(failed.exception()) == "once" and outcome(finished.result()) == expected
+    assert len(set(threads)) == 1 and not engine.busy
