@@ -73,7 +73,7 @@ def write_study(args, scratch):
     preset = "fixed-bias" if args.bias else "llama-3.1-8b"
     study = tomllib.loads((files("reasonscope") / f"presets/{preset}.toml").read_text())
     d_model = talking_model(args.shape, scratch / "model", args.reply_tokens).hidden_size
-    layer = args.layer or study["layer"]
+    layer = study["layer"] if args.layer is None else args.layer
     study |= {"model": "model", "random_weights": True, "layer": layer}
     if args.bias:
         layers = [layer * 2 // 5, layer]
