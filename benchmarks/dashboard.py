@@ -3,7 +3,8 @@
     python benchmarks/dashboard.py [RUN_FOLDER] [--keep FOLDER]
 
 The file is a real run (by default the bundled example) whose items are copied until it holds a
-million replies, each with 128 tokens and about 600 characters of shuffled words.
+million replies, each with 128 tokens and about 600 characters of shuffled words. Its
+heads are copied until a grid has about as many as Llama-3.1-8B's.
 """
 
 import argparse
@@ -26,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import browser
 
 REPLIES = 1_000_000
+HEADS = 576
 REPEATS = 3
 
 # Milliseconds from a click to the first frame in which the script has ended and all is drawn.
@@ -65,6 +67,15 @@ def build(source: Path, folder: Path) -> None:
             INSERT INTO scores SELECT scores.* REPLACE (copy_of(reply_id, copy) AS reply_id)
                 FROM scores, copies"""
         )
+        [(width, layers)] = con.execute(
+            "SELECT max(head) + 1, count(DISTINCT layer) FROM head_grids"
+        ).fetchall()
+        for table in ("head_grids", "head_effects"):
+            con.execute(
+                f"""INSERT INTO {table} SELECT {table}.* REPLACE (head + copy * $1 AS head)
+                FROM {table}, range(1, $2) t(copy)""",
+                [width, math.ceil(HEADS / (width * layers))],
+            )
         # In the order of a real file: by task and split, a few dozen items' arms at a time.
         for task, split in con.execute("SELECT DISTINCT task, split FROM replies").fetchall():
             con.execute(
