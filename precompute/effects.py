@@ -7,7 +7,7 @@ import numpy as np
 
 from reasonscope import stats
 from reasonscope.arms import UNSTEERED, Vector
-from reasonscope.measures import CUT_OFF_SHARE
+from reasonscope.measures import CUT_OFF_ADVICE, CUT_OFF_SHARE
 from reasonscope.precompute.stage import card_of
 from reasonscope.precompute.tasks.task import Task
 from reasonscope.store import Tables
@@ -84,7 +84,7 @@ def _cut_off_note(task: str, arm: str, effects: list[dict[str, Any]]) -> dict[st
     worst = max(effect["cut_off"] for effect in effects)
     message = (
         f"On {task}, up to {worst:.0%} of test replies hit the token limit ({arm}, {where}). "
-        "If they are still fluent, raise max_new_tokens or the thinking budget."
+        f"{CUT_OFF_ADVICE}"
     )
     return {"task": task, "arm": arm, "kind": "cut_off", "message": message}
 

@@ -15,7 +15,7 @@ from reasonscope import (
 from reasonscope.arms import UNSTEERED
 from reasonscope.exhibits import Exhibit, Row
 from reasonscope.formats import cell
-from reasonscope.measures import CUT_OFF_SHARE
+from reasonscope.measures import CUT_OFF_ADVICE, CUT_OFF_SHARE
 from reasonscope.store import Results
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.wording import counted
@@ -123,8 +123,8 @@ def _cut_off(results: Results) -> list[str]:
         [UNSTEERED, CUT_OFF_SHARE],
     )
     shares = ", ".join(f"{row['share']:.0%} on {row['task']}" for row in rows)
-    fix = "If they are still fluent, raise max_new_tokens or the thinking budget."
-    return [f"Unsteered test replies hit the token limit: up to {shares}. {fix}"] if rows else []
+    line = f"Unsteered test replies hit the token limit: up to {shares}. {CUT_OFF_ADVICE}"
+    return [line] if rows else []
 
 
 def _fewer_controls(settings: Row) -> list[str]:

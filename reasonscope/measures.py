@@ -12,6 +12,7 @@ from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Compariso
 NO_ANSWER = -1
 LOOP = 0.5  # a reply with more repetition than this has collapsed
 CUT_OFF_SHARE = 0.2  # an arm with more of its replies cut off is flagged
+CUT_OFF_ADVICE = "If they are still fluent, raise max_new_tokens or the thinking budget."
 
 Evidence = dict[str, Comparison]  # by measure; the two shares have an entry for each option
 
