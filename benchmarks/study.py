@@ -1,6 +1,6 @@
 """A whole preset through `reasonscope run`, at a model's true shape with random weights.
 
-    python benchmarks/study.py SHAPE_FOLDER --data FOLDER --limit 3 30
+    python benchmarks/study.py SHAPE_FOLDER --data FOLDER --limit 8 80
     python benchmarks/study.py SHAPE_FOLDER --bias
 
 Random weights never answer or stop, so some token ids that the tokenizer lacks are made to read as
