@@ -86,27 +86,29 @@ class Engine:
         finally:
             if self._awaited.pop(ticket, None):  # interrupted
                 self.cancel(ticket)
+            del ended  # an error's traceback holds this frame, and must not lead back to the error
         # Each result names its ticket, and that cycle would keep the taps' device memory.
         results, ticket.results = ticket.results, []
         return [result for result in results if result is not None]
 
     def _drive(self) -> None:
-        """Step while anyone waits. An error ends the longest wait, and the others go on."""
         while self._awaited:
-            failure = None
             try:
                 self.step()
             except BaseException as error:
-                failure = error
+                self._fail(error)
             for ticket in list(self._awaited):
-                if ticket.unfinished and not failure:
-                    continue
-                if (ended := self._awaited.pop(ticket, None)) and ticket.unfinished:
-                    self.cancel(ticket)
-                    ended.set_exception(failure)
-                    failure = None
-                elif ended:
+                if not ticket.unfinished and (ended := self._awaited.pop(ticket, None)):
                     ended.set_result(None)
+
+    def _fail(self, error: BaseException) -> None:
+        """End one wait: of the ticket whose tap raised this, or else the longest."""
+        blamed = vars(error).pop("ticket", None)  # or Ray would try to send it with the error
+        waiting = [ticket for ticket in list(self._awaited) if ticket.unfinished]
+        for ticket in [blamed] if blamed in waiting else waiting[:1]:
+            self.cancel(ticket)
+            if ended := self._awaited.pop(ticket, None):
+                ended.set_exception(error)
 
     def step(self) -> list[Token | Finished]:
         """Start one admission or decoding step, and return what has come back."""

@@ -43,8 +43,12 @@ def feed(spans: Sequence[tuple[Job, int, int]], seen: Mapping[Site, Tensor]) -> 
     for ticket, columns in locate(spans).items():
         for tokens, row, pos in torch.from_numpy(columns).split(_MOST_TOKENS, dim=1):
             tokens = upload(tokens, seen[ticket.taps[0].site].device)
-            for tap in ticket.taps:
-                tap.update(seen[tap.site].index_select(0, tokens), row, pos)
+            try:
+                for tap in ticket.taps:
+                    tap.update(seen[tap.site].index_select(0, tokens), row, pos)
+            except Exception as error:
+                vars(error)["ticket"] = ticket  # so the engine spares the others in the batch
+                raise
 
 
 class Mean:

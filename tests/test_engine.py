@@ -321,21 +321,25 @@ def test_a_taps_memory_is_freed_without_waiting_for_a_collection(engine):
         gc.enable()
 
 
-def test_one_thread_steps_for_all_and_an_error_ends_only_one_wait(engine):
-    rows, threads, both_wait = sampled(8), [], threading.Event()
+def test_one_thread_steps_for_all_and_a_taps_error_ends_only_its_own_wait(engine):
+    rows, threads, both_wait = sampled(8), set(), threading.Event()
     expected = outcome(engine.run(rows))
 
-    def fails_once(x):
-        threads.append(threading.current_thread())
-        if len(threads) == 1 and both_wait.wait(30):
-            raise ValueError("once")
+    def patient(x):
+        threads.add(threading.current_thread())
+        assert both_wait.wait(30)
         return x
 
+    def broken(x):
+        threads.add(threading.current_thread())
+        raise ValueError("broken")
+
     with ThreadPoolExecutor(2) as pool:
-        calls = [pool.submit(engine.run, rows, [Mean(("resid", 1), fails_once)]) for _ in range(2)]
-        while len(engine._awaited) < 2:
-            time.sleep(0.001)
+        calls = []
+        for fn in (patient, broken):
+            calls.append(pool.submit(engine.run, rows, [Mean(("resid", 1), fn)]))
+            while len(engine._awaited) < len(calls):
+                time.sleep(0.001)
         both_wait.set()
-    failed, finished = sorted(calls, key=lambda call: call.exception() is None)
-    assert str(failed.exception()) == "once" and outcome(finished.result()) == expected
-    assert len(set(threads)) == 1 and not engine.busy
+    assert outcome(calls[0].result()) == expected and str(calls[1].exception()) == "broken"
+    assert len(threads) == 1 and not engine.busy and not vars(calls[1].exception())

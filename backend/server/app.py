@@ -24,7 +24,7 @@ from reasonscope.errors import UserError
 
 
 def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
-    """Warms the engine up, so call it on the thread that will run `batcher`."""
+    """Warms the engine up, so call it before `batcher` runs."""
     library = Library(batcher.engine, run)
     service = Service(batcher, library)
     offered = [v for v in library.published().vectors.values() if not v.control_of]
