@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each test process gets one thread, so that they do not spin against each other.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+PYTEST := $(ONE_THREAD) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: run test lint example setup
+.PHONY: run test test-all lint example setup
 
 run: setup
 	@$(BIN)/reasonscope start $(ARGS)
 
 test: setup .venv/.test-tools
-	$(ONE_THREAD) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: setup .venv/.test-tools
 	$(BIN)/ruff check .
