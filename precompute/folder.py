@@ -27,6 +27,12 @@ from reasonscope.errors import UserError
 from reasonscope.precompute.stage import Output, Unfinished, digest
 
 _WRITE_ERRORS = (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException)
+# A later stage may give an arm more items, and then measures its effect again.
+_DROP_SUPERSEDED = """
+DELETE FROM effects WHERE rowid NOT IN (
+    SELECT arg_max(rowid, items) FROM effects
+    GROUP BY task, split, variant, arm, strength, decoding)
+"""
 
 
 class CannotWrite(UserError):
@@ -252,6 +258,6 @@ class Folder:
             for table, files in _by_table(parts).items():
                 if not table.startswith("_"):
                     _read(con, files).insert_into(table)
-            con.execute("COMMIT; CHECKPOINT; USE memory; DETACH draft")
+            con.execute(f"{_DROP_SUPERSEDED}; COMMIT; CHECKPOINT; USE memory; DETACH draft")
             _sync(draft)
             draft.replace(self.path / store.FILE)
