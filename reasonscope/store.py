@@ -150,8 +150,7 @@ class Results(Tables):
                 SET temp_directory = '';
                 SET enable_external_access = false; SET lock_configuration = true"""
             )
-            unfit = self._unfit_tables()
-            if "run" in unfit:
+            if "run" in self._unfit_tables(1):
                 raise self.damaged()
             self.run: dict[str, Any] = self.rows("FROM run")[0]
             if self.run["format"] > schema.FORMAT:
@@ -159,10 +158,11 @@ class Results(Tables):
                     f"{self.path} is in format {self.run['format']}, newer than this version of "
                     f"Reasonscope reads ({schema.FORMAT}). Upgrade Reasonscope."
                 )
-            if unfit:
+            if self._unfit_tables(self.run["format"]):
                 raise self.damaged()
             self.study: dict[str, Any] = json.loads(self.run["study"])  # as it was resolved
-            self._con.execute(f"SET search_path = 'memory.main,results.main'; {schema.views()}")
+            views = schema.migration(self.run["format"], "results") + schema.views()
+            self._con.execute(f"SET search_path = 'memory.main,results.main'; {views}")
         except (duckdb.Error, LookupError, TypeError, json.JSONDecodeError) as error:
             if "Conflicting lock" in str(error):
                 raise UnavailableError(
@@ -171,7 +171,7 @@ class Results(Tables):
                 ) from error
             raise self.damaged() from error
 
-    def _unfit_tables(self) -> set[str]:
+    def _unfit_tables(self, format: int) -> set[str]:
         """Those of the schema that lack columns, are too long, or would run the file's own SQL."""
         found = self.rows(
             """SELECT lower(table_name) AS name, column_count,
@@ -184,7 +184,7 @@ class Results(Tables):
         return {
             row["name"]
             for row in found
-            if (columns := schema.tables().get(row["name"]))
+            if (columns := schema.columns(format).get(row["name"]))
             and (row["unsafe"] or row["column_count"] < len(columns))
         }
 

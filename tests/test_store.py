@@ -20,7 +20,7 @@ def test_the_file_stands_alone_with_its_fixed_columns_and_provenance(study_run, 
             "SELECT name, task, kind, layer, weights FROM vectors",
             "SELECT task, item_id, split, arm, strength, text, answer, score FROM generations",
             "FROM arms WHERE arm = 'unsteered'",
-            "FROM run WHERE format = 1 AND hardware LIKE 'CPU%' AND libraries LIKE '%torch%'",
+            "FROM run WHERE format = 2 AND hardware LIKE 'CPU%' AND libraries LIKE '%torch%'",
             "FROM run WHERE study LIKE '%\"temperature\":0.7%'",
         ):
             assert con.sql(query).fetchall(), query
@@ -63,8 +63,8 @@ def test_a_damaged_file_is_named(study_run, tmp_path, damage):
 
 
 def test_a_newer_format_is_named(altered):
-    with pytest.raises(UserError, match=r"format 2, newer .* Upgrade"):
-        Results(altered("run", "UPDATE run SET format = 2"))
+    with pytest.raises(UserError, match=r"format 3, newer .* Upgrade"):
+        Results(altered("run", "UPDATE run SET format = 3"))
 
 
 def test_a_missing_file_names_the_command(tmp_path):

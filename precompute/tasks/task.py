@@ -13,7 +13,7 @@ from reasonscope.precompute.tasks.open_answers import number_statements, plain_t
 from reasonscope.study.tasks import Scoring
 from reasonscope.thoughts import split_thought
 
-Split = Literal["train", "dev", "test"]
+Split = Literal["train", "dev", "test", "extra"]  # a verdict may draw extra test puzzles
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]
 MATCH, NO_MATCH = "match", "no match"  # the answers of a pattern task
@@ -32,7 +32,8 @@ class Item(BaseModel):
     texts: tuple[str, ...] = ()  # what each option stands for, where options are only labels
     weak: Conversation
     strong: Conversation | None = None
-    # The same question with its options moved on one place, if the prompt lets us move them.
+    places: tuple[int, ...] = ()  # where the prompt shows each option, from 0; empty if unknown
+    # The same question with its options moved, if the prompt lets us move them.
     # Its `options[i]` means what this item's `options[i]` means.
     swapped: "Item | None" = None
 

@@ -1,6 +1,7 @@
 """The layout of a results file: the .sql files here, in name order.
 
-A table whose name starts with "_" passes between stages and is not published.
+A table whose name starts with "_" passes between stages and is not published. A format only adds
+tables and columns, whose comments end with "Added in format N.", and older files lack just those.
 """
 
 import re
@@ -10,7 +11,9 @@ from importlib.resources import files
 import duckdb
 import pyarrow as pa
 
-FORMAT = 1
+FORMAT = 2
+
+_ADDED = r"(?m)^COMMENT ON (?:TABLE|COLUMN) ([\w.]+) IS .* Added in format (\d+)\.';$"
 
 
 @cache
@@ -37,3 +40,31 @@ def tables() -> dict[str, pa.Schema]:
         create(con, comments=False)
         names = con.execute("SELECT table_name FROM duckdb_tables() ORDER BY table_oid").fetchall()
         return {name: con.table(name).to_arrow_table().schema for (name,) in names}
+
+
+@cache
+def columns(format: int) -> dict[str, list[str]]:
+    """By table, the columns that a file of this format holds."""
+    later = {name for name, since in re.findall(_ADDED, _script(True)) if int(since) > format}
+    return {
+        table: [column for column in layout.names if f"{table}.{column}" not in later]
+        for table, layout in tables().items()
+        if table not in later
+    }
+
+
+@cache
+def migration(format: int, database: str) -> str:
+    """Statements that show an older file in today's layout, with NULL for what it lacks."""
+    held, statements = columns(format), []
+    with duckdb.connect() as con:
+        create(con, comments=False)
+        for table, layout in tables().items():
+            if held.get(table) != layout.names:
+                selected = ", ".join(
+                    f'"{name}"' if name in held.get(table, ()) else f'NULL::{kind} AS "{name}"'
+                    for name, kind in zip(layout.names, con.table(table).types, strict=True)
+                )
+                source = f'FROM {database}."{table}"' if table in held else "WHERE false"
+                statements.append(f'CREATE VIEW "{table}" AS SELECT {selected} {source};')
+    return "\n".join(statements)
