@@ -262,6 +262,22 @@ def test_exact_answers(marked, answer):
     check("exact", item("new york"), marked, answer)
 
 
+@pytest.mark.parametrize(
+    ("kind", "gold", "alias", "wrong"),
+    [("exact", "NYC", "New York", "Boston"), ("number", "3", "1,200", "4")],
+)
+def test_an_alias_is_as_right_as_the_gold_answer(kind, gold, alias, wrong):
+    question = item(gold, aliases=(alias,))
+    grades = [Scorer(kind).grade(f"Answer: {said}", question) for said in (gold, alias, wrong)]
+    assert [grade.score for grade in grades] == [1, 1, 0]
+
+
+def test_meteor_takes_the_closest_reference():
+    reply, grade = "Cats purr when they rest.", Scorer("meteor").grade
+    both = grade(reply, item("Iron rusts in water.", aliases=(reply,)))
+    assert both.score == grade(reply, item(reply)).score > 0.9
+
+
 def test_a_cut_off_reply_is_not_completed_for_it():
     check("number", SUM, "The answer is 1", None, cut_off=True)
     check("number", SUM, "First she sells 9 eggs.", None, cut_off=True)

@@ -9,7 +9,12 @@ from pydantic import BaseModel, ConfigDict
 
 from reasonscope.precompute.tasks.answers import Statement, sentences, settle
 from reasonscope.precompute.tasks.choices import choice_statements
-from reasonscope.precompute.tasks.open_answers import number_statements, plain_text, text_statements
+from reasonscope.precompute.tasks.open_answers import (
+    number_statements,
+    plain_number,
+    plain_text,
+    text_statements,
+)
 from reasonscope.study.tasks import Scoring
 from reasonscope.thoughts import split_thought
 
@@ -28,6 +33,7 @@ class Item(BaseModel):
     split: Split
     group: str  # items of a group share a split, and are resampled together
     gold: str  # one of `options` if there are any; for a behaviour, the answer that shows it
+    aliases: tuple[str, ...] = ()  # of an open question: other right answers beside `gold`
     options: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()  # what each option stands for, where options are only labels
     weak: Conversation
@@ -36,6 +42,11 @@ class Item(BaseModel):
     # The same question with its options moved, if the prompt lets us move them.
     # Its `options[i]` means what this item's `options[i]` means.
     swapped: "Item | None" = None
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        """Every answer that is right."""
+        return (self.gold, *self.aliases)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +81,7 @@ class Scorer:
         else:
             statements = list(self._statements(text, item, cut_off))
             stated = settle(text, statements)
-            gold = plain_text(item.gold) if self.kind == "exact" else item.gold
-            score = float(stated is not None and stated.answer == gold)
+            score = float(stated is not None and stated.answer in self._right_answers(item))
             early = next(self._statements(reply[:at], item, cut_off=True), None) if at else None
             first = early.begins if early else at + statements[0].begins if statements else None
         if stated is None:
@@ -84,6 +94,11 @@ class Scorer:
         if markers := split_thought(kept, thinking).unfinished:
             return markers.closing + self.cue
         return self.cue if not kept or kept.endswith(("\n", "<|message|>")) else f"\n{self.cue}"
+
+    def _right_answers(self, item: Item) -> set[str | None]:
+        if self.kind == "choice":
+            return {item.gold}
+        return set(map(plain_text if self.kind == "exact" else plain_number, item.references))
 
     def _statements(self, text: str, item: Item, cut_off: bool) -> Iterator[Statement]:
         prompt = "\n".join(turn["content"] for turn in (*item.weak, *(item.strong or ())))
@@ -103,8 +118,9 @@ def _best_sentence(text: str, item: Item) -> tuple[float, Statement | None]:
     from reasonscope.precompute.tasks.meteor import meteor  # NLTK takes a second to import
 
     scored = [
-        (meteor(item.gold, text[start:stop]), Statement(text[start:stop], start, (start, stop)))
+        (meteor(reference, text[start:stop]), Statement(text[start:stop], start, (start, stop)))
         for start, stop in sentences(text)[-3:]
+        for reference in item.references
     ]
     return max(scored, key=lambda pair: pair[0], default=(0.0, None))
 
