@@ -76,7 +76,7 @@ def test_a_clean_table_gives_each_cell_as_written(load):
     assert [[item.weak[0]["content"], item.gold] for item in by_id(task)] == ROWS
     assert said(by_id(task)[1].strong) == [("user", "Think it through. Is {label} {0}?")]
     assert task.extracts and list(task.hashes) == ["cases.csv"]
-    assert all(item.swapped is None for item in task.items)  # A and B live inside the question
+    assert all(item.swapped is None for item in task.items)  # nothing says what A and B are
 
 
 UNTIDY = [["Triage cases"], [], [" Question", "LABEL ", ""]]
@@ -223,9 +223,11 @@ def test_choices_differ_by_row_and_move_when_swapped(load, cells, choices):
     rows = [{"question": q, "label": gold, **cells} for q, gold in [("Sky?", "Blue"), ("Q", "(a)")]]
     sky, other = by_id(load(rows, choices=choices, **LISTED))
     assert said(sky.weak) == [("user", "Sky?\nA. red\nB. green\nC. blue")]
-    assert said(sky.swapped.weak) == [("user", "Sky?\nA. blue\nB. red\nC. green")]
-    assert (sky.gold, sky.swapped.gold, other.gold, other.swapped.gold) == ("C", "A", "A", "B")
-    assert dict(zip(sky.swapped.options, sky.swapped.texts, strict=True))["A"] == "blue"
+    assert (sky.gold, other.gold) == ("C", "A")
+    assert f"{sky.swapped.gold}. blue" in sky.swapped.weak[0]["content"] and sky.swapped.gold != "C"
+    assert (
+        dict(zip(sky.swapped.options, sky.swapped.texts, strict=True))[sky.swapped.gold] == "blue"
+    )
 
 
 @pytest.mark.parametrize(("second", "golds"), [("O", ["B", "A"]), ("B", ["A", "B"])])
@@ -241,7 +243,8 @@ def test_word_options_from_a_column_and_literal_braces(load):
     prompt = 'Pick {pets}, as {"pet": 1} or \\boxed{{pet}}'
     _, item = by_id(load(rows, options="pets", weak_prompt=prompt, strong_prompt=None))
     assert item.weak[0]["content"] == 'Pick eel, cat or hen, as {"pet": 1} or \\boxed{pet}'
-    assert "cat, hen or eel" in item.swapped.weak[0]["content"] and item.swapped.gold == "cat"
+    listed = {(2, 0, 1): "cat, hen or eel", (1, 2, 0): "hen, eel or cat"}[item.swapped.places]
+    assert listed in item.swapped.weak[0]["content"] and item.swapped.gold == "cat"
 
 
 def test_numbers_are_read_however_they_are_written(load):

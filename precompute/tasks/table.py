@@ -10,6 +10,16 @@ from string import ascii_uppercase
 from typing import Any
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks.moving import (
+    Listing,
+    bare,
+    find_listing,
+    places_of_words,
+    refer_to_each_other,
+    rotated,
+    singles_out,
+    steps_for,
+)
 from reasonscope.precompute.tasks.open_answers import plain_number
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
@@ -64,7 +74,7 @@ class Layout:
         self.asked = _fields(spec.weak_prompt, spec.system)
         labels = spec.options if isinstance(spec.options, tuple) else ascii_uppercase
         self.gold_column = spec.gold or spec.target
-        if spec.target and spec.target.casefold() in map(str.casefold, labels):
+        if spec.target and _place(spec.target, tuple(labels)) is not None:
             self.gold_column = None
         named = [self.gold_column, spec.id, spec.split, spec.group, spec.messages]
         self.columns = (
@@ -98,7 +108,12 @@ class Layout:
         return list(questions.values())
 
     def item(self, question: Question, split: Split) -> Item:
-        options, texts = question.options, question.texts
+        """Render a row, with its swapped form if its options can be moved."""
+        spec, options, texts = self.spec, question.options, question.texts
+        listing = None if texts else self._listing(question, options)
+        if listing and len(listing.labels) < len(options):
+            options = tuple(option for option in options if option in listing.labels)
+            listing = self._listing(question, options)  # {options} is shorter now
         item = Item(
             id=question.id,
             split=split,
@@ -106,23 +121,50 @@ class Layout:
             gold=question.gold,
             options=options,
             texts=texts,
-            weak=self._ask(question, self.spec.weak_prompt, options, texts),
-            strong=self._ask(question, self.spec.strong_prompt, options, texts)
-            if self.spec.strong_prompt
+            weak=self._ask(question, spec.weak_prompt, options, texts),
+            strong=self._ask(question, spec.strong_prompt, options, texts)
+            if spec.strong_prompt
             else None,
         )
-        moved = options[1:] + options[:1]
-        if texts:  # the labels stay in order, and each text moves on to the next label
-            changes = {"options": moved, "gold": moved[options.index(item.gold)]}
-            weak = self._ask(question, self.spec.weak_prompt, options, texts[-1:] + texts[:-1])
-        elif any(len(option) > 1 for option in options):  # words mean the same in any order
-            changes, weak = {}, self._ask(question, self.spec.weak_prompt, moved, ())
-        else:
+        if listing:
+            return _with_written_texts(item, listing)
+        if texts:
+            return self._with_texts(item, question)
+        return self._with_words(item, question) if options else item
+
+    def _listing(self, question: Question, options: Names) -> Listing | None:
+        """The options as the question itself lists them, if the right one is among them."""
+        if not options:
+            return None
+        message = self._ask(question, self.spec.weak_prompt, options, ())[-1]["content"]
+        listing = find_listing(message, options, self._shown(question.record))
+        return listing if listing and question.gold in listing.labels else None
+
+    def _with_texts(self, item: Item, question: Question) -> Item:
+        options, texts = item.options, item.texts
+        item = item.model_copy(update={"places": tuple(range(len(options)))})
+        cells = "\n".join(self._shown(question.record))
+        if refer_to_each_other(texts, options) or singles_out(cells, options):
             return item
-        if weak == item.weak:
+        steps = steps_for(question.unit.content, len(options))
+        weak = self._ask(question, self.spec.weak_prompt, options, rotated(texts, steps))
+        return _with_swap(item, weak, steps, labels=options)
+
+    def _with_words(self, item: Item, question: Question) -> Item:
+        options = item.options
+        steps = steps_for(question.unit.content, len(options))
+        weak = self._ask(question, self.spec.weak_prompt, rotated(options, steps), ())
+        if weak == item.weak:  # the prompt does not list them for us
+            prompt = "\n".join(turn["content"] for turn in weak)
+            return item.model_copy(update={"places": places_of_words(prompt, options)})
+        item = item.model_copy(update={"places": tuple(range(len(options)))})
+        # Words mean the same in any order. Letters stand for something that we have not found.
+        if all(len(bare(option)) == 1 for option in options) or refer_to_each_other(options, ()):
             return item
-        swapped = item.model_copy(update={**changes, "weak": weak, "strong": None})
-        return item.model_copy(update={"swapped": swapped})
+        return _with_swap(item, weak, steps)
+
+    def _shown(self, record: Record) -> list[str]:
+        return [record.text(field) for field in sorted(self.asked - self.list_columns)]
 
     def _names_a_text(self, record: Record) -> bool:
         """If one row's answer is no label, then "A" in another row is a text too, as a grade is."""
@@ -134,7 +176,7 @@ class Layout:
         spec = self.spec
         options, texts = self._options(record)
         history = _conversation(record, spec.messages) if spec.messages else []
-        shown = [record.text(field) for field in sorted(self.asked - self.list_columns)]
+        shown = self._shown(record)
         if self.asked - self.list_columns - _LISTS and not any(shown) and not history:
             raise record.error("the question is empty; fill it in or delete the row")
         if len(filled := [*filter(None, shown)]) == 1 and _TOTAL.fullmatch(filled[0]):
@@ -225,10 +267,35 @@ class Layout:
         return turns
 
 
+def _with_written_texts(item: Item, listing: Listing) -> Item:
+    places = tuple(map(listing.labels.index, item.options))
+    texts = tuple(listing.texts[place] for place in places)
+    item = item.model_copy(update={"texts": texts, "places": places})
+    if not listing.movable:
+        return item
+    steps = steps_for(listing.with_texts(sorted(texts)), len(texts))
+    moved = _turn("user", listing.with_texts(rotated(listing.texts, steps)))
+    return _with_swap(item, [*item.weak[:-1], moved], steps, listing.labels)
+
+
+def _with_swap(item: Item, weak: Conversation, steps: int, labels: Names = ()) -> Item:
+    """`weak` shows each option `steps` places on. Any `labels` have stayed in their places."""
+    if weak == item.weak:
+        return item
+    places = tuple((place + steps) % len(item.places) for place in item.places)
+    options = tuple(labels[place] for place in places) if labels else item.options
+    gold = options[item.options.index(item.gold)]
+    changes = {"weak": weak, "strong": None, "places": places, "options": options, "gold": gold}
+    return item.model_copy(update={"swapped": item.model_copy(update=changes)})
+
+
 def _place(gold: str, names: Names) -> int | None:
-    folded = [name.casefold() for name in names]
-    spellings = gold.casefold(), gold.casefold().strip("().")
-    return next((folded.index(word) for word in spellings if folded.count(word) == 1), None)
+    """Which name `gold` is, as it is written or else without the brackets around either."""
+    for spelling in (str.casefold, lambda name: name.casefold().strip("().")):
+        spelt = [spelling(name) for name in names]
+        if spelt.count(spelling(gold)) == 1:
+            return spelt.index(spelling(gold))
+    return None
 
 
 def _turn(role: str, *paragraphs: str) -> dict[str, str]:
