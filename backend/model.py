@@ -1,10 +1,11 @@
 """Finding a model: its card (config and tokenizer) at once, its weights only when needed."""
 
+import contextlib
 import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 
+from reasonscope.backend.markers import Markers
 from reasonscope.errors import UserError
+from reasonscope.thoughts import HARMONY
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt_oss")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -25,6 +28,12 @@ _FIXED_DATE = """{%- macro strftime_now(format) -%}
 {{ format.replace("%Y", "2025").replace("%m", "08").replace("%d", "05")
     .replace("%b", "Aug").replace("%B", "August") }}
 {%- endmacro -%}"""
+
+_REPLY = "A sample reply"
+_SAMPLE = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
+
+_SLICE = 2**15  # characters; a tokenizer needs some hundred bytes of memory for each
+_CUTS = 1.1  # cutting a text into such slices adds far less than a tenth to its tokens
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -72,8 +81,30 @@ class ModelCard:
     def parameters(self) -> int:
         return _skeleton(self.config).num_parameters()
 
+    @property
+    def closing_tokens(self) -> set[int]:
+        """The marker by which the template closes a reply, which some configs leave out."""
+        after = self._sample.partition(_REPLY)[2].lstrip()
+        # In harmony, that token also ends the thought that comes before the answer.
+        closing = self._markers.ids.keys() - {HARMONY.ends}
+        return {self._markers.ids[x] for x in closing if after.startswith(x)}
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.tokenizer, self._sample)
+
+    @cached_property
+    def _sample(self) -> str:
+        """A finished exchange as the template writes it, if there is a template that can."""
+        with contextlib.suppress(UserError, TypeError, ValueError):
+            return self._render(_SAMPLE, add_generation_prompt=False)
+        return ""
+
     def render(self, messages: Messages, **template_args: Any) -> str:
         """The text that the model is given for a conversation, up to the start of its reply."""
+        return self._render(messages, add_generation_prompt=True, **template_args)
+
+    def _render(self, messages: Messages, /, **options: Any) -> str:
         if not self.tokenizer.chat_template:
             raise UserError(f"{self.name} has no chat template: use its instruction-tuned version.")
         template = self.tokenizer.get_chat_template()
@@ -81,9 +112,8 @@ class ModelCard:
             return self.tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
                 chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
-                add_generation_prompt=True,
                 tokenize=False,
-                **template_args,
+                **options,
             )
         except jinja2.TemplateError as error:
             raise UserError(
@@ -91,10 +121,32 @@ class ModelCard:
             ) from error
 
     def prompt(self, messages: Messages, **template_args: Any) -> list[int]:
-        return self.encode(self.render(messages, **template_args))
+        """The tokens of `render`. Only the template writes markers: in a message they are text."""
+        text = self.render(messages, **template_args)
+        self._refuse_endless(text)
+        escaped = [self._markers.escape(message) for message in messages]
+        if escaped == list(messages):
+            return self._tokenise(text)
+        return self._markers.encode(self.render(escaped, **template_args))
 
     def encode(self, text: str) -> list[int]:
+        """A text's tokens, markers included. Text far beyond the context is refused."""
+        self._refuse_endless(text)
+        return self._tokenise(text)
+
+    def _tokenise(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _refuse_endless(self, text: str) -> None:
+        """Count a long text slice by slice, so that the work is bounded by the context."""
+        count = 0
+        for start in range(0, len(text), _SLICE) if len(text) > _SLICE else ():
+            count += len(self._tokenise(text[start : start + _SLICE]))
+            if count > _CUTS * self.context:
+                raise UserError(
+                    f"A text of {len(text):,} characters does not fit {self.name}'s context of "
+                    f"{self.context:,} tokens: shorten it."
+                )
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are kept, because they mark thoughts and channels."""
@@ -121,17 +173,24 @@ def read_card(name: str | Path, revision: str | None = None) -> ModelCard:
     except OSError:  # the file is optional
         ends = config.get_text_config().eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-    return ModelCard(name, revision, config.get_text_config(), tokenizer, frozenset(stops))
+    card = ModelCard(name, revision, config.get_text_config(), tokenizer, frozenset(stops))
+    return replace(card, stop_tokens=card.stop_tokens | card.closing_tokens)
+
+
+def resolve_precision(device: str = "auto", dtype: str = "auto") -> str:
+    """The name of the dtype that `load_network` uses on this machine for these settings."""
+    if dtype != "auto":
+        return dtype
+    where = _find_device(device)
+    native = where.type == "cuda" and torch.cuda.get_device_capability(where) >= (8, 0)
+    return "bfloat16" if native else "float32"
 
 
 def load_network(
     card: ModelCard, device: str = "auto", dtype: str = "auto", random_weights: bool = False
 ) -> Any:
     """The plain transformers model. "auto" is a GPU if there is one, in bf16 on CUDA."""
-    where = _find_device(device)
-    if dtype == "auto":
-        native = where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = "bfloat16" if native else "float32"
+    where, dtype = _find_device(device), resolve_precision(device, dtype)
     # Only eager attention applies a soft cap or sinks.
     eager = card.config.model_type in ("gemma2", "gpt_oss")
     options = {"dtype": DTYPES[dtype], "attn_implementation": "eager" if eager else "sdpa"}
