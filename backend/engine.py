@@ -17,12 +17,13 @@ from reasonscope.backend.rows import (
     EVERYWHERE,
     FINAL,
     Edit,
+    Event,
+    Failed,
     Finished,
     Row,
     Sampling,
     Tap,
     Ticket,
-    Token,
 )
 from reasonscope.backend.sampling import cap_logits
 from reasonscope.backend.scheduler import Scheduler
@@ -65,22 +66,30 @@ class Engine:
         return self._scheduler.busy
 
     def submit(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> Ticket:
+        """Queue rows for `step`. A bad row is refused here, before any of them runs."""
+        ticket, jobs = self._open(rows, taps)
+        self._scheduler.enqueue(jobs)
+        return ticket
+
+    def _open(self, rows: Sequence[Row], taps: Sequence[Tap]) -> tuple[Ticket, list[Job]]:
         check(self.card, rows, taps)
         ticket = Ticket(rows, taps, [None] * len(rows), len(rows))
         for tap in taps:
             tap.open(rows)
-        self._scheduler.enqueue([Job(self.card, ticket, index) for index in range(len(rows))])
-        return ticket
+        return ticket, [Job(self.card, ticket, index) for index in range(len(rows))]
 
     def cancel(self, ticket: Ticket) -> None:
         """Drop a ticket's unfinished rows at the next step."""
         self._scheduler.cancelled.append(ticket)
 
     def run(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> list[Finished]:
-        """Submit and wait."""
-        ticket, ended = self.submit(rows, taps), Future[None]()
+        """Submit and wait. If the ticket fails, its error is raised here and nowhere else."""
+        (ticket, jobs), ended = self._open(rows, taps), Future[None]()
+        if not jobs:
+            return []
         try:
-            self._awaited[ticket] = ended
+            self._awaited[ticket] = ended  # first, as the driver may end the ticket at once
+            self._scheduler.enqueue(jobs)
             self._driver.submit(self._drive)
             ended.result()
         finally:
@@ -92,38 +101,34 @@ class Engine:
         return [result for result in results if result is not None]
 
     def _drive(self) -> None:
-        while self._awaited:
+        while self._awaited and self.busy:
             try:
                 self.step()
-            except BaseException as error:
-                self._fail(error)
-            for ticket in list(self._awaited):
-                if not ticket.unfinished and (ended := self._awaited.pop(ticket, None)):
-                    ended.set_result(None)
+            except BaseException as error:  # no ticket's fault, so the engine is of no use to any
+                for ticket in list(self._awaited):
+                    self.cancel(ticket)
+                    self._end_wait(ticket, error)
 
-    def _fail(self, error: BaseException) -> None:
-        """End one wait: of the ticket whose tap raised this, or else the longest."""
-        blamed = vars(error).pop("ticket", None)  # or Ray would try to send it with the error
-        waiting = [ticket for ticket in list(self._awaited) if ticket.unfinished]
-        for ticket in [blamed] if blamed in waiting else waiting[:1]:
-            self.cancel(ticket)
-            if ended := self._awaited.pop(ticket, None):
-                ended.set_exception(error)
+    def _end_wait(self, ticket: Ticket, error: BaseException | None = None) -> None:
+        ended = self._awaited.pop(ticket, None)
+        if ended and error:
+            ended.set_exception(error)
+        elif ended:
+            ended.set_result(None)
 
-    def step(self) -> list[Token | Finished]:
-        """Start one admission or decoding step, and return what has come back."""
+    def step(self) -> list[Event]:
+        """Start one admission or decoding step, and return what has come back.
+
+        An error in a tap or a pass is not raised. It ends the one ticket at fault with `Failed`.
+        """
         with self._lock, torch.no_grad(), self._device_settings():
-            starved = False
-            try:
-                self._scheduler.advance()
-            except BaseException as error:
-                self._scheduler.restart()
-                if not (starved := _out_of_memory(error)):
-                    raise
-            if starved:  # out here, the traceback no longer holds the failed pass's memory
-                self._scheduler.shrink()
-            events, self._scheduler.events = self._scheduler.events, []
-            return events
+            events = self._scheduler.step()
+        for event in events if self._awaited else ():
+            if isinstance(event, Failed):
+                self._end_wait(event.ticket, event.error)
+            elif not event.ticket.unfinished:
+                self._end_wait(event.ticket)
+        return events
 
     def warm_up(self, edits: Sequence[Edit] = (), most_rows: int = 64) -> None:
         """Compile, and capture graphs for such edits, so that the first request does not wait."""
@@ -219,9 +224,3 @@ def load_engine(
         total = torch.cuda.get_device_properties(engine.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, memory_gb * 1e9 / total), engine.device)
     return engine
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")  # CUDA and Apple; the CPU
-    failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-    return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))

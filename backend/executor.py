@@ -32,6 +32,12 @@ def has_kernel(device: torch.device) -> bool:
     )
 
 
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory")  # CUDA and Apple; the CPU
+    failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
 def _shares_little(batch: Batch[np.ndarray]) -> bool:
     """Whether shared tiles would save too few reads of prefixes to pay for their launch."""
     return bool(batch.own_tiles[:, 3].sum() <= 1.5 * batch.shared_tiles[:, 3].sum())

@@ -119,3 +119,14 @@ class Finished:
     tokens: list[int]
     logprobs: list[float]
     reason: Literal["stop", "length", "forced"]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """A ticket's last event, if its taps or rows raised `error`. Other tickets go on."""
+
+    ticket: Ticket
+    error: Exception
+
+
+Event = Token | Finished | Failed

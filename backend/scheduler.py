@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,9 @@ from torch import Tensor
 from reasonscope.backend.batch import Piece
 from reasonscope.backend.cache import Prefix
 from reasonscope.backend.edits import Stretch
-from reasonscope.backend.executor import Executor
+from reasonscope.backend.executor import Executor, out_of_memory
 from reasonscope.backend.jobs import Job
-from reasonscope.backend.rows import FINAL, Finished, Site, Ticket, Token
+from reasonscope.backend.rows import FINAL, Event, Failed, Finished, Site, Ticket, Token
 from reasonscope.backend.sampling import Drawn
 from reasonscope.backend.taps import feed, locate
 from reasonscope.backend.transfer import upload
@@ -50,10 +51,12 @@ class Scheduler:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._max_rows = executor, executor.max_rows
         self.cancelled: deque[Ticket] = deque()
-        self.events: list[Token | Finished] = []
+        self.events: list[Event] = []
         self.rows_run = 0
         self._waiting: deque[Job] = deque()
         self._held: dict[Job, None] = {}  # the jobs that have pages, in order of admission
+        self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # each runs with no other
+        self._failures: dict[Ticket, Exception] = {}  # yet to be reported
         self.restart()
 
     def restart(self) -> None:
@@ -71,7 +74,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._held or self.cancelled or self.events)
+        return bool(self._waiting or self._held or self.cancelled or self.events or self._failures)
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         cache = self._executor.cache
@@ -82,8 +85,40 @@ class Scheduler:
             )
         self._waiting.extend(jobs)
 
-    def advance(self) -> None:
-        """Start one admission or decoding step, and collect what has come back."""
+    def step(self) -> list[Event]:
+        """Start one admission or decoding step, and return what has come back."""
+        starved = False
+        try:
+            self._advance()
+        except Exception as error:
+            if not (starved := out_of_memory(error)):
+                self._blame(error)
+        except BaseException:
+            self.restart()
+            raise
+        if starved:  # out here, the traceback no longer holds the failed pass's memory
+            self.shrink()
+        self._end_failed()
+        events, self.events = self.events, []
+        return events
+
+    def _blame(self, error: Exception) -> None:
+        """A pass failed. If tickets shared it, each now runs alone, to show whose fault it is."""
+        tickets = {job.ticket for job in self._held or itertools.islice(self._waiting, 1)}
+        self.restart()
+        if not tickets:
+            raise error
+        if len(tickets) == 1:
+            self._failures.setdefault(tickets.pop(), error)
+        self._suspects.update(tickets)
+
+    def _end_failed(self) -> None:
+        for ticket, error in self._failures.items():
+            self._drop(ticket)
+            self.events.append(Failed(ticket, error))
+        self._failures = {}
+
+    def _advance(self) -> None:
         while self.cancelled:
             self._drop(self.cancelled.popleft())
         if not self._held:
@@ -115,6 +150,8 @@ class Scheduler:
             job = self._waiting[0]
             if 2 * work >= executor.pass_tokens and job.first_layer != jobs[-1].first_layer:
                 break  # each starting layer takes a pass, so its rows should come in together
+            if self._suspects and self._kept_apart(job.ticket):
+                break
             has_slot = self._free_slots or not job.sampling.max_tokens
             reserved = self._reserve(job) if has_slot else None
             if reserved is None:
@@ -146,6 +183,10 @@ class Scheduler:
         self._in_flight += [job for job in jobs if not job.sampling.max_tokens]
         return bool(jobs)
 
+    def _kept_apart(self, ticket: Ticket) -> bool:
+        inside = next(iter(self._held)).ticket if self._held else ticket
+        return inside is not ticket and (inside in self._suspects or ticket in self._suspects)
+
     def _reserve(self, job: Job) -> tuple[Prefix, np.ndarray] | None:
         """Room for a reply of the usual length. Most end well short of their limit."""
         usual = self._drawn // self._ended if self._ended else job.room
@@ -175,8 +216,11 @@ class Scheduler:
 
     def _requeue(self, job: Job) -> None:
         """A copy waits, so that results still on their way to the original are ignored."""
-        for tap in job.ticket.taps:
-            tap.clear(job.index)
+        try:
+            for tap in job.ticket.taps:
+                tap.clear(job.index)
+        except Exception as error:
+            self._failures.setdefault(job.ticket, error)
         self._waiting.appendleft(copy.copy(job))
 
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
@@ -238,12 +282,22 @@ class Scheduler:
         """A row that stopped at the step before ran once more in vain; that is ignored here."""
         for item in arrived:
             if isinstance(item, _Reading):
-                feed(item.spans, item.seen)
+                self._feed(item)
             elif isinstance(item, _Draw):
                 self._accept(item)
             elif not item.ended:
                 self._finish(item, "forced")
         self._running = [job for job in self._running if not job.ended]
+
+    def _feed(self, reading: _Reading) -> None:
+        for ticket, columns in locate(reading.spans).items():
+            try:
+                feed(ticket.taps, columns, reading.seen)
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                self._failures.setdefault(ticket, error)
+        self._end_failed()  # now, so that none of their rows is reported as finished
 
     def _accept(self, draw: _Draw) -> None:
         self._drawn += len(draw.jobs)
@@ -291,10 +345,11 @@ class Scheduler:
     def shrink(self) -> None:
         """For lack of memory: halve the batch and the passes, and give back some of the cache."""
         if self._max_rows == 1 and self._executor.pass_tokens == 16:
-            raise UserError(
+            message = (
                 f"{self._executor.device} ran out of memory even with one sequence at a time: "
                 "free some, or use a smaller model."
             )
+            return self._blame(UserError(message))
         self._max_rows = max(1, self._max_rows // 2)
         self._executor.pass_tokens = max(16, self._executor.pass_tokens // 2)
         self.resize(self._executor.cache.n_cells * 3 // 4)

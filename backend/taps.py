@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reasonscope.backend.batch import spread
 from reasonscope.backend.jobs import Job
-from reasonscope.backend.rows import Row, Site, Ticket
+from reasonscope.backend.rows import Row, Site, Tap, Ticket
 from reasonscope.backend.transfer import upload
 
 _MOST_TOKENS = 1024  # an update may widen each token to a vocabulary or an SAE
@@ -38,17 +38,12 @@ def locate(spans: Sequence[tuple[Job, int, int]]) -> dict[Ticket, np.ndarray]:
     return located
 
 
-def feed(spans: Sequence[tuple[Job, int, int]], seen: Mapping[Site, Tensor]) -> None:
-    """Show each ticket's taps its part of a pass."""
-    for ticket, columns in locate(spans).items():
-        for tokens, row, pos in torch.from_numpy(columns).split(_MOST_TOKENS, dim=1):
-            tokens = upload(tokens, seen[ticket.taps[0].site].device)
-            try:
-                for tap in ticket.taps:
-                    tap.update(seen[tap.site].index_select(0, tokens), row, pos)
-            except Exception as error:
-                vars(error)["ticket"] = ticket  # so the engine spares the others in the batch
-                raise
+def feed(taps: Sequence[Tap], columns: np.ndarray, seen: Mapping[Site, Tensor]) -> None:
+    """Show a ticket's taps the part of a pass that `locate` found for it."""
+    for tokens, row, pos in torch.from_numpy(columns).split(_MOST_TOKENS, dim=1):
+        tokens = upload(tokens, seen[taps[0].site].device)
+        for tap in taps:
+            tap.update(seen[tap.site].index_select(0, tokens), row, pos)
 
 
 class Mean:

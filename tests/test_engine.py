@@ -16,7 +16,7 @@ import torch
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.likelihood import option_logprobs, reply_kl, reply_logprobs
 from reasonscope.backend.patching import Cell, patch
-from reasonscope.backend.rows import STEER_FROM, Edit, Finished, Row, Sampling, Span, Token
+from reasonscope.backend.rows import STEER_FROM, Edit, Failed, Finished, Row, Sampling, Span, Token
 from reasonscope.backend.taps import Keep, Mean
 from reasonscope.errors import UserError
 
@@ -343,3 +343,36 @@ def test_one_thread_steps_for_all_and_a_taps_error_ends_only_its_own_wait(engine
         both_wait.set()
     assert outcome(calls[0].result()) == expected and str(calls[1].exception()) == "broken"
     assert len(threads) == 1 and not engine.busy and not vars(calls[1].exception())
+
+
+class Unclearable(Keep):
+    def clear(self, row):
+        raise ValueError("broken")
+
+
+@pytest.mark.parametrize("fault", ["tap", "clear", "row", "memory"])
+def test_a_ticket_that_fails_is_an_event_and_the_others_go_on(engine, fault):
+    def broken(x):
+        raise torch.OutOfMemoryError("out of memory") if fault == "memory" else ValueError("broken")
+
+    rows, alone = sampled(6), Keep(("resid", 1))
+    expected = outcome(engine.run(rows, [alone]))
+    small = Engine(engine.card, engine.network, memory_gb=0.1, max_rows=16)
+    # No tap is at fault in "row": asking for more rivals than there are tokens fails a whole pass.
+    bad_row = Row([5, 6], (), Sampling(30, stop=NEVER, top_logprobs=999 * (fault == "row")))
+    bad_taps = {"row": [], "clear": [Unclearable(("resid", 0))]}
+    first = small.submit(rows, [Keep(("resid", 1))])
+    bad = small.submit([bad_row] * 2, bad_taps.get(fault, [Mean(("resid", 0), broken)]))
+    last = small.submit(rows)
+    events = small.step()
+    if fault == "clear":
+        small.forget()
+    while small.busy:
+        events += small.step()
+    [failed] = [event for event in events if isinstance(event, Failed)]
+    assert failed is [event for event in events if event.ticket is bad][-1]
+    kind = {"row": RuntimeError, "memory": UserError}.get(fault, ValueError)
+    assert isinstance(failed.error, kind) and bad.results == [None, None]
+    assert outcome(first.results) == outcome(last.results) == expected
+    for n in range(len(rows)):
+        close(first.taps[0].take(n), alone.take(n))
