@@ -38,6 +38,15 @@ _SEARCH = "SET search_path = 'system.main,memory.main,results.main'"
 Parameters = Sequence[Any] | Mapping[str, Any]
 # What a correct query raises on a file that lacks a table or column, or has another type there.
 MISSHAPEN = (duckdb.CatalogException, duckdb.BinderException, duckdb.ConversionException)
+# What says nothing about the file. A bad block raises a plain duckdb.Error, or one of many kinds.
+_OF_THE_QUERY = (
+    *MISSHAPEN,
+    duckdb.ParserException,
+    duckdb.InvalidInputException,
+    duckdb.ConnectionException,
+    duckdb.InterruptException,
+    duckdb.OutOfMemoryException,
+)
 
 
 class UnavailableError(UserError):
@@ -122,7 +131,10 @@ def stamp(run: Path | str) -> tuple[int, int] | None:
 
 
 class Results(Tables):
-    """A published file, as it was when opened. Open it again when `stamp` changes."""
+    """A published file, as it was when opened. Open it again when `stamp` changes.
+
+    Opening reads the whole file, and raises a UserError that names it if any of it is damaged.
+    """
 
     def __init__(self, run: Path | str, memory_mb: int | None = None) -> None:
         self.path = locate(run)
@@ -160,6 +172,7 @@ class Results(Tables):
                 )
             if self._unfit_tables(self.run["format"]):
                 raise self.damaged()
+            self._read_every_block()
             self.study: dict[str, Any] = json.loads(self.run["study"])  # as it was resolved
             views = schema.migration(self.run["format"], "results") + schema.views()
             self._con.execute(f"SET search_path = 'memory.main,results.main'; {views}")
@@ -170,6 +183,18 @@ class Results(Tables):
                     "it with read_only=True."
                 ) from error
             raise self.damaged() from error
+
+    def _read_every_block(self) -> None:
+        """DuckDB checks a block when it first reads it, which could be halfway down any page."""
+        held = self.column(
+            "SELECT lower(table_name) FROM duckdb_tables() WHERE database_name = 'results'"
+        )
+        scans = [
+            f'SELECT max(hash(*COLUMNS(*))) FROM results."{table}"'
+            for table in schema.columns(self.run["format"])
+            if table in held
+        ]
+        self.arrow(" UNION ALL ".join(scans))
 
     def _unfit_tables(self, format: int) -> set[str]:
         """Those of the schema that lack columns, are too long, or would run the file's own SQL."""
@@ -191,7 +216,7 @@ class Results(Tables):
     def damaged(self) -> UserError:
         return UserError(
             f"{self.path} is damaged or is not a Reasonscope results file. "
-            "Copy it again, or rerun its study to rewrite it."
+            "Copy it again, or delete it and rerun its study."
         )
 
     @contextmanager
@@ -199,7 +224,9 @@ class Results(Tables):
         try:
             with super()._cursor() as cursor:
                 yield cursor.execute(_SEARCH)
-        except (duckdb.IOException, duckdb.PermissionException, duckdb.FatalException) as error:
+        except _OF_THE_QUERY:
+            raise
+        except (duckdb.Error, OSError) as error:  # Arrow raises OSError for a stream that breaks
             raise self.damaged() from error
 
     def missing(self, stage: str) -> str | None:
