@@ -110,6 +110,16 @@ def test_exports_import_as_they_were(run):
         assert replies(again, name) == replies(run, name)
 
 
+def test_the_notes_name_an_imported_vectors_own_layer_among_those_listed(run):
+    vector = '[vectors.mine]\nfile = "bare.npy"\nlayers = [2]\nstrengths = [1]'
+    study = run.parent / "listed.toml"
+    study.write_text(f'model = "{tiny.folder()}"\nlayer = [1, 2]{COMMON}{vector}')
+    run_study(load_study(study), run.parent / "listed", only="sweep")
+    with Results(run.parent / "listed") as results:
+        notes = " ".join(results.column("SELECT message FROM notes WHERE kind LIKE '%layer%'"))
+    assert "mine is imported, so it acts at layer 2 " in notes and "1" not in notes
+
+
 @pytest.mark.parametrize(
     ("name", "file", "strength", "message"),
     [

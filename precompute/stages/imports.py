@@ -82,7 +82,15 @@ def plan(study: Study, results: Tables) -> Plan:
         parts.append(
             ready({"example_prompts": [{"vector": name, "prompt": p} for p in spec.examples]})
         )
+        if len(study.layers) > 1:
+            parts.append(ready({"notes": [_own_layers_note(vector)]}))
     yield parts
+
+
+def _own_layers_note(vector: Vector) -> dict[str, str]:
+    layers = f"layer{'s' * (len(vector.weights) > 1)} {', '.join(map(str, vector.weights))}"
+    message = f"{vector.name} is imported, so it acts at {layers} whichever layer dev chooses."
+    return {"kind": "own_layers", "message": message}
 
 
 STAGE = Stage("imports", plan, wanted=lambda study: study.vectors, check=check)

@@ -52,7 +52,9 @@ def plan(study: Study, results: Tables) -> Plan:
     ]
     unswept = {
         "kind": "no_layer_sweep",
-        "message": f"No task gave a vector to compare layers with, so {study.layers[0]} is used.",
+        "message": "No task gave a vector to compare layers with, so none was chosen."
+        + f" Whatever has no layer of its own uses {study.layers[0]}."
+        * bool(study.bias or any(each.layer is None for each in study.contrasts.values())),
     }
     yield [ready({"layer_choice": rows} if rows else {"notes": [unswept]})]
 
