@@ -23,6 +23,7 @@ RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's folder or its 
 Out = Annotated[Path | None, Option(help="The run's folder. By default, runs/STUDY.")]
 Host = Annotated[str, Option(help="Off loopback, set REASONSCOPE_TOKEN.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The port to listen on.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that this command did not write.")]
 
 
 def _folder(study: str, out: Path | None) -> Path:
@@ -153,11 +154,12 @@ def report(
     folder: RunFolder,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the evidence.")] = False,
     html: Annotated[Path | None, Option(help="Write one HTML file that opens offline.")] = None,
+    force: Force = False,
 ) -> None:
     """Print a run's findings."""
     from reasonscope.report import write_report
 
-    write_report(folder, as_json, html)
+    write_report(folder, as_json, html, force)
 
 
 @app.command()
@@ -166,11 +168,12 @@ def export(
     vector: Annotated[str, Argument(help="A vector's name.")],
     out: Annotated[Path, Option(help="A .safetensors or .gguf file.")],
     strength: Annotated[float | None, Option(help="By default, the one chosen on dev.")] = None,
+    force: Force = False,
 ) -> None:
     """Write a vector, scaled to a strength, for transformers or llama.cpp."""
     from reasonscope.export import export_vector
 
-    print(export_vector(folder, vector, out, strength))
+    print(export_vector(folder, vector, out, strength, force))
 
 
 @app.command()

@@ -15,8 +15,10 @@ _STARTS = {
 }
 
 
-def export_vector(folder: Path, name: str, out: Path, strength: float | None = None) -> str:
-    """Writes the file, and says what it holds."""
+def export_vector(
+    folder: Path, name: str, out: Path, strength: float | None = None, force: bool = False
+) -> str:
+    """Writes the file, and says what it holds. Only `force` replaces a file that is no export."""
     with Results(folder) as results:
         vectors, run = results.vectors(), results.run
         if name not in vectors:
@@ -35,7 +37,7 @@ def export_vector(folder: Path, name: str, out: Path, strength: float | None = N
     values = vector.at(strength)
     about = {"model": run["model"], "vector": name, "strength": f"{strength:g}"}
     about |= {"mode": vector.mode, "steer_from": vector.steer_from}
-    write_vectors(out, values, run["model_type"], about)
+    write_vectors(out, values, run["model_type"], about, force)
     how = (
         "to project out" if vector.mode == "ablate" else f"already scaled to strength {strength:g}"
     )

@@ -8,13 +8,14 @@ from dataclasses import asdict
 from html import escape
 from pathlib import Path
 
-from reasonscope import charts, findings, markup, score_tables
+from reasonscope import charts, findings, markup, score_tables, writing
 from reasonscope.errors import UserError
 from reasonscope.exhibits import Exhibit
 from reasonscope.findings import BRACKETS, NOTES
 from reasonscope.store import MISSHAPEN, Results
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_TITLE = "Findings of "
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -33,25 +34,30 @@ h4 {{ margin-bottom: 0 }} summary {{ cursor: pointer }} svg {{ max-width: 100%; 
 """
 
 
-def write_report(folder: Path, as_json: bool = False, html: Path | None = None) -> None:
+def write_report(
+    folder: Path, as_json: bool = False, html: Path | None = None, force: bool = False
+) -> None:
+    """Prints a run's findings, or writes them to `html`. Only `force` replaces a foreign file."""
     with Results(folder) as results:
         try:
-            print(_report(results, as_json, html))
+            if html:
+                _write_html(results, html, force)
+            print(to_json(results) if as_json else f"Wrote {html}." if html else to_text(results))
         except MISSHAPEN as error:
             raise results.damaged() from error
 
 
-def _report(results: Results, as_json: bool, html: Path | None) -> str:
-    if html:
-        if html.resolve() == results.path.resolve():
-            raise UserError(f"{html} is the results file itself; choose another name.")
-        try:
-            html.write_text(to_html(results), "utf-8")
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {html} ({error.strerror}); choose another place."
-            ) from None
-    return to_json(results) if as_json else f"Wrote {html}." if html else to_text(results)
+def _write_html(results: Results, path: Path, force: bool) -> None:
+    if path.resolve() == results.path.resolve():
+        raise UserError(f"{path} is the results file itself; choose another name.")
+    with writing.output(path, _is_report, force) as draft:
+        draft.write_bytes(to_html(results).encode())
+
+
+def _is_report(path: Path) -> bool:
+    start = (_PAGE.partition("{title}")[0] + _TITLE).encode()
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 def to_text(results: Results) -> str:
@@ -102,7 +108,7 @@ def to_html(results: Results) -> str:
 
 def _title(results: Results) -> str:
     name, model = results.run["name"], results.run["model"]
-    return f"Findings of {name}" + f" on {model}" * bool(model)
+    return f"{_TITLE}{name}" + f" on {model}" * bool(model)
 
 
 def _lists(results: Results) -> dict[str, list[str]]:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from reasonscope import writing
 from reasonscope.errors import UserError
 
 MAX_BYTES = 64 * 2**20
@@ -17,6 +17,7 @@ _LAYER = re.compile(
     r"(?i)(?:^|(?:^|[._])(?:direction|layers?|blocks|h|l)[._ ]?)(\d{1,6})(?:$|[._])"
 )
 _OURS = "reasonscope."  # the prefix of our metadata keys
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
@@ -78,6 +79,12 @@ def _reading(path: Path) -> Iterator[str]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path.name} is over {MAX_BYTES >> 20} MB; give a vector, not a model.")
     try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UserError(
+                    f"{path.name} is a Git LFS pointer, not the vector. Run `git lfs pull` in its "
+                    "repository, or download the file itself."
+                )
         yield suffix
     except (OSError, ValueError, LookupError, EOFError, safetensors.SafetensorError) as error:
         cause = str(error).partition("\n")[0][:120]
@@ -147,8 +154,9 @@ def write_vectors(
     vectors: Mapping[int, np.ndarray],
     model_type: str,
     metadata: Mapping[str, str] | None = None,
+    force: bool = False,
 ) -> None:
-    """Write float32 tensors called direction.L. A file already there is replaced only when done."""
+    """Write float32 tensors called direction.L. Only `force` replaces a file that is no export."""
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".gguf"):
         raise UserError(f"Cannot write {path.name}: end the name with .safetensors or .gguf.")
@@ -156,17 +164,18 @@ def write_vectors(
         raise UserError("llama.cpp cannot steer layer 0; write a .safetensors file instead.")
     tensors = {f"direction.{n}": np.ascontiguousarray(vectors[n], "f4") for n in sorted(vectors)}
     about = {_OURS + key: value for key, value in (metadata or {}).items()}
+    with writing.output(path, _is_export, force) as draft:
+        if suffix == ".gguf":
+            _write_gguf(draft, tensors, model_type, about)
+        else:
+            draft.write_bytes(safetensors.numpy.save(tensors, about | {"model_type": model_type}))
+
+
+def _is_export(path: Path) -> bool:
     try:
-        with TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            if suffix == ".gguf":
-                _write_gguf(draft, tensors, model_type, about)
-            else:
-                about["model_type"] = model_type
-                draft.write_bytes(safetensors.numpy.save(tensors, about))
-            draft.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
+        return bool(read_metadata(path))
+    except UserError:
+        return False
 
 
 def _write_gguf(

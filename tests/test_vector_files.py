@@ -139,3 +139,11 @@ def test_a_cut_off_or_oversized_file_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(vector_files, "MAX_BYTES", 10)
     with pytest.raises(UserError, match="not a model"):
         read_vectors(path)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".gguf", ".npy"])
+def test_a_git_lfs_pointer_is_named(tmp_path, suffix):
+    path = tmp_path / f"v{suffix}"
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(UserError, match=r"is a Git LFS pointer.*git lfs pull"):
+        read_vectors(path, [1])

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import duckdb
 
-from reasonscope import schema
+from reasonscope import schema, writing
+from reasonscope.errors import UserError
 
 HEADING = "## Tables\n"
 
@@ -36,6 +37,16 @@ def document(page: str) -> str:
     return "\n".join(lines)
 
 
+def rewrite(path: Path) -> None:
+    """Replaces what follows the heading, and refuses any file that lacks it."""
+    if not path.is_file() or HEADING.encode() not in path.read_bytes():
+        raise UserError(f'{path} is not a page with the heading "{HEADING.strip()}".')
+    with writing.output(path, lambda _: True) as draft:
+        draft.write_text(document(path.read_text("utf-8")), "utf-8")
+
+
 if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(document(path.read_text("utf-8")), "utf-8")
+    try:
+        rewrite(Path(sys.argv[1]))
+    except UserError as error:
+        sys.exit(f"Error: {error}")

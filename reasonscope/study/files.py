@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from reasonscope import writing
 from reasonscope.errors import UserError
 from reasonscope.study import Study
 from reasonscope.study.base import BACKSLASHES
@@ -37,8 +38,8 @@ def write_study(name: str, preset: str | None = None) -> Path:
     path = Path(name.removesuffix(".toml") + ".toml")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            file.write((PRESETS[preset] if preset else STARTER).read_bytes())
+        with writing.output(path) as draft:
+            draft.write_bytes((PRESETS[preset] if preset else STARTER).read_bytes())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another name.") from None
     return path
