@@ -70,7 +70,7 @@ def build(source: Path, folder: Path) -> None:
         [(width, layers)] = con.execute(
             "SELECT max(head) + 1, count(DISTINCT layer) FROM head_grids"
         ).fetchall()
-        for table in ("head_grids", "head_effects"):
+        for table in ("head_grids", "preference_grids", "head_effects"):
             con.execute(
                 f"""INSERT INTO {table} SELECT {table}.* REPLACE (head + copy * $1 AS head)
                 FROM {table}, range(1, $2) t(copy)""",

@@ -35,7 +35,7 @@ def main():
         return rng.integers(card.config.vocab_size, size=count).tolist()
 
     vector = check.random_direction(engine, tokens(64), args.layer, "generated")
-    edits, metric = steering_edits(vector, 0.5), heads.logit_difference(engine, 10, [10, 11, 12])
+    edits, metric = steering_edits(vector, 0.5), heads.option_leads(engine, [10, 11, 12])
     rows = [
         Row(tokens(args.prompt_tokens), tokens(args.new_tokens), edits=edits)
         for _ in range(1 + 3 * args.repeats)

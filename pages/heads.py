@@ -3,42 +3,84 @@
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, generation_widgets, heads, refinement_tables, shell, spans, widgets
+from reasonscope import (
+    charts,
+    generation_widgets,
+    head_grids,
+    heads,
+    refinement_tables,
+    shell,
+    spans,
+    widgets,
+)
 from reasonscope.generations import Arm
+from reasonscope.markup import md
 
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "patched_replies", "heads")
 patched = spans.vectors(run, "patched_replies")
-task, vector, _ = shell.choose_trial(patched)
+task, vector, rest = shell.choose_trial(patched)
 
-about = {name: heads.about(run, task, name) for name in heads.compared(task, vector, patched[task])}
-grids = {name: heads.grid(run, task, name) for name in about}
-for name in [name for name, grid in grids.items() if grid.empty]:
-    widgets.notice(heads.unpatched(about[name], name), "warning")
-    del grids[name]
-if not grids:
+about = {
+    v: head_grids.about(run, task, v) for v in head_grids.compared(task, vector, patched[task])
+}
+for name in [name for name in about if not about[name]["gridded"]]:
+    widgets.notice(heads.unpatched(about.pop(name), name), "warning")
+if not about:
     st.stop()
-difference = heads.grid(run, task, heads.refined_of(task), task) if len(grids) == 2 else None
+vector = vector if vector in about else next(iter(about))
+
+own, preferences = head_grids.questions(run, task, vector)
+question, other, reason = own, None, heads.no_preference(run, own)
+if preferences:
+    reason, (left, right) = heads.raised(run, task, vector), rest.columns([3, 2])
+    topics = ["Preference", heads.topic(own)] if reason else [heads.topic(own), "Preference"]
+    with left:
+        topic = shell.choose("question", "Question", topics, buttons=True)
+    other = preferences[0]
+    if topic == "Preference":
+        named = {str(each.preference): each for each in preferences}
+        with right:
+            chosen = shell.choose("preference", "For", named, describe=heads.option)
+        question, other = named[chosen], own
+
+grids = {name: head_grids.grid(run, question, name) for name in about}
+grids = {name: grid for name, grid in grids.items() if len(grid)}  # one may lack a rare option
+refined = head_grids.refined_of(task)
+difference = head_grids.grid(run, question, refined, task) if len(grids) == 2 else None
 limit = pd.concat([*grids.values(), difference])["Effect"].abs().max()
 measure, spec = about[vector]["measure"], heads.number_format(limit)
-signed = measure == heads.LOGITS
+# A click on the other vector's grid must not switch to the question that its verdict raises.
+asked = {"question": heads.topic(question), "preference": question.preference}
 
 
 def heatmap(grid: pd.DataFrame, name: str, of: str, value: str, signed: bool, **words: str) -> None:
     grid = grid.rename(columns={"Effect": value})
     chart = charts.heatmap(
-        grid, "Head", "Layer", value, signed=signed, limit=limit, value_format=spec, pick=True
+        grid,
+        "Head",
+        "Layer",
+        value,
+        signed=signed,
+        limit=limit,
+        star="Stands out",
+        value_format=spec,
+        pick=True,
     )
     clicked = widgets.figure(chart, grid, name=name, **words)
-    head = None if clicked is None else heads.name(clicked["Layer"], clicked["Head"])
+    head = None if clicked is None else head_grids.name(clicked["Layer"], clicked["Head"])
     # Each chart goes on reporting its last click, so only a change counts.
     before, st.session_state[f"last-{name}"] = st.session_state.get(f"last-{name}"), head
     if head and head != before:
-        shell.select(head=head, vector=of, view=None)
+        shell.select(head=head, vector=of, view=None, **asked)
         st.rerun()
 
 
-st.caption(f"{heads.HOW[measure]} Click a cell for its items.")
+if other:
+    also = heads.finding(run, other, vector, head_grids.grid(run, other, vector))
+    reason += f" Under {heads.topic(other)}, for {vector}: {also}."
+st.markdown(md(reason.strip()))
+st.caption(md(f"{heads.how(question)} ★: it stands out. Click a cell for its items."))
 for n, (column, (name, grid)) in enumerate(zip(st.columns(len(grids)), grids.items(), strict=True)):
     with column:
         heatmap(
@@ -46,26 +88,29 @@ for n, (column, (name, grid)) in enumerate(zip(st.columns(len(grids)), grids.ite
             f"heads-{n}",
             name,
             "Effect of undoing",
-            signed,
-            title=heads.role(name, task) + heads.concentration(grid, signed),
-            how=Arm(task, "test", name, about[name]["strength"]).label,
-            note=f"{about[name]['steered']:,} of {about[name]['items']:,} answered replies have a "
-            f"steered position before the answer. {heads.certainty(grid, signed)}",
+            question.signed,
+            title=heads.role(name, task) + heads.finding(run, question, name, grid),
+            how=f"{Arm(task, 'test', name, about[name]['strength']).label}. "
+            + heads.mixed(run, question, name),
+            note=f"{heads.figures(grid, question.signed)} {about[name]['steered']:,} of "
+            f"{about[name]['items']:,} answered replies have a steered position before the answer.",
         )
-
-vector = vector if vector in grids else next(iter(grids))
 
 
 def one_head() -> None:
-    ranked = heads.top(grids[vector], None)
+    ranked = head_grids.ranked(grids[vector])
+    starred = set(ranked.index[ranked["Stands out"]])
     with st.container(width=260):
-        head = shell.choose("head", "Head, largest effect first", ranked.index)
+        head = shell.choose(
+            "head", "Head", ranked.index, describe=lambda head: head + " ★" * (head in starred)
+        )
     mean = ranked.loc[head]
-    items = heads.items(run, task, vector, int(mean["Layer"]), int(mean["Head"]))
+    items = head_grids.items(run, question, vector, int(mean["Layer"]), int(mean["Head"]))
     picked = widgets.table(
         items,
         title=f"Under {vector}, {head} has a mean effect of {heads.estimate(mean, spec)}",
-        how="Its effect on each item. Select a row to read that item's replies.",
+        how=f"Its effect on {heads.subject(question)}, item by item. Select a row to read that "
+        "item's replies.",
         name="head-items",
         note=heads.rounding(run, measure),
         formats=dict.fromkeys(items.columns[1:4], spec),
@@ -93,10 +138,9 @@ def refinement() -> None:
             note=heads.certainty(difference),
         )
     with right:
-        naive, refined = grids.values()
         widgets.table(
-            heads.turnover(naive, refined),
-            title=heads.turnover_title(naive, refined, signed),
+            head_grids.turnover(*grids.values()),
+            title=heads.turnover_title(*grids.values()),
             how="Heads are ranked by the size of their mean effect. With few items, the ranks are "
             "uncertain too.",
             name="heads-turnover",
@@ -105,17 +149,17 @@ def refinement() -> None:
 
 
 def all_heads() -> None:
-    controls = heads.controls(run, task, list(grids))
+    controls = head_grids.controls(run, question, list(grids))
     widgets.figure(
         charts.intervals(
             controls, "Control", "Effect", "From", "To", colour="Vector", value_format=".3~r"
         ),
         controls,
-        title=heads.controls_title(controls),
+        title=heads.controls_title(controls, vector),
         how="Where the two are close, the vector acts through attention. The rest goes straight "
         "through the residual stream and the MLPs at the answer's position.",
         name="heads-controls",
-        note=f"{run.run['model']}, {measure}, 95% intervals.",
+        note=f"{run.run['model']}, {measure} in {heads.subject(question)}, 95% intervals.",
     )
 
 

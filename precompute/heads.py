@@ -17,9 +17,11 @@ from reasonscope.precompute.tokens import tokens_before
 
 
 class Effects(NamedTuple):
-    heads: dict[tuple[int, int], float]  # by layer and head
-    all_heads: float | None
-    no_steering: float
+    """Each is the metric's figures: one for each option, or one distance."""
+
+    heads: dict[tuple[int, int], list[float]]  # by layer and head
+    all_heads: list[float] | None
+    no_steering: list[float]
 
 
 def options_at(
@@ -50,25 +52,30 @@ def options_at(
     return own if card.decode(own) == stem else written[0][:length], list(firsts)
 
 
-def logit_difference(engine: Engine, right: int, options: Sequence[int]) -> Metric:
-    """The right token's logit minus the best other's, less that of the first, unpatched, run."""
-    rivals = sorted(set(options) - {right})
+def option_leads(engine: Engine, options: Sequence[int]) -> Metric:
+    """[run, option]: each token's logit minus the others' mean, less the first, unpatched, run's.
+
+    Against the best other, a head that favours one of three options would not cancel over items.
+    """
+    tokens = sorted(set(options))
+    columns = [tokens.index(option) for option in options]
     # In float32: half-precision logits are too coarse for one head's effect.
-    unembedding = engine.network.lm_head.weight[[right, *rivals]].float()
+    unembedding = engine.network.lm_head.weight[tokens].float()
     cap = logit_cap(engine.card.config)
 
     def metric(final: Tensor) -> Tensor:
         logits = cap_logits(final.float() @ unembedding.T, cap)
-        margin = logits[:, 0] - logits[:, 1:].amax(-1)
-        return margin - margin[0]
+        moved = logits - logits[0]
+        others = (moved.sum(-1, keepdim=True) - moved) / (len(tokens) - 1)
+        return (moved - others)[:, columns]
 
     return metric
 
 
 def cosine_distance(final: Tensor) -> Tensor:
-    """From the first, unpatched, run. Unlike 1 - cos, this form keeps small distances."""
+    """[run, 1]: from the first, unpatched, run. Unlike 1 - cos, this keeps small distances."""
     unit = torch.nn.functional.normalize(final.float(), dim=-1)
-    return (unit - unit[0]).square().sum(-1) / 2
+    return (unit - unit[0]).square().sum(-1, keepdim=True) / 2
 
 
 def steered_positions(row: Row) -> range:

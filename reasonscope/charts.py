@@ -106,7 +106,7 @@ def heatmap(
     """Cells in the frame's order, from orange through clear to blue, or blue alone if unsigned.
 
     Give maps that are compared the same `limit`, the size at which colour is deepest. Sizes
-    up to `chance` stay clear. Numbers where the column `star` is true are starred.
+    up to `chance` stay clear. Cells where the column `star` is true are starred.
     """
     base, field, tooltip = _base(data, {value: value_format})
     limit = limit or float(data[value].abs().fillna(0).max()) or 1.0
@@ -143,8 +143,8 @@ def heatmap(
         stroke=alt.StrokeValue(GREY + "30", **_when_picked(INK) if pick else {}),
     )
     layers = [cells.add_params(PICK) if pick else cells]
+    numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
     if len(xs) <= 12 and len(ys) <= 14:
-        numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
         # Written here, as in the tables: Vega would round 62.5% the other way.
         unit = " pts" if value_format.startswith("+") else "%"
         texts = [cell(number, value_format).replace("%", unit) for number in data[value]]
@@ -153,6 +153,8 @@ def heatmap(
         data = data.assign(_text=texts)
         numbers = numbers.transform_filter(f"isValid(datum.{field[value]})")
         layers.append(numbers.encode(alt.Text(f"{_fields(data)['_text']}:N")))
+    elif star:
+        layers.append(numbers.transform_filter(alt.datum[field[star]]).encode(alt.TextValue("★")))
     step = max(13, min(48, 330 // max(1, len(ys))))
     return _finish(data, layers[:-1], layers[-1], alt.Step(step))
 

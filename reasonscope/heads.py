@@ -1,26 +1,25 @@
-"""What head patching found, as frames and sentences."""
+"""What head patching found, in words."""
 
 import math
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
-from reasonscope import spans, stats, wording
+from reasonscope import head_grids, spans, wording
 from reasonscope.formats import cell
+from reasonscope.head_grids import COSINE, LOGITS, Question, refined_of, standing_out, top
 from reasonscope.refinement_tables import confound
 from reasonscope.score_tables import trial_name
 from reasonscope.store import Results
 
-LOGITS, COSINE = "logit difference", "cosine distance"
-TOP = 10
 NO_HEAD = "No head stands out from noise"
-HOW = {
-    LOGITS: "Each head in turn is undone: given its unsteered output. A cell is the change in the "
-    "right option's lead, in logits. Orange: the lead falls, so the head carried help from the "
-    "vector. Blue: it rises.",
-    COSINE: "Each head in turn is undone: given its unsteered output. A cell is how far the last "
-    "hidden state moves, in cosine distance.",
+_OPTIONS = {
+    "label": "“{}”",
+    "place": "the option in place {}",
+    "text": "the text “{}”",
+    "length": "the {} option",
 }
 _ROUNDING = {
     LOGITS: "So a small effect on one item means nothing: read the means, whose intervals include "
@@ -42,47 +41,88 @@ def rounding(run: Results, measure: str) -> str:
     )
 
 
-def refined_of(task: str) -> str:
-    return f"{task}/complementary"
-
-
 def role(vector: str, task: str) -> str:
     return {task: "Naive: ", refined_of(task): "Refined: "}.get(vector, "")
 
 
-def compared(task: str, vector: str, present: list[str]) -> list[str]:
-    """The naive and the refined vector if the choice is either, and both were patched."""
-    pair = [task, refined_of(task)]
-    return pair if vector in pair and set(pair) <= set(present) else [vector]
+def option(preference: str) -> str:
+    """A stored preference, such as "label B", as a reader should see it."""
+    kind, _, value = preference.partition(" ")
+    return _OPTIONS.get(kind, "{}").format(value)
 
 
-def about(run: Results, task: str, vector: str) -> dict[str, Any]:
-    return run.rows(
-        """SELECT any_value(measure) AS measure, any_value(strength) AS strength,
-            count(*) AS items, count(*) FILTER (positions > 0) AS steered
-        FROM patched_replies WHERE task = ? AND arm = ?""",
-        [task, vector],
-    )[0]
+def topic(question: Question) -> str:
+    """One word for a question."""
+    if question.preference:
+        return "Preference"
+    return "Behaviour" if question.behaviour else "Reasoning"
 
 
-def grid(run: Results, task: str, vector: str, minus: str | None = None) -> pd.DataFrame:
-    return run.frame(
-        """SELECT layer AS "Layer", head AS "Head", effect AS "Effect", low AS "From",
-            high AS "To", items AS "Items"
-        FROM head_grids WHERE task = ? AND arm = ? AND minus IS NOT DISTINCT FROM ?
-        ORDER BY layer, head""",
-        [task, vector, minus],
+def subject(question: Question) -> str:
+    """What a question's grid measures, to fit into a sentence."""
+    if question.preference:
+        return f"the preference for {option(question.preference)}"
+    if not question.signed:
+        return "the last hidden state"
+    return f"the {'target' if question.behaviour else 'right'} option's lead"
+
+
+def how(question: Question) -> str:
+    """How to read a question's grid."""
+    if question.preference:
+        cells = (
+            f"the change in the lead of {option(question.preference)} over the other options, in "
+            "logits, whichever is right. Orange: it falls, so the head carried a push towards that "
+            "option. Blue: it rises."
+        )
+    elif question.signed:
+        cells = (
+            f"the change in {subject(question)}, in logits. Orange: the lead falls, so the head "
+            "carried help from the vector. Blue: it rises."
+        )
+    else:
+        cells = "how far the last hidden state moves, in cosine distance."
+    return f"Each head in turn is undone: given its unsteered output. A cell is {cells}"
+
+
+def no_preference(run: Results, question: Question) -> str:
+    """Why a task has no preference to show."""
+    if not question.signed:
+        return "Open answers have no options, so there is no preference to measure."
+    if run.run["format"] == 1:
+        return (
+            f"This file is in format 1, which holds only {subject(question)}: a head that carries "
+            "a bias may cancel out there. Run the study again to measure the preference too."
+        )
+    return (
+        "No label or text recurs across these items, and where the prompt shows each option is "
+        "not known, so there is no preference to measure."
     )
 
 
-def name(layer: float, head: float) -> str:
-    return f"L{layer:.0f} H{head:.0f}"
+def raised(run: Results, task: str, vector: str) -> str:
+    """Why the preference comes first, if it does."""
+    if not (verdict := head_grids.bias(run, task, vector)):
+        return ""
+    said = f"The verdict is that {vector} shifts a bias"
+    patched = head_grids.about(run, task, vector)["strength"]
+    if verdict["strength"] == patched:
+        return f"{said}, so the preference comes first."
+    return (
+        f"{said} at {cell(verdict['strength'], '+g')}, so the preference comes first. Heads were "
+        f"patched at {cell(patched, '+g')}, dev's choice, where the bias may differ."
+    )
 
 
-def top(grid: pd.DataFrame, count: int | None = TOP) -> pd.DataFrame:
-    """The heads with the largest mean effects, of either sign, indexed by name."""
-    ranked = grid.sort_values("Effect", key=abs, ascending=False, kind="stable").iloc[:count]
-    return ranked.set_axis(list(map(name, ranked["Layer"], ranked["Head"])))
+def mixed(run: Results, question: Question, vector: str) -> str:
+    """A warning, if the items cannot tell this question from the others."""
+    stored = head_grids.fitted(run, question, vector)
+    if not stored or stored["separated"]:
+        return ""
+    return (
+        f"The patched items vary too little in their answers and layout to tell {subject(question)}"
+        f" from {'other effects' if question.preference else 'a preference'}, so this mixes them."
+    )
 
 
 def number_format(largest: float) -> str:
@@ -91,104 +131,84 @@ def number_format(largest: float) -> str:
 
 
 def estimate(head: pd.Series, spec: str) -> str:
-    if head["Items"] == 1:
+    if pd.isna(head["To"]):
         return cell(head["Effect"], spec)
     return wording.estimate(head["Effect"], head["From"], head["To"], spec)
 
 
-def stands_out(grid: pd.DataFrame) -> bool:
-    """Whether any head's signed effect survives false-discovery control at 5%."""
-    unit = stats.Estimate(grid["Effect"].to_numpy(), 1.0, grid["Items"].to_numpy())
-    errors = (grid["To"] - grid["Effect"]).to_numpy(float) / unit.margin()
-    return bool((stats.false_discovery(replace(unit, se=errors).p()) < 0.05).any())
+def _listed(names: Iterable[str], one: str, several: str) -> str:
+    """Names and their verb."""
+    *rest, last = names
+    return f"{', '.join(rest)} and {last} {several}" if rest else f"{last} {one}"
 
 
-def concentration(grid: pd.DataFrame, signed: bool = True) -> str:
-    largest, total = top(grid), grid["Effect"].abs().sum()
-    if not total:
-        return "No head carries any of the effect"
-    share = largest["Effect"].abs().sum() / total
-    carried = f"{len(largest)} of {len(grid)} heads carry {share:.0%} of the effect"
-    return carried if not signed or stands_out(grid) else f"{NO_HEAD}, though {carried}"
+def finding(run: Results, question: Question, vector: str, grid: pd.DataFrame) -> str:
+    """Names the heads that stand out. One carries the effect if undoing it acts like no vector."""
+    named, what = standing_out(grid)["Effect"], subject(question)
+    if named.empty:
+        return f"{NO_HEAD} in {what}" if question.signed else "No head stands out from the rest"
+    removed = head_grids.controls(run, question, [vector]).iloc[-1]
+    along = named * removed["Effect"] > 0
+    if not (question.signed and removed["From"] * removed["To"] > 0 and along.any()):
+        return f"{_listed(named.index, 'stands', 'stand')} out in {what}"
+    said = f"{_listed(named.index[along], 'carries', 'carry')} the effect on {what}"
+    if along.all():
+        return said
+    return f"{said}; {_listed(named.index[~along], 'works', 'work')} against it"
 
 
-def difference_title(difference: pd.DataFrame, spec: str) -> str:
-    if not stands_out(difference):
-        return "Refinement changes no head's effect by more than noise"
-    most = top(difference)["Effect"]
-    return f"Refinement changes {most.index[0]} most, by {cell(most.iloc[0], spec)}"
+def figures(grid: pd.DataFrame, signed: bool = True) -> str:
+    """The largest head that stands out, how concentrated the effect is, and how certain."""
+    sizes, largest = grid["Effect"].abs(), top(grid)
+    if not sizes.sum():
+        return "No head carries any of the effect."
+    spec, unit = number_format(sizes.max()), " logits" if signed else ""
+    said = [
+        f"Undoing {name} moves it by {estimate(head, spec)}{unit}."
+        for name, head in standing_out(grid)[:1].iterrows()
+    ]
+    share = largest["Effect"].abs().sum() / sizes.sum()
+    said.append(f"{len(largest)} of {len(grid)} heads carry {share:.0%} of the summed effects.")
+    return " ".join([*said, certainty(grid, signed)])
 
 
 def certainty(grid: pd.DataFrame, signed: bool = True) -> str:
-    if grid["Items"].max() == 1:
-        return "One item gives no interval."
-    if not signed:
-        return "A distance is never negative, so an interval above zero is no finding."
-    clear = ((grid["From"] > 0) | (grid["To"] < 0)).sum()
+    if grid["To"].isna().all():
+        return "One item, or one group of items, gives no interval."
+    counted = (
+        f"{grid['Significant'].sum()} of {len(grid)} heads over {grid['Items'].max():,} items, at "
+        f"a false discovery rate of {head_grids.FALSE_DISCOVERIES:.0%}."
+    )
+    if signed:
+        return f"Clear of noise: {counted}"
     return (
-        f"{clear} of {len(grid)} intervals leave out zero (95%, {grid['Items'].max():,} items); "
-        f"chance alone could give about {len(grid) / 20:.0f}."
+        f"A distance is never negative, so each is tested against the median. Above it: {counted}"
     )
 
 
-def turnover(naive: pd.DataFrame, refined: pd.DataFrame) -> pd.DataFrame:
-    """The heads in either vector's top ten: kept, gained or lost by refinement."""
-    before, after = top(naive).index, top(refined).index
-    both = naive.merge(refined, on=["Layer", "Head"], suffixes=(" naive", " refined"))
-    both = both.set_axis(list(map(name, both["Layer"], both["Head"])))
-    fates = {head: "kept" for head in after if head in before}
-    fates |= {head: "gained" for head in after if head not in before}
-    fates |= {head: "lost" for head in before if head not in after}
-    table = pd.DataFrame({"Head": list(fates), "Refinement": list(fates.values())}, index=[*fates])
-    table = table.assign(Naive=both["Effect naive"], Refined=both["Effect refined"])
-    return table.reset_index(drop=True)
+def difference_title(difference: pd.DataFrame, spec: str) -> str:
+    most = standing_out(difference)["Effect"]
+    if most.empty:
+        return "Refinement changes no head's effect by more than noise"
+    return f"Refinement changes {most.index[0]} most, by {cell(most.iloc[0], spec)}"
 
 
-def turnover_title(naive: pd.DataFrame, refined: pd.DataFrame, signed: bool = True) -> str:
-    fates = turnover(naive, refined)["Refinement"]
+def turnover_title(naive: pd.DataFrame, refined: pd.DataFrame) -> str:
+    fates = head_grids.turnover(naive, refined)["Refinement"]
     gained, kept = ((fates == fate).sum() for fate in ("gained", "kept"))
     title = f"Refinement keeps {kept} of the top {kept + gained} heads and replaces {gained}"
-    noise = signed and not (stands_out(naive) or stands_out(refined))
-    return f"{title}, but these ranks may be noise" if noise else title
+    clear = naive["Significant"].any() or refined["Significant"].any()
+    return title if clear else f"{title}, but these ranks may be noise"
 
 
-def controls(run: Results, task: str, vectors: list[str]) -> pd.DataFrame:
-    """The mean effect of patching all heads at once, beside that of not steering at all."""
-    rows = []
-    for vector in vectors:
-        found = run.frame(
-            """SELECT group_id, all_heads AS "All heads undone", no_steering AS "Vector removed"
-            FROM patched_replies JOIN items USING (task, item_id)
-            WHERE task = ? AND arm = ? AND all_heads IS NOT NULL""",
-            [task, vector],
-        )
-        for control in found.columns[1:] if len(found) else ():
-            mean = stats.mean(found[control], found["group_id"])
-            ends = (mean.low, mean.high) if mean.n > 1 else (mean.value, mean.value)
-            rows.append((control, vector, mean.value, *ends))
-    return pd.DataFrame(rows, columns=["Control", "Vector", "Effect", "From", "To"])
-
-
-def controls_title(table: pd.DataFrame) -> str:
-    """Of the first vector."""
-    patched, removed = table[:2].to_dict("records")
-    spec, vector = number_format(abs(removed["Effect"])), removed["Vector"]
+def controls_title(table: pd.DataFrame, vector: str) -> str:
+    patched, removed = table[table["Vector"] == vector].to_dict("records")
+    spec = number_format(abs(removed["Effect"]))
     if removed["From"] < 0 < removed["To"] and patched["From"] < 0 < patched["To"]:
         return f"Neither undoing all heads nor removing {vector} has a clear mean effect"
     return (
         f"Undoing all heads has an effect of {cell(patched['Effect'], spec)}, and removing "
         f"{vector} of {cell(removed['Effect'], spec)}"
-    )
-
-
-def items(run: Results, task: str, vector: str, layer: int, head: int) -> pd.DataFrame:
-    """One head's effect on each item, the largest first."""
-    return run.frame(
-        """SELECT item_id AS "Item", effect::DOUBLE AS "This head", all_heads AS "All heads",
-            no_steering AS "Vector removed", positions AS "Steered positions"
-        FROM patched_replies JOIN head_effects USING (reply_id)
-        WHERE task = ? AND arm = ? AND layer = ? AND head = ? ORDER BY abs(effect) DESC, item_id""",
-        [task, vector, layer, head],
     )
 
 
@@ -203,24 +223,47 @@ def unpatched(about: dict[str, Any], vector: str) -> str:
     )
 
 
+def _told(run: Results, task: str, vector: str) -> str:
+    """Both questions, beginning with the one that the verdict raises."""
+    if not (about := head_grids.about(run, task, vector))["gridded"]:
+        return unpatched(about, vector)
+    own, preferences = head_grids.questions(run, task, vector)
+    reason = raised(run, task, vector) if preferences else ""
+    said = []
+    for question in [preferences[0], own] if reason else [own, *preferences[:1]]:
+        grid = head_grids.grid(run, question, vector)
+        said += [
+            f"{finding(run, question, vector, grid)}.",
+            figures(grid, question.signed),
+            mixed(run, question, vector),
+        ]
+    return f"{trial_name(vector, task)}: {' '.join(filter(None, [*said, reason]))}"
+
+
+def _refined(run: Results, task: str) -> list[str]:
+    """What refinement changes, in the question that the naive vector's verdict raises."""
+    own, preferences = head_grids.questions(run, task, task)
+    question = preferences[0] if preferences and head_grids.bias(run, task, task) else own
+    naive, refined = (head_grids.grid(run, question, name) for name in (task, refined_of(task)))
+    if naive.empty or refined.empty:
+        return []
+    named = head_grids.turnover(naive, refined).groupby("Refinement")["Head"].agg(", ".join)
+    listed = "; ".join(f"{fate}: {heads}" for fate, heads in named.items())
+    title = turnover_title(naive, refined)
+    return [f"{task}, in {subject(question)}: {title} ({listed}). {confound(run, task)}".strip()]
+
+
 def sentences(run: Results) -> list[str]:
     """For the report."""
-    lines = []
+    lines, lacking = [], defaultdict(list)
     for task, vectors in spans.vectors(run, "patched_replies").items():
-        grids = {vector: grid(run, task, vector) for vector in vectors}
-        signed = about(run, task, vectors[0])["measure"] == LOGITS
-        for vector, own in grids.items():
-            lines.append(
-                f"{trial_name(vector, task)}: {concentration(own, signed)}. "
-                f"{certainty(own, signed)}"
-                if len(own)
-                else unpatched(about(run, task, vector), vector)
-            )
-        naive, refined = (grids.get(v, pd.DataFrame()) for v in (task, refined_of(task)))
-        if len(naive) and len(refined):
-            named = turnover(naive, refined).groupby("Refinement")["Head"].agg(", ".join)
-            listed = "; ".join(f"{fate}: {heads}" for fate, heads in named.items())
-            title = turnover_title(naive, refined, signed)
-            lines.append(f"{task}: {title} ({listed}). {confound(run, task)}".strip())
+        lines += [_told(run, task, vector) for vector in vectors]
+        if {task, refined_of(task)} <= set(vectors):
+            lines += _refined(run, task)
+        for vector in [v for v in vectors if head_grids.about(run, task, v)["gridded"]][:1]:
+            own, preferences = head_grids.questions(run, task, vector)
+            if not preferences:
+                lacking[no_preference(run, own)].append(task)
+    lines += [f"{', '.join(tasks)}: {reason}" for reason, tasks in lacking.items()]
     measures = run.column("SELECT DISTINCT measure FROM patched_replies WHERE positions > 0")
     return lines + [line for measure in sorted(measures) if (line := rounding(run, measure))]

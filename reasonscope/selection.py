@@ -10,7 +10,13 @@ from streamlit.delta_generator import DeltaGenerator
 from reasonscope.markup import md
 
 SHARED = ("run", "task", "vector", "item")
-_DEPENDENT = {"task": ("vector", "item", "strength"), "vector": ("strength",)}  # cleared with it
+_OF_VECTOR = ("strength", "question", "preference", "head")
+_DEPENDENT = {  # cleared with it
+    "task": ("vector", "item", *_OF_VECTOR),
+    "vector": _OF_VECTOR,
+    "question": ("head",),
+    "preference": ("head",),
+}
 _BOUND = {"search", "runs"}  # Streamlit keeps these for their widgets, and refuses to write them
 
 Option = TypeVar("Option")

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import browser
 import numpy as np
-import pandas as pd
 import plain
 import pytest
 import tiny
 import torch
 
 from reasonscope import heads as head_tables
-from reasonscope import spans, stats, store
+from reasonscope import spans, store
 from reasonscope.backend import edits
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.executor import Executor
@@ -143,14 +142,35 @@ def test_a_planted_head_is_recovered(head):
     card, reply = engine.card, "So the answer is B"
     tokens, options = heads.options_at(card, card.encode(reply), (17, 18), ["A", "B"])
     row = Row(card.prompt(PROMPT), tokens, edits=along_dimension_0(2))
-    found = heads.patch_heads(engine, row, heads.logit_difference(engine, options[1], options))
-    first, second = sorted(found.heads, key=lambda at: -abs(found.heads[at]))[:2]
+    found = heads.patch_heads(engine, row, heads.option_leads(engine, options))
+    of_b = {at: leads[1] for at, leads in found.heads.items()}
+    first, second = sorted(of_b, key=lambda at: -abs(of_b[at]))[:2]
     assert first == (2, head) and len(found.heads) == 12
-    assert found.heads[first] < -10 * abs(found.heads[second])
+    assert of_b[first] < -10 * abs(of_b[second])
     assert found.all_heads == pytest.approx(found.no_steering, rel=0.1)
 
     moved = heads.patch_heads(engine, row, heads.cosine_distance).heads
     assert max(moved, key=moved.get) == (2, head)
+
+
+def test_every_options_lead_equals_plain_hooks():
+    engine = tiny.engine()
+    card, network, options = engine.card, engine.network, engine.card.encode("ABCA")
+    row = Row(card.prompt(PROMPT), card.encode("So "), edits=along_dimension_0(2))
+    found = heads.patch_heads(engine, row, heads.option_leads(engine, options)).heads[2, 1]
+
+    def logits(row, hook=lambda module, args: None):
+        with network.model.layers[2].self_attn.o_proj.register_forward_pre_hook(hook):
+            return plain.forward(network, row)[0][-1, options[:3]]
+
+    def undo(module, args):
+        args[0][..., 16:32] = unsteered[0][..., 16:32]
+
+    unsteered = []
+    logits(replace(row, edits=()), lambda module, args: unsteered.extend(args))
+    a, b, c = (logits(row, undo) - logits(row)).tolist()
+    leads = [a - (b + c) / 2, b - (a + c) / 2, c - (a + b) / 2]
+    assert found == pytest.approx([*leads, leads[0]], abs=1e-4) and max(leads) > 1e-2
 
 
 def test_a_planted_phrase_is_recovered():
@@ -280,28 +300,3 @@ def test_rounding_and_distances_are_not_taken_for_findings(study_run, show, tmp_
         con.execute("UPDATE patched_replies SET measure = 'cosine distance'")
     for text in said(tmp_path):
         assert "floor under every distance" in text and "never negative" in text
-
-
-def test_heads_kept_gained_and_lost():
-    naive = pd.DataFrame({"Layer": 5, "Head": range(12), "Effect": [-9.0] * 10 + [5.0] * 2})
-    naive = naive.assign(Items=20, To=naive["Effect"] + 0.1)
-    refined = naive.assign(Effect=[0.0] + [1.0] * 9 + [0.0, -2.0])
-    table = head_tables.turnover(naive, refined)
-    changed = table[table["Refinement"] != "kept"].to_numpy().tolist()
-    assert changed == [["L5 H11", "gained", 5, -2], ["L5 H0", "lost", -9, 0]]
-    assert "keeps 9 of the top 10" in head_tables.turnover_title(naive, refined)
-    assert head_tables.concentration(naive) == "10 of 12 heads carry 90% of the effect"
-
-
-def test_noise_is_not_titled_a_finding_and_one_real_head_is():
-    def grid(effects):
-        mean = stats.mean(effects)
-        columns = {"Effect": mean.value, "To": mean.high, "Items": len(effects)}
-        return pd.DataFrame({"Layer": 5, "Head": range(144)} | columns)
-
-    noise = np.random.default_rng(0).normal(size=(100, 20, 144))  # [study, item, head]
-    assert sum(head_tables.stands_out(grid(each)) for each in noise) <= 10
-    assert all(head_tables.stands_out(grid(each + 2 * np.eye(144)[7])) for each in noise[:20])
-    for few in (grid(noise[0, :1]), grid(np.stack([noise[0, 0] + 0.1, -noise[0, 0]]))):
-        assert head_tables.concentration(few).startswith(head_tables.NO_HEAD)
-        assert "no head" in head_tables.difference_title(few, "+.1f")

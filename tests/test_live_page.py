@@ -106,7 +106,7 @@ def test_moved_features_are_those_of_a_plain_forward_pass(backend, results):
 
 
 def test_heads_say_so_when_the_answer_comes_before_any_steering(show, altered):
-    sql = "UPDATE patched_replies SET positions = 0; DELETE FROM head_grids"
+    sql = "UPDATE patched_replies SET positions = 0, all_heads = NULL; DELETE FROM head_grids"
     app = show("heads", [altered("run", sql)])
     assert "nothing to patch" in browser.plain(app.warning) and not app.subheader
 
@@ -156,7 +156,7 @@ def test_heads_and_spans_state_their_findings(show, study_run, results):
     task = results.value(REFINED)
     app = show("heads", [study_run], task=task, view="Refined against naive")
     titles = browser.plain(app.subheader)
-    assert titles.count("8 of 8 heads carry") == 2 and "Refinement keeps" in titles
+    assert "Naive: " in titles and "Refined: " in titles and "Refinement keeps" in titles
     controls = show("heads", [study_run], task=task, view="All heads at once")
     assert "ndoing all heads" in browser.plain(controls.subheader)
     alone = show(
