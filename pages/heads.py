@@ -77,7 +77,7 @@ def heatmap(grid: pd.DataFrame, name: str, of: str, value: str, signed: bool, **
 
 
 if other:
-    also = heads.finding(run, other, vector, head_grids.grid(run, other, vector))
+    also = heads.finding(other, head_grids.grid(run, other, vector))
     reason += f" Under {heads.topic(other)}, for {vector}: {also}."
 st.markdown(md(reason.strip()))
 st.caption(md(f"{heads.how(question)} ★: it stands out. Click a cell for its items."))
@@ -89,10 +89,11 @@ for n, (column, (name, grid)) in enumerate(zip(st.columns(len(grids)), grids.ite
             name,
             "Effect of undoing",
             question.signed,
-            title=heads.role(name, task) + heads.finding(run, question, name, grid),
+            title=heads.role(name, task) + heads.finding(question, grid),
             how=f"{Arm(task, 'test', name, about[name]['strength']).label}. "
             + heads.mixed(run, question, name),
-            note=f"{heads.figures(grid, question.signed)} {about[name]['steered']:,} of "
+            note=f"{heads.removal(run, question, name)} {heads.figures(grid, question.signed)} "
+            f"{about[name]['steered']:,} of "
             f"{about[name]['items']:,} answered replies have a steered position before the answer.",
         )
 

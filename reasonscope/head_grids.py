@@ -162,7 +162,7 @@ def _plain_controls(run: Results, task: str, vector: str) -> dict[str, float | N
         JOIN items USING (task, item_id) WHERE task = ? AND arm = ? AND all_heads IS NOT NULL""",
         [task, vector],
     )
-    figures = {}
+    figures: dict[str, float | None] = {}
     for key in found.columns[1:]:
         mean = stats.mean(found[key], found["group_id"])
         low, high = (mean.low, mean.high) if mean.n > 1 else (None, None)

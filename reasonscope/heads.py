@@ -142,19 +142,32 @@ def _listed(names: Iterable[str], one: str, several: str) -> str:
     return f"{', '.join(rest)} and {last} {several}" if rest else f"{last} {one}"
 
 
-def finding(run: Results, question: Question, vector: str, grid: pd.DataFrame) -> str:
-    """Names the heads that stand out. One carries the effect if undoing it acts like no vector."""
+def finding(question: Question, grid: pd.DataFrame) -> str:
+    """Names the heads that stand out, and what the largest of them carries."""
     named, what = standing_out(grid)["Effect"], subject(question)
     if named.empty:
         return f"{NO_HEAD} in {what}" if question.signed else "No head stands out from the rest"
-    removed = head_grids.controls(run, question, [vector]).iloc[-1]
-    along = named * removed["Effect"] > 0
-    if not (question.signed and removed["From"] * removed["To"] > 0 and along.any()):
-        return f"{_listed(named.index, 'stands', 'stand')} out in {what}"
-    said = f"{_listed(named.index[along], 'carries', 'carry')} the effect on {what}"
+    if not question.signed:
+        return f"{_listed(named.index, 'stands', 'stand')} out from the rest"
+    raises = named.iloc[0] < 0  # undoing a head takes away what it carried
+    if question.preference:
+        what = f"a preference {'for' if raises else 'against'} {option(question.preference)}"
+    else:
+        what = f"a {'gain' if raises else 'loss'} in {what}"
+    along = (named < 0) == raises
+    said = f"{_listed(named.index[along], 'carries', 'carry')} {what}"
     if along.all():
         return said
     return f"{said}; {_listed(named.index[~along], 'works', 'work')} against it"
+
+
+def removal(run: Results, question: Question, vector: str) -> str:
+    """The vector's whole effect, which may be less than one head's, since heads offset others."""
+    removed = head_grids.controls(run, question, [vector]).iloc[-1]
+    figure = estimate(removed, number_format(abs(removed["Effect"])))
+    return (
+        f"Removing the vector moves {subject(question)} by {figure}{' logits' * question.signed}."
+    )
 
 
 def figures(grid: pd.DataFrame, signed: bool = True) -> str:
@@ -162,9 +175,9 @@ def figures(grid: pd.DataFrame, signed: bool = True) -> str:
     sizes, largest = grid["Effect"].abs(), top(grid)
     if not sizes.sum():
         return "No head carries any of the effect."
-    spec, unit = number_format(sizes.max()), " logits" if signed else ""
+    spec = number_format(sizes.max())
     said = [
-        f"Undoing {name} moves it by {estimate(head, spec)}{unit}."
+        f"Undoing {name} moves it by {estimate(head, spec)}."
         for name, head in standing_out(grid)[:1].iterrows()
     ]
     share = largest["Effect"].abs().sum() / sizes.sum()
@@ -233,7 +246,8 @@ def _told(run: Results, task: str, vector: str) -> str:
     for question in [preferences[0], own] if reason else [own, *preferences[:1]]:
         grid = head_grids.grid(run, question, vector)
         said += [
-            f"{finding(run, question, vector, grid)}.",
+            f"{finding(question, grid)}.",
+            removal(run, question, vector),
             figures(grid, question.signed),
             mixed(run, question, vector),
         ]

@@ -30,7 +30,7 @@ verdict = { random_directions = 0, confirm_directions = 1 }
 circuits = { patch_items = 30, span_items = 0 }
 """  # noqa: E501
 REASONS, FAVOURS = "L1 H3", "L1 H1"
-FOR_B = "the preference for “B”"
+FOR_B = "a preference for “B”"
 
 
 @pytest.fixture(scope="module")
@@ -83,12 +83,12 @@ def test_each_planted_head_is_named_under_its_own_question_only(skewed):
 @pytest.mark.parametrize(
     ("verdict", "head", "subject", "also"),
     [
-        ("'improves reasoning'", REASONS, "the right option's lead", FAVOURS),
+        ("'improves reasoning'", REASONS, "a gain in the right option's lead", FAVOURS),
         ("'shifts a bias', measure = 'position', option = NULL", FAVOURS, FOR_B, REASONS),
         (
             "'shifts a bias', measure = 'stated_share', option = 'A', strength = -1",
             FAVOURS,
-            "the preference for “A”",
+            "a preference against “A”",
             "patched at +1",
         ),
     ],
@@ -97,7 +97,7 @@ def test_page_and_report_lead_with_the_verdicts_question(
     skewed, show, tmp_path, verdict, head, subject, also
 ):
     folder = with_verdict(skewed, tmp_path, f"verdict = {verdict}")
-    app, title = show("heads", [folder]), f"{head} carries the effect on {subject}"
+    app, title = show("heads", [folder]), f"{head} carries {subject}"
     assert browser.plain(app.subheader).startswith(title)
     assert app.selectbox(key="choose-head").value == head and also in browser.plain(app.markdown)
     with store.Results(folder) as run:
@@ -213,6 +213,10 @@ def test_the_few_large_heads_are_named_among_hundreds_that_are_significant():
     grid = grid_of(stats.mean(effects))
     assert grid["Significant"].sum() == 575 and named(stats.mean(effects)) == [7, 300]
     assert list(head_grids.ranked(grid).index[:3]) == ["L5 H7", "L5 H300", "L5 H9"]
+    question = head_grids.Question("task", True, False, "place 2")
+    assert heads.finding(question, grid) == (
+        "L5 H7 carries a preference for the option in place 2; L5 H300 works against it"
+    )
     chart = charts.heatmap(grid, "Head", "Layer", "Effect", star="Stands out")
     assert charts.to_svg(chart).count("★</text>") == 2
 
