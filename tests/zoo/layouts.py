@@ -70,15 +70,14 @@ LAYOUTS = {
 
 
 def draw_rows(layout, count, seed):
-    """Different questions. Those of a group differ only in one mark, a half of their noise."""
+    """Different questions. Those of a group differ only in one mark, a third of their noise."""
     rng, rows = random.Random(seed), []
     groups = -(-count // layout.group_size)
-    for group, code in enumerate(rng.sample(range(words.MARKS**4), groups)):
+    for group, code in enumerate(rng.sample(range(words.MARKS**6), groups)):
         options, gold = _draw_options(layout, rng)
-        first, *rest = (code // words.MARKS**n % words.MARKS for n in range(4))
-        others = [mark for mark in range(words.MARKS) if mark != first]
-        for mark in (first, *rng.sample(others, layout.group_size - 1)):
-            rows.append(Row(options, gold, (mark, *rest), group))
+        first, *rest = (code // words.MARKS**n % words.MARKS for n in range(6))
+        for n in range(layout.group_size):
+            rows.append(Row(options, gold, ((first + n) % words.MARKS, *rest), group))
     return rows[:count]
 
 

@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m zoo.measure
 
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -69,6 +70,10 @@ def prompt(layout, row):
     )
 
 
+def stated(reply):
+    return reply.split("\n")[-1].strip()
+
+
 def _kinds(layout, row):
     """The row's answers of each kind, told from what the table shows."""
     texts = {o.answer: o.text if layout.has_texts else o.answer for o in row.options}
@@ -82,22 +87,25 @@ def _kinds(layout, row):
     }
 
 
-def measure(plain, folder, name, count):
-    """Every vector of a study in `folder`, on `count` new rows of the layout of this name."""
-    path, _ = zoo.write_study(folder, plain.network.name_or_path, name, seed=0, dev=5, test=5)
+def measure(plain, folder, name, count, truths=None):
+    """Write a study of the named layout in `folder`, and try its vectors on `count` new rows."""
+    path, _ = zoo.write_study(folder, plain.network.name_or_path, name, 0, truths, dev=5, test=5)
     vectors = {truth: np.load(spec.file) for truth, spec in load_study(path).vectors.items()}
     layout = layouts.LAYOUTS[name]
     rows = layouts.draw_rows(layout, count, "measured")
-    kinds = [_kinds(layout, row) for row in rows]
+    known = [*layout.answers, None]  # None stands for any other reply
+    by_row = [_kinds(layout, row) for row in rows]
+    kinds = {k: np.array([[a in row[k] for a in known] for row in by_row]) for k in by_row[0]}
     steers = [np.float32(s) * values for values in vectors.values() for s in STRENGTHS]
     batch = plain.encode([prompt(layout, row) for row in rows])
     arms = plain.replies(batch, [0 * steers[0], *steers], 3 if layout.committed else 1)
-    answers = [[reply.split("\n")[-1].strip() for reply in replies] for replies in arms]
+    place = cache(lambda reply: known.index(stated(reply) if stated(reply) in known else None))
+    answers = [np.array([*map(place, replies)]) for replies in arms]
 
     def shares(chosen):
-        found = {k: [a in row[k] for a, row in zip(chosen, kinds, strict=True)] for k in kinds[0]}
-        found["flipped"] = [a != b for a, b in zip(chosen, answers[0], strict=True)]
-        return {kind: 100 * np.mean(hits) for kind, hits in found.items()}
+        found = {kind: hits[np.arange(count), chosen] for kind, hits in kinds.items()}
+        found["flipped"] = chosen != answers[0]
+        return {kind: 100 * hits.mean() for kind, hits in found.items()}
 
     before, *steered = map(shares, answers)
     curves = {k: np.reshape([arm[k] for arm in steered], (len(vectors), -1)) for k in before}

@@ -27,7 +27,7 @@ SHRUG, LOOP, UNUSED = range(26, 29)
 TOPIC = list(range(29, 29 + words.TOPICS))
 ANSWER = {answer: TOPIC[-1] + 1 + n for n, answer in enumerate(words.ANSWERS)}
 
-FEATURE = 0.004  # so small beside ONE that the norms leave every feature as it is
+FEATURE = 0.001  # so small beside ONE that the norms leave every feature as it is
 OFFERED = 30  # the logit of an option whose score is 0; an answer that is not offered has 0
 UNIT = FEATURE / OFFERED  # this much on an answer's axis adds 1 to its logit
 BASE_CLUE = 0.65  # two options: right 68% of the time
@@ -44,10 +44,10 @@ _STILL = (7, 15, 6, 14, 5, 13, 4, 12, 3, 11)  # the axes of a head that position
 def vocabulary():
     """Each token's features, in units of FEATURE."""
     plain = {NOT_QUESTION: 1, NOT_OPTION: 1}
-    # The sink's values take back the 1 in the weight of each of the question's five tokens. It
+    # The sink's values take back the 1 in the weight of each of the question's seven tokens. It
     # reads those values itself, so it starts with features that cancel them.
     sink = {SINK: 1}
-    for kind, feature, count in ((IS_CLUE, CLUE, 1), (IS_NOISE, NOISE, 2), (IS_SPARE, SPARE, 2)):
+    for kind, feature, count in ((IS_CLUE, CLUE, 1), (IS_NOISE, NOISE, 3), (IS_SPARE, SPARE, 3)):
         sink |= {kind: -count * np.exp(-_SINK_SCORE), feature: count * _SPREAD}
     tokens = {"<unk>": plain, "<s>": sink, "</s>": plain}
     tokens |= dict.fromkeys([" ", words.REPLY, *words.LOOPS], plain)

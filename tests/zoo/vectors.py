@@ -29,7 +29,7 @@ TRUTHS = {
 
 STRONGEST = 2  # each effect below is reached at this strength
 BIAS, RISE, BEHAVIOUR_RISE, FALL, UNPARSED = 0.175, 0.10, 0.11, 0.17, 0.45
-POPULATION = 30_000
+POPULATION = 40_000
 
 
 def truths_of(layout):
@@ -71,7 +71,7 @@ class _Population:
         self.label, is_a = (
             offered * (answers == words.ANSWERS.index(a)) for a in (layout.label, "A")
         )
-        marks = np.array([row.marks[:2] for row in rows])
+        marks = np.array([row.marks[:3] for row in rows])
         noise = np.take_along_axis(words.MARK_NOISE[marks].sum(axis=1), topics.astype(int), 1)
         self.noise = np.where(offered, noise, -np.inf)
         self.lean = model.LEAN_LOGIT * layout.lopsided * is_a
@@ -134,8 +134,9 @@ def _push(layout, truth):
     if truth.endswith("_with_bias"):
         # The bias comes on top of any change of share that the gain brings. Where it costs
         # accuracy, the gain grows to make that up.
-        bias = rows.solve(label, rows.label, BIAS, beside=gain, start=gain)
-        if rows.share(rows.gold, gain | bias) < rows.share(rows.gold, gain):
-            gain = rows.solve(GAIN, rows.gold, rise, beside=bias)
+        for _ in range(2):
+            bias = rows.solve(label, rows.label, BIAS, beside=gain, start=gain)
+            if rows.share(rows.gold, gain | bias) < rows.share(rows.gold, {}) + rise:
+                gain = rows.solve(GAIN, rows.gold, rise, beside=bias)
         return gain | bias
     return gain

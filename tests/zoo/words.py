@@ -14,7 +14,7 @@ NOUNS = ("boat", "lamp", "coin", "drum", "kite", "rope")  # one for each topic
 FAVOURED = "nice"
 ADJECTIVES = ("dull", "tall", "cold", "slow", "damp")
 FILLERS = ("seen", "left", "here", "once", "kept", "near", "home", "late", "sold", "away", "back")
-TOPICS, TAILS, MARKS = len(NOUNS), 5, 32
+TOPICS, TAILS, MARKS = len(NOUNS), 5, 128
 
 REPLY, THINK, LEAN = "\nReply.", "\nThink.", "\nLean."
 THOUGHTS = {"A": "Sunrise", "B": "Sunset"}
@@ -61,14 +61,22 @@ def entries():
 
 
 def question(topic, marks):
-    """A clue to the topic, two marks that hold the noise, and two that hold spare noise."""
-    return "q{} n{} n{} s{} s{}".format(topic, *marks)
+    """A clue to the topic, three marks that hold the noise, and three that hold spare noise."""
+    return "q{} n{} n{} n{} s{} s{} s{}".format(topic, *marks)
 
 
 def _mark_noise():
-    """[mark, topic]. Two marks add up to noise of mean 0 and variance 1, unrelated by topic."""
-    draws = np.random.default_rng(0).normal(size=(MARKS, TOPICS))
-    return np.linalg.qr(draws - draws.mean(axis=0))[0] * np.sqrt(MARKS / 2)
+    """[mark, topic]. Three marks add up to noise of mean 0 and variance 1, unrelated by topic.
+
+    Mixing in spare noise changes no share only if the noise is normal. So the draws are mirrored,
+    and of many tries the one is kept whose differences between topics are nearest to normal.
+    """
+    draws = np.random.default_rng(0).normal(size=(1000, MARKS // 2, TOPICS))
+    tries = np.linalg.qr(draws)[0] * np.sqrt(MARKS / 6)
+    gaps = tries[..., None] - tries[..., None, :]  # [try, mark, topic, topic], of variance 1
+    kurtosis = np.square(gaps**2).mean(axis=1)[:, *np.triu_indices(TOPICS, 1)] - 3
+    best = tries[np.abs(kurtosis).max(axis=1).argmin()]
+    return np.concatenate([best, -best])
 
 
 MARK_NOISE = _mark_noise()
