@@ -80,6 +80,9 @@ def tabulate(
         part = values[kind][entry : entry + len(value), column : column + value.shape[1]]
         part.copy_(upload(value, device))
         if kind.op == "ablate":
+            # Scaled first, as the squares of very small or large values do not fit float32.
+            largest = part.abs().amax(-1, keepdim=True)
+            part /= largest.where(largest > 0, 1)
             part /= part.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     return {kind: Table(values[kind], upload(entries[kind], device)) for kind in values}
 
