@@ -42,6 +42,11 @@ def _at(pattern: object, layer: int) -> str:
     return str(pattern).replace("{layer}", str(layer))
 
 
+def for_weights(settings: SaeSettings, random_weights: bool) -> SaeSettings:
+    """Random weights have no published SAE, whatever the model is called."""
+    return settings.model_copy(update={"train": True}) if random_weights else settings
+
+
 def published(settings: SaeSettings, model: str, layer: int) -> tuple[str, str] | None:
     """The release and id that serve a layer, if any do."""
     if settings.release:

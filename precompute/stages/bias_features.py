@@ -10,7 +10,7 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.pieces import Pieces
 from reasonscope.backend.rows import Row, Span
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import find, obtain, try_loading
+from reasonscope.backend.sae_sources import find, for_weights, obtain, try_loading
 from reasonscope.backend.sae_tap import FeatureTap
 from reasonscope.precompute.decoding import FEWEST, differing_features
 from reasonscope.precompute.explanations import explain
@@ -61,7 +61,8 @@ def compare(inputs: tuple[Sample, int, SaeSettings], worker: Worker) -> Output:
 def _sources(study: Study, steered: Iterable[int]) -> dict[int, SaeSettings]:
     """By layer."""
     own = mechanism.settings(study)
-    return own.sae_layers or dict.fromkeys(steered, own.sae or study.sae)
+    named = own.sae_layers or dict.fromkeys(steered, own.sae or study.sae)
+    return {layer: for_weights(source, study.random_weights) for layer, source in named.items()}
 
 
 def check(study: Study) -> None:
