@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import secrets
+import site
 import tempfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -118,6 +119,7 @@ def _start_here(stack: ExitStack) -> None:
     workers_see = {"env_vars": {"HOME": str(Path.home())}}  # for the model cache
     # Ray reads the second as it is imported; on any system, 0 keeps it on loopback.
     private = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    private |= {"PYTHONUSERBASE": site.getuserbase()}  # `pip install --user` is under the real home
     private |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     with patch.dict(os.environ, private, RAY_USAGE_STATS_ENABLED="0"):
         import ray

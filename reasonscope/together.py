@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,8 @@ def interrupt_once() -> None:
 
 
 def run_together(source: str, out: Path, port: int, backend_port: int) -> None:
+    if sys.platform == "win32":  # it has neither these signals nor niceness
+        raise UserError("`reasonscope start` needs Linux or macOS. On Windows, run it in WSL 2.")
     study = load_study(source)
     with bind(HOST, port):
         bind(HOST, backend_port, "--backend-port").close()

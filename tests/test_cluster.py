@@ -1,8 +1,11 @@
 """How jobs are shared among Ray's actors, with stand-ins for them. test_faults.py has real ones."""
 
+import subprocess
+import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
-from reasonscope.precompute.cluster import Cluster
+from reasonscope.precompute.cluster import Cluster, _start_here
 from reasonscope.precompute.machine import PACKED
 from reasonscope.precompute.readout import read_out
 from reasonscope.precompute.replies import write
@@ -32,3 +35,12 @@ def test_lanes_on_the_same_prompts_go_to_one_gpu(tmp_path):
     for label in "aabbac":
         cluster.start([Part(write, None, "model", packed=True, together=label)])
     assert ["".join(job[0].together for job in each.jobs) for each in actors] == ["aaa", "bb", "c"]
+
+
+def test_a_private_cluster_still_finds_packages_installed_for_the_user(monkeypatch):
+    ask, seen = [sys.executable, "-c", "import site; print(site.getuserbase())"], []
+    ray = SimpleNamespace(init=lambda *args, **options: seen.append(subprocess.check_output(ask)))
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with ExitStack() as stack:
+        _start_here(stack)
+    assert seen == [subprocess.check_output(ask)]
