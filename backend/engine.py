@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reasonscope.backend.devices import turn
 from reasonscope.backend.executor import Executor
 from reasonscope.backend.graphs import padded_sizes
 from reasonscope.backend.jobs import Job, check
 from reasonscope.backend.model import ModelCard, load_network
 from reasonscope.backend.rows import (
-    EVERYWHERE,
     FINAL,
     Edit,
     Event,
@@ -27,8 +27,8 @@ from reasonscope.backend.rows import (
 )
 from reasonscope.backend.sampling import cap_logits
 from reasonscope.backend.scheduler import Scheduler
+from reasonscope.backend.self_check import check_against_transformers
 from reasonscope.backend.taps import Keep
-from reasonscope.errors import UserError
 
 
 class Engine:
@@ -50,7 +50,8 @@ class Engine:
         self._awaited: dict[Ticket, Future[None]] = {}
         if self._executor.compiles:
             self._tune()
-        self._check_against_transformers()
+        check_against_transformers(self)
+        self.forget()
         self._scheduler.rows_run = 0
 
     @property
@@ -121,7 +122,7 @@ class Engine:
 
         An error in a tap or a pass is not raised. It ends the one ticket at fault with `Failed`.
         """
-        with self._lock, torch.no_grad(), self._device_settings():
+        with self._lock, turn(self.device), torch.no_grad(), self._device_settings():
             events = self._scheduler.step()
         for event in events if self._awaited else ():
             if isinstance(event, Failed):
@@ -154,12 +155,11 @@ class Engine:
         if n_bytes < self._executor.working_bytes / 4:  # it fits, so keep the cached prompts
             yield
             return
-        cell = self.card.cache_width * self.network.dtype.itemsize
         with self._lock:
             before = self._executor.cache.n_cells
             # A row's shared and own tokens each round up to a page, and the cache rounds down.
             least = max(before // 4, min(before, longest + 3 * self._executor.page))
-            self._scheduler.resize(max(before - n_bytes // cell, least))
+            self._scheduler.resize(max(before - n_bytes // self._executor.cell_bytes, least))
             lent = before - self._executor.cache.n_cells
         try:
             yield
@@ -193,20 +193,6 @@ class Engine:
         length = min(executor.pass_tokens // 4, self.card.context - 1, executor.cache.n_cells // 2)
         self.run([Row([0] * length, sampling=Sampling(1))] * executor.max_rows)
         self.forget()
-
-    def _check_against_transformers(self) -> None:
-        tokens = self.card.encode("One two three, four five six.")[:12]
-        tap = Keep(FINAL, self.logits)
-        self.run([Row(tokens, read=EVERYWHERE)], [tap])
-        with torch.no_grad():
-            plain = self.network(torch.tensor([tokens], device=self.device)).logits[0].float().cpu()
-        # The median, because in half precision a token can be routed to another expert.
-        error = float(((tap.take(0) - plain).norm(dim=-1) / plain.norm(dim=-1)).median())
-        if not error <= (1e-3 if self.network.dtype == torch.float32 else 0.25):
-            raise UserError(
-                f"On {self.device}, the engine's logits for {self.card.name} differ from "
-                f'transformers\' by {error:.1%}: try device = "cpu" with dtype = "float32".'
-            )
 
 
 def load_engine(

@@ -1,6 +1,5 @@
 """The device's side of the engine: it owns the cache and runs the passes that it is given."""
 
-import importlib.util
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,9 +11,10 @@ from reasonscope.backend import edits
 from reasonscope.backend.attention import Attention, TorchAttention
 from reasonscope.backend.batch import FEW_ROWS, Batch, Piece, Tiling, lay_out
 from reasonscope.backend.cache import Cache
+from reasonscope.backend.devices import has_triton
 from reasonscope.backend.edits import Kind, Stretch, Table
 from reasonscope.backend.graphs import Graphs, pack
-from reasonscope.backend.model import ModelCard, spare_bytes
+from reasonscope.backend.model import ModelCard, free_bytes, spare_bytes
 from reasonscope.backend.rows import Site
 from reasonscope.backend.sampling import Sampler
 from reasonscope.backend.stack import Stack
@@ -24,16 +24,8 @@ _LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top la
 _IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
 
 
-def has_kernel(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and importlib.util.find_spec("triton") is not None
-    )
-
-
 def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")  # CUDA and Apple; the CPU
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")  # GPUs; cuBLAS; the CPU
     failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
@@ -50,7 +42,8 @@ class Executor:
         self, card: ModelCard, network: Any, memory_gb: float | None, max_rows: int | None
     ) -> None:
         self.card, self.device, self.dtype = card, network.device, network.dtype
-        self.on_cuda, self.fast = self.device.type == "cuda", has_kernel(self.device)
+        self.cell_bytes = card.cache_width * self.dtype.itemsize
+        self.on_cuda, self.fast = self.device.type == "cuda", has_triton(self.device)
         # In float32, which is for checking, compiling would take longer than the work.
         self.compiles = compiles = self.fast and self.dtype != torch.float32
         self._hopper = self.fast and torch.cuda.get_device_capability(self.device)[0] == 9
@@ -80,7 +73,7 @@ class Executor:
         self.working_bytes = min(free / 2, 6e9)  # activations, logits, taps and an SAE
         if free < 12e9 and self.on_cuda:
             self.pass_tokens //= 4
-        fits = int(free - self.working_bytes) // (self.card.cache_width * self.dtype.itemsize)
+        fits = int(free - self.working_bytes) // self.cell_bytes
         wanted = self.max_rows * (1024 if self.on_cuda else 256)
         return min(fits, max(wanted, self.card.context + 32))
 
@@ -88,6 +81,10 @@ class Executor:
         n_pages = max(2, n_tokens // self.page)
         self.cache = Cache(self.card, n_pages, self.page, self.device, self.dtype)
         self._graphs = Graphs(self.device) if self._graphed else None
+
+    def has_room(self, n_cells: int) -> bool:
+        """Whether the cache could be this much larger, with some memory left to work in."""
+        return free_bytes(self.device) >= n_cells * self.cell_bytes + self.working_bytes / 4
 
     def reallocate(self, n_tokens: int) -> None:
         """The cache's contents are lost."""

@@ -122,6 +122,17 @@ def _attend_tile(  # type: ignore[no-untyped-def]
         tl.store(z + state[:, None] * D + dim, mixed.to(z.dtype.element_ty), used)
 
 
+@triton.jit
+def _set_one(x):  # type: ignore[no-untyped-def]
+    tl.store(x, 1.0)
+
+
+def launch_trial(device: torch.device) -> None:
+    """Compile and run the least of kernels, which fails where Triton lacks something."""
+    with torch.cuda.device(device):
+        _set_one[(1,)](torch.zeros(1, device=device))
+
+
 class _Shape(NamedTuple):
     shared_keys: int  # at a time
     own_keys: int

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,9 @@ import psutil
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
+from rich.filesize import decimal
 
+from reasonscope.backend import devices
 from reasonscope.backend.markers import Markers
 from reasonscope.errors import UserError
 from reasonscope.thoughts import HARMONY
@@ -181,16 +182,24 @@ def resolve_precision(device: str = "auto", dtype: str = "auto") -> str:
     """The name of the dtype that `load_network` uses on this machine for these settings."""
     if dtype != "auto":
         return dtype
-    where = _find_device(device)
-    native = where.type == "cuda" and torch.cuda.get_device_capability(where) >= (8, 0)
-    return "bfloat16" if native else "float32"
+    return "bfloat16" if devices.has_bfloat16(devices.find_device(device)) else "float32"
 
 
 def load_network(
     card: ModelCard, device: str = "auto", dtype: str = "auto", random_weights: bool = False
 ) -> Any:
-    """The plain transformers model. "auto" is a GPU if there is one, in bf16 on CUDA."""
-    where, dtype = _find_device(device), resolve_precision(device, dtype)
+    """The plain transformers model. It first prints where it will run, and checks that it fits."""
+    where, dtype = devices.find_device(device), resolve_precision(device, dtype)
+    size = card.parameters * DTYPES[dtype].itemsize
+    lines = [f"Loading {card.name} on {devices.describe(where)} in {dtype}: {decimal(size)}."]
+    if device == "auto" and (reason := devices.unused_gpu()):
+        lines.append(f"No GPU is used. {reason}")
+    if where.type == "cuda" and (reason := devices.triton_problem(where)):
+        lines.append(f"Running without Triton, which is slower: {reason}.")
+    print(*lines, sep="\n", flush=True)
+    # A computer's own memory counts in full, as the system can move other programs aside.
+    if size > (free_bytes(where) if where.type == "cuda" else psutil.virtual_memory().total):
+        raise _too_large(card, where, dtype)
     # Only eager attention applies a soft cap or sinks.
     eager = card.config.model_type in ("gemma2", "gpt_oss")
     options = {"dtype": DTYPES[dtype], "attn_implementation": "eager" if eager else "sdpa"}
@@ -202,12 +211,19 @@ def load_network(
         else:
             network = _load_weights(card, where, options)
     except torch.OutOfMemoryError as error:
-        size = math.ceil(card.parameters * DTYPES[dtype].itemsize / 1e9)
-        raise UserError(
-            f"{card.name} needs {size} GB for its weights, more than {where} has free: "
-            "free some, or use a larger GPU or a smaller model."
-        ) from error
+        raise _too_large(card, where, dtype) from error
     return network.eval().requires_grad_(False)
+
+
+def _too_large(card: ModelCard, where: torch.device, dtype: str) -> UserError:
+    fix = "free some memory, or use a smaller model or a machine with more"
+    if dtype == "float32":
+        half = "bfloat16" if where.type == "cpu" or devices.has_bfloat16(where) else "float16"
+        fix = f'set dtype to "{half}", which halves that, or {fix}'
+    return UserError(
+        f"{card.name} needs {decimal(card.parameters * DTYPES[dtype].itemsize)} for its weights in "
+        f"{dtype}, more than {where} has free: {fix}."
+    )
 
 
 def sharing_weights(module: Any) -> Any:
@@ -220,13 +236,17 @@ def weight_bytes(module: Any) -> int:
     return sum(weight.nbytes for weight in module.parameters())
 
 
+def free_bytes(device: torch.device) -> float:
+    """What may be taken now. Half of a computer's own memory is left to others."""
+    if device.type != "cuda":
+        return 0.5 * psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return 0.95 * torch.cuda.mem_get_info(device)[0]
+
+
 def spare_bytes(network: Any, memory_gb: float | None) -> float:
-    """What may be taken beside the weights. Half of a computer's own memory is left to others."""
-    if network.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = 0.95 * torch.cuda.mem_get_info(network.device)[0]
-    else:
-        free = 0.5 * psutil.virtual_memory().available
+    """What may be taken beside the weights."""
+    free = free_bytes(network.device)
     weights = weight_bytes(network)
     if memory_gb is not None and memory_gb * 1e9 <= weights:
         raise UserError(
@@ -242,12 +262,15 @@ def logit_cap(config: Any) -> float | None:
 def _load_weights(card: ModelCard, where: torch.device, options: dict[str, Any]) -> Any:
     if getattr(card.config, "quantization_config", None):
         options = {**options, "quantization_config": transformers.Mxfp4Config(dequantize=True)}
-    transformers.logging.disable_progress_bar()
+    # Like the hub's bars for a download, those for reading weights show only on a terminal.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": None, "leave": False})
+    )
     try:
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             card.name,
             revision=card.revision,
-            device_map=where,
+            device_map="cpu" if where.type == "mps" else where,  # it copies on several threads
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -255,30 +278,22 @@ def _load_weights(card: ModelCard, where: torch.device, options: dict[str, Any])
         )
     except OSError as error:
         raise _not_loaded(card.name, error) from error
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise UserError(f"{card.name} lacks weights such as {missing[0]}: save or fetch it again.")
     if network.config.model_type == "gemma3":  # keep the text model, drop the vision tower
         whole, network = network, _skeleton(network.config.text_config)
         network.model, network.lm_head = whole.model.language_model, whole.lm_head
-    return network
+    for weight in network.parameters():
+        if weight.dtype == torch.bfloat16:  # transformers 5.17 expands MXFP4 to this in any case
+            weight.data = weight.data.to(options["dtype"])
+    return network.to(where)
 
 
 def _skeleton(config: Any) -> Any:
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def _find_device(name: str) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        name = found.type if found is not None and found.type in ("cuda", "mps") else "cpu"
-    kind, _, number = name.partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    numbers = ["", *map(str, range(torch.accelerator.device_count()))]
-    if found is None or kind != found.type or number not in numbers:
-        raise UserError(f'This machine has no device "{name}": set device to "auto" or "cpu".')
-    return torch.device(kind, int(number or 0))
 
 
 def _refuse_inexact(name: str, config: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from reasonscope.backend.devices import turn
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Site
 from reasonscope.errors import UserError
@@ -96,7 +97,7 @@ def load_sae(
             f"The SAE {weights or info.name} expects scaled input but does not record the scale. "
             "Use one whose normalisation is folded into its weights, or set sae.train = true."
         )
-    with needing_memory(f"The SAE {weights or info.name}", "choose a narrower one"):
+    with needing_memory(f"The SAE {weights or info.name}", "choose a narrower one"), turn(device):
         return Sae(info, module.to(device, dtype if dtype == torch.bfloat16 else torch.float32))
 
 

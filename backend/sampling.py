@@ -64,7 +64,8 @@ def _choose(
     # Reducing in two rounds lets many processors share one row.
     width = math.gcd(raw.shape[1], 256)
     logits = cap_logits(raw, cap)
-    if torch.compiler.is_compiling():  # this index is never materialised, and is always in range
+    # An Apple GPU would copy the whole unfolded view, which has a vocabulary for each window.
+    if torch.compiler.is_compiling() or not raw.is_cpu:  # the index is always in range
         offsets = torch.arange(raw.shape[1], device=raw.device, dtype=window.dtype)
         gumbel = torch.ops.aten._unsafe_index(noise, [window[:, None] + offsets])
     else:

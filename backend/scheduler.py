@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import sys
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reasonscope.backend.backoff import Backoff, Limits
 from reasonscope.backend.batch import Piece
 from reasonscope.backend.cache import Prefix
 from reasonscope.backend.edits import Stretch
@@ -25,6 +27,8 @@ from reasonscope.backend.transfer import upload
 from reasonscope.errors import UserError
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 _GROWTH = 32  # tokens of room that a row gains at a time
 
@@ -57,6 +61,7 @@ class Scheduler:
         self._held: dict[Job, None] = {}  # the jobs that have pages, in order of admission
         self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # each runs with no other
         self._failures: dict[Ticket, Exception] = {}  # yet to be reported
+        self._backoff = Backoff()
         self.restart()
 
     def restart(self) -> None:
@@ -77,11 +82,11 @@ class Scheduler:
         return bool(self._waiting or self._held or self.cancelled or self.events or self._failures)
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
-        cache = self._executor.cache
-        if (needed := self._cells_needed(jobs)) > cache.n_cells:
+        most = self._executor.cache.n_cells + self._backoff.cells
+        if (needed := self._cells_needed(jobs)) > most:
             raise UserError(
                 f"A sequence needs room for {needed} tokens, but memory holds only "
-                f"{cache.n_cells}: shorten it, raise memory_gb or free some memory."
+                f"{most}: shorten it, raise memory_gb or free some memory."
             )
         self._waiting.extend(jobs)
 
@@ -121,6 +126,8 @@ class Scheduler:
     def _advance(self) -> None:
         while self.cancelled:
             self._drop(self.cancelled.popleft())
+        if self._backoff.due() and self._executor.has_room(self._backoff.share):
+            self._grow()
         if not self._held:
             self._in_flight = []  # of rows that have stopped or left
         # A GPU is given its next step before the host reads the last, so it never waits for us.
@@ -158,6 +165,8 @@ class Scheduler:
                 self._pause_admission()
                 if not self._held:
                     executor.cache.reset()  # idle prefixes alone are in the way
+                    if self._cells_needed([job]) > executor.cache.n_cells:
+                        self._trade(0)  # or the cache has shrunk, and must grow for this row
                 break
             job.prefix, job.pages = reserved
             job.slot = self._free_slots.pop() if job.sampling.max_tokens else 0
@@ -350,9 +359,24 @@ class Scheduler:
                 "free some, or use a smaller model."
             )
             return self._blame(UserError(message))
+        self._backoff.cut(Limits(self._max_rows, self._executor.pass_tokens))
         self._max_rows = max(1, self._max_rows // 2)
         self._executor.pass_tokens = max(16, self._executor.pass_tokens // 2)
-        self.resize(self._executor.cache.n_cells * 3 // 4)
+        log.warning("Out of memory: the batch shrinks to %d rows.", self._max_rows)
+        self._trade(-self._executor.cache.n_cells // 4)
+
+    def _grow(self) -> None:
+        """Undo the last `shrink`."""
+        n_cells = self._backoff.share
+        self._max_rows, self._executor.pass_tokens = self._backoff.undo()
+        log.warning("The batch grows back to %d rows.", self._max_rows)
+        self._trade(n_cells)
+
+    def _trade(self, n_cells: int) -> None:
+        """Take cells back for the cache, or give some up, and keep count."""
+        before = self._executor.cache.n_cells
+        self.resize(before + n_cells)
+        self._backoff.cells = max(0, self._backoff.cells + before - self._executor.cache.n_cells)
 
     def resize(self, n_cells: int) -> None:
         """Start again with a cache of this size, or of the least that a waiting row needs."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reasonscope.backend.batch import spread
+from reasonscope.backend.devices import turn
 from reasonscope.backend.jobs import Job
 from reasonscope.backend.rows import Row, Site, Tap, Ticket
 from reasonscope.backend.transfer import upload
@@ -72,7 +73,8 @@ class Mean:
         """None if the row had no position to read."""
         if self._sums is None or not self._counts[row]:
             return None
-        self._sums = self._sums.cpu()  # all rows in one copy
+        with turn(self._sums.device):
+            self._sums = self._sums.cpu()  # all rows in one copy
         return self._sums[row] / self._counts[row]
 
 
@@ -104,11 +106,14 @@ class Keep:
         if not self._chunks:
             return torch.empty(0, device=device)
         if device not in self._sorted:
-            values, rows = (torch.cat(column) for column in zip(*self._chunks, strict=True))
-            chunk = torch.repeat_interleave(torch.tensor([len(each) for _, each in self._chunks]))
-            n_rows = len(self._first_chunk)
-            rows[chunk < self._first_chunk[rows]] = n_rows  # a spare row that nobody takes
-            order = upload(rows.argsort(stable=True), values.device)  # positions arrive in order
-            counts = rows.bincount(minlength=n_rows).tolist()
-            self._sorted[device] = values[order].to(device).float().split(counts)
+            with turn(self._chunks[0][0].device):
+                self._sorted[device] = self._by_row(device)
         return self._sorted[device][row]
+
+    def _by_row(self, device: torch.device) -> Sequence[Tensor]:
+        values, rows = (torch.cat(column) for column in zip(*self._chunks, strict=True))
+        chunk = torch.repeat_interleave(torch.tensor([len(each) for _, each in self._chunks]))
+        n_rows = len(self._first_chunk)
+        rows[chunk < self._first_chunk[rows]] = n_rows  # a spare row that nobody takes
+        order = upload(rows.argsort(stable=True), values.device)  # positions arrive in order
+        return values[order].to(device).float().split(rows.bincount(minlength=n_rows).tolist())

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,8 @@ import torch
 
 from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.sae import needing_memory
+from reasonscope.errors import UserError
+from reasonscope.precompute.progress import set_aside
 from reasonscope.precompute.stage import Output, Part, Worker, card_of
 from reasonscope.study import Study
 
@@ -77,9 +80,12 @@ class Machine:
     def __init__(self, study: Study, files: Path) -> None:
         self.study, self.files = study, files
         self._loading, self._counting = threading.RLock(), threading.Lock()
+        # Two threads on an Apple GPU at once crash the process, so there jobs take turns.
+        self._turn = threading.Lock() if study.device == "mps" else nullcontext()
         self._kept: dict[Hashable, tuple[str, Any]] = {}
         self._model: str | None = None
         self._engine: Engine | None = None
+        self._refused: dict[str, str] = {}
         self._counted = 0
         self._pool = cache(lambda queue: ThreadPoolExecutor(queue.at_once))
         self._started: dict[Future[Done], Job] = {}
@@ -101,9 +107,7 @@ class Machine:
                 gc.collect()
                 torch.cuda.empty_cache()
             if self._engine is None:
-                study, card = self.study, card_of(self.study, model)
-                weights = study.device, study.dtype, study.random_weights
-                engine = load_engine(card, *weights, study.memory_gb, study.max_rows)
+                engine = self._load(model)
                 if engine.device.type != "cpu":
                     # A step gives up the GIL at each call into torch. By default, any thread
                     # that is grading would then keep it for 5 ms.
@@ -115,6 +119,18 @@ class Machine:
                     self._model, self._engine, self._counted = model, engine, engine.tokens_run
             return self._engine
 
+    def _load(self, model: str) -> Engine:
+        """A refusal is remembered, or each waiting job would load the model again."""
+        if model not in self._refused:
+            study, card = self.study, card_of(self.study, model)
+            weights = study.device, study.dtype, study.random_weights
+            try:
+                with set_aside():
+                    return load_engine(card, *weights, study.memory_gb, study.max_rows)
+            except UserError as error:
+                self._refused[model] = str(error)
+        raise UserError(self._refused[model])
+
     def keep(self, place: Hashable, make: Callable[[], T], name: str = "") -> T:
         with self._loading:
             if place not in self._kept or self._kept[place][0] != name:
@@ -125,7 +141,7 @@ class Machine:
     def do(self, job: Job) -> Done:
         first = job[0]
         worker = Worker(self, first.model)
-        with needing_memory("This stage", "raise memory_gb"):
+        with self._turn, needing_memory("This stage", "raise memory_gb"):
             if first.packed:
                 outputs = first.work([part.inputs for part in job], worker)
             else:

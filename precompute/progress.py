@@ -1,9 +1,28 @@
 """The bar for a stage, whose total grows as its plan goes on."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console, RenderableType
+
+_SHOWN: list["Bar"] = []
+_SHOWING = threading.Lock()
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """Meanwhile the stage's bar leaves the terminal to others, such as those of a download."""
+    with _SHOWING:
+        for bar in _SHOWN:
+            bar.live.stop()
+    try:
+        yield
+    finally:
+        with _SHOWING:
+            for bar in _SHOWN:
+                bar.live.start(refresh=True)
 
 
 class Bar(progress.Progress):
@@ -28,6 +47,17 @@ class Bar(progress.Progress):
             disable=not console.is_terminal,
         )
         self.advance(self.add_task(title, total=None), 0)  # a first sample for the rate
+
+    def start(self) -> None:
+        with _SHOWING:
+            super().start()
+            if not self.disable:
+                _SHOWN.append(self)
+
+    def stop(self) -> None:
+        with _SHOWING:
+            _SHOWN[:] = [bar for bar in _SHOWN if bar is not self]
+            super().stop()
 
     def get_renderables(self) -> Iterable[RenderableType]:
         for task in self.tasks:

@@ -376,3 +376,13 @@ def test_a_ticket_that_fails_is_an_event_and_the_others_go_on(engine, fault):
     assert outcome(first.results) == outcome(last.results) == expected
     for n in range(len(rows)):
         close(first.taps[0].take(n), alone.take(n))
+
+
+def test_the_length_of_an_ablated_direction_does_not_matter(engine):
+    edits = [(Edit(("resid", 1), vector(0) * x, "ablate"),) for x in (1, 1e-23, 1e25, 0)]
+    *scaled, zero, none = reply_logprobs(
+        engine, [Row([5], [6, 7, 8], edits=e) for e in [*edits, ()]]
+    )
+    close(torch.stack(scaled), scaled[0].expand(3, -1))
+    close(zero, none)
+    assert (scaled[0] - none).abs().max() > 0.01

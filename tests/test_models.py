@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.model import load_network, read_card
+from reasonscope.backend.model import DTYPES, load_network, read_card
 from reasonscope.backend.rows import FINAL, STEER_FROM, Edit, Row, Sampling, Span
 from reasonscope.backend.taps import Keep
 from reasonscope.errors import UserError
@@ -186,9 +186,25 @@ def test_missing_weights_are_not_filled_at_random(folder):
         load_network(read_card(folder))
 
 
-def test_a_model_whose_forward_pass_differs_is_refused(folder):
-    card = read_card(folder)
-    network = load_network(card, "cpu")
-    network.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
-    with pytest.raises(UserError, match="differ from transformers"):
-        Engine(card, network)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_packed_experts_are_expanded_to_the_precision_asked_for(tmp_path, dtype):
+    config = tiny.config("gpt_oss", hidden_size=64)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        n_experts, n_in, n_out = weights.pop(name).shape
+        groups = n_experts, n_out, n_in // 32
+        # A byte holds two values, here 1 and -1.5, and a scale is a power of two, here 1/8.
+        weights[f"{name}_blocks"] = torch.full((*groups, 16), 0xB2, dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full(groups, 127 - 3, dtype=torch.uint8)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    configure(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    card = read_card(tmp_path)
+    network = load_network(card, dtype=dtype)
+    experts = network.model.layers[0].mlp.experts
+    assert experts.gate_up_proj.dtype == experts.down_proj.dtype == DTYPES[dtype]
+    assert experts.down_proj.unique().tolist() == [-1.5 / 8, 1 / 8]
+    engine = Engine(card, network, memory_gb=0.5)
+    if dtype == "float32":
+        assert_generates_tokens(engine, [[*range(3, 40)], [*range(9, 60)]])

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 
+from reasonscope.backend.backoff import Backoff, Limits
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.rows import STEER_FROM, Edit, Finished, Row, Sampling, Span, Token
 from reasonscope.backend.taps import Keep, Mean
@@ -185,3 +186,37 @@ def test_lending_a_little_keeps_the_cached_prompts():
     with engine.lending(1000, 40):
         engine.run([row])
     assert engine.tokens_run == before
+
+
+def sizes(engine):
+    return engine._scheduler._max_rows, engine._executor.pass_tokens, engine._executor.cache.n_cells
+
+
+def test_the_batch_grows_back_once_memory_is_free_and_not_before(monkeypatch):
+    engine = cramped(cells=1024, pass_tokens=64, max_rows=8)
+    rows = [Row([5, 6 + n], (), Sampling(70, 1.0, n, stop=frozenset())) for n in range(8)]
+    full, expected = sizes(engine), [end.tokens for end in tiny.engine().run(rows)]
+    engine._scheduler.shrink(), engine._scheduler.shrink()
+    with monkeypatch.context() as patch:
+        patch.setattr("reasonscope.backend.executor.free_bytes", lambda device: 0)
+        engine.run(rows[:2])
+        assert sizes(engine) == (2, 16, 576)
+    assert [end.tokens for end in engine.run(rows)] == expected
+    assert sizes(engine) == full
+
+
+def test_tries_at_a_batch_that_never_fits_become_rarer():
+    backoff, tries = Backoff(), []
+    backoff.cut(Limits(8, 64))
+    for step in range(1, 17_000):
+        if backoff.due():
+            tries.append(step)
+            backoff.cut(backoff.undo())
+    waits = [b - a for a, b in zip([0, *tries], tries, strict=False)]
+    assert waits == [64, 128, 256, 512, 1024, 2048, 4096, 4096, 4096]
+
+
+def test_a_row_that_needs_the_whole_cache_still_runs_after_it_shrank():
+    engine, row = cramped(cells=128), Row(range(20, 130), (), Sampling(5, stop=frozenset()))
+    engine._scheduler.shrink(), engine._scheduler.shrink()
+    assert engine.run([row])[0].tokens == tiny.engine().run([row])[0].tokens
