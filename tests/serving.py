@@ -16,10 +16,10 @@ from reasonscope.backend.server.door import open_door
 
 
 @contextmanager
-def backend(model, run=None):
+def backend(model, run=None, dtype="auto"):
     """Gives `url`, `door` and `engine`, which nothing else may drive."""
     card = read_card(model)
-    batcher = Batcher(Engine(card, load_network(card, "cpu"), memory_gb=0.5))
+    batcher = Batcher(Engine(card, load_network(card, "cpu", dtype), memory_gb=0.5))
     with open_door("127.0.0.1", 0) as door:
         door.app = make_app(batcher, run)
         thread = threading.Thread(target=batcher.run, daemon=True)

@@ -1,22 +1,26 @@
 """The routes, and every error in OpenAI's shape."""
 
+import json
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from reasonscope.backend.server import chat, live
+from reasonscope.backend.server import chat, completions, live, models
 from reasonscope.backend.server.batcher import Batcher, refusal_for
+from reasonscope.backend.server.choices import respond
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.mix import Term, edits_of
 from reasonscope.backend.server.protocol import (
     MAX_ARMS,
-    MAX_BODY_BYTES,
+    NEUTRAL,
     ArmsRequest,
     ChatRequest,
+    CompletionRequest,
     InspectRequest,
+    Json,
     Refusal,
 )
 from reasonscope.backend.server.service import Service
@@ -32,14 +36,13 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
     app = FastAPI(
         openapi_url=None,  # its pages would load scripts from elsewhere
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        max_body_size=MAX_BODY_BYTES,  # for a body that does not state its length
         exception_handlers=dict.fromkeys(
             (Refusal, UserError, RequestValidationError, HTTPException, Exception), _refuse
         ),
     )
 
     @app.get("/health")
-    def health() -> dict[str, Any]:
+    def health() -> Json:
         card, published = service.card, library.published()
         return {
             "status": "ok",
@@ -55,31 +58,41 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
         }
 
     @app.get("/v1/models")
-    def models() -> dict[str, Any]:
-        return chat.list_models(service)
+    def list_models() -> Json:
+        return models.listing(service)
+
+    @app.get("/v1/models/{model:path}")
+    def describe_model(model: str) -> Json:
+        return models.describe(service, model)
 
     @app.post("/v1/chat/completions")
-    async def completions(body: ChatRequest, request: Request) -> Response:
-        return await chat.complete(service, body, request)
+    async def complete_chat(body: ChatRequest, request: Request) -> Response:
+        choices = await run_in_threadpool(chat.choices, service, body)
+        return await respond(service, body, request, choices)
+
+    @app.post("/v1/completions")
+    async def complete_text(body: CompletionRequest, request: Request) -> Response:
+        choices = await run_in_threadpool(completions.choices, service, body)
+        return await respond(service, body, request, choices)
 
     @app.post("/v1/arms")
     async def arms(body: ArmsRequest, request: Request) -> Response:
         return await live.stream_arms(service, body, request)
 
     @app.post("/v1/shifts")
-    def shifts(body: InspectRequest, request: Request) -> dict[str, Any]:
-        return live.shifts(service, body, request)
+    async def shifts(body: InspectRequest, request: Request) -> Json:
+        return await live.shifts(service, body, request)
 
     @app.post("/v1/features")
-    def features(body: InspectRequest, request: Request) -> dict[str, Any]:
-        return live.moved_features(service, body, request)
+    async def features(body: InspectRequest, request: Request) -> Json:
+        return await live.moved_features(service, body, request)
 
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        hint = ". An OpenAI client's base URL ends in /v1." if error.status_code == 404 else ""
+        hint = _hint(request.url.path) if error.status_code == 404 else ""
         return Refusal(error.status_code, error.detail + hint).response()
     if not isinstance(error, RequestValidationError):
         return refusal_for(error).response()
@@ -87,6 +100,15 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if first["type"] == "json_invalid" or len(first["loc"]) == 1:
         return Refusal(400, "The body must be a JSON object, sent as application/json.").response()
     path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"][1:])
-    unsupported = first["type"] == "extra_forbidden"
-    message = "not supported" if unsupported else first["msg"].removeprefix("Value error, ")
+    message = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "extra_forbidden":
+        neutral = " or ".join(map(json.dumps, NEUTRAL.get(path[1:], ())))
+        openai = request.url.path.endswith("/completions")
+        message = f"only {neutral} is supported" if neutral and openai else "not supported"
     return Refusal(400, message, path[1:]).response()
+
+
+def _hint(path: str) -> str:
+    if path.startswith("/v1/") and not path.startswith("/v1/v1/"):
+        return ". This serves /v1/chat/completions, /v1/completions and /v1/models."
+    return ". An OpenAI client's base URL ends in /v1."

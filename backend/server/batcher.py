@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
+import math
 import queue
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.rows import Finished, Row, Tap, Ticket, Token
+from reasonscope.backend.rows import Failed, Finished, Row, Tap, Ticket, Token
 from reasonscope.backend.server.mix import Thought
-from reasonscope.backend.server.protocol import Refusal
+from reasonscope.backend.server.protocol import Refusal, overflow
 from reasonscope.errors import UserError
 
 Step = list[tuple[int, Token | Finished]]  # what one step did for a job, by row
@@ -53,6 +54,13 @@ class Batcher:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Ticket, tuple[Job, int]] = {}  # and the number of its first row
         self._cancelling = False  # the engine lets go of cancelled rows at its next step
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens of a prompt and its reply, by the model's context and by memory."""
+        cache = self.engine._executor.cache
+        # A row's shared and own tokens each round up to a page.
+        return min(self.engine.card.context, cache.n_cells - 2 * cache.page)
 
     async def start(self, job: Job) -> None:
         """Returns once the engine has accepted the rows, so a refusal can still be a status."""
@@ -107,7 +115,14 @@ class Batcher:
         for event in events:
             if event.ticket not in self._owners:
                 continue
-            (job, first), row = self._owners[event.ticket], event.ticket.rows[event.row]
+            job, first = self._owners[event.ticket]
+            if isinstance(event, Failed):
+                self._fail(refusal_for(event.error), [job])
+                continue
+            if isinstance(event, Token) and not math.isfinite(event.logprob):
+                self._fail(overflow(), [job])
+                continue
+            row = event.ticket.rows[event.row]
             if isinstance(row, Thought) and isinstance(event, Finished) and event.reason == "stop":
                 self._submit(job, [([row.answer(event.tokens)], ())], first + event.row)
             else:
@@ -117,8 +132,9 @@ class Batcher:
         for job, step in steps.items():
             job.post(step)
 
-    def _fail(self, refusal: Refusal) -> None:
-        for job in {job for job, _ in self._owners.values()}:
+    def _fail(self, refusal: Refusal, jobs: Sequence[Job] = ()) -> None:
+        """Ends these jobs, or by default all that are open."""
+        for job in jobs or {job for job, _ in self._owners.values()}:
             self._cancel(job)
             job.post(refusal)
 

@@ -1,5 +1,6 @@
 """The listening side. It is open before the model loads, and checks every request first."""
 
+import asyncio
 import hmac
 import re
 import threading
@@ -8,11 +9,14 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from reasonscope import listening
 from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS, Refusal
 
+STALL_SECONDS = 20.0
+MAX_UPLOADING_BYTES = MAX_REQUESTS * MAX_BODY_BYTES
 ADDRESS = re.compile(r"(?:https?://)?\[?(.*?)\]?(?::\d+)?")
 
 
@@ -22,40 +26,116 @@ class Door:
     def __init__(self, url: str, token: str | None) -> None:
         self.url, self.token = url, token
         self.app: ASGIApp = Refusal(503, "The model is still loading.").response()
-        self.posts = 0  # running or waiting
+        self.posts = 0  # running or waiting for the engine, not for their client
+        self._uploads: dict[asyncio.Timeout, int] = {}  # bytes so far, the longest silent first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        post = scope["method"] == "POST"
-        if refusal := self._refuse(Headers(scope=scope), post):
-            return await refusal.response()(scope, receive, send)
-        self.posts += post
         try:
-            await self.app(scope, receive, send)
-        finally:
-            self.posts -= post
+            self._check(Headers(scope=scope))
+            if scope["method"] != "POST":
+                return await self.app(scope, receive, send)
+            unread: list[Message] = [{"type": "http.request", "body": await self._upload(receive)}]
+            if self.posts >= MAX_REQUESTS:
+                message = f"{MAX_REQUESTS} requests are running or waiting: try again soon."
+                raise Refusal(429, message)
+        except Refusal as refusal:
+            return await refusal.response()(scope, receive, send)
 
-    def _refuse(self, headers: Headers, post: bool) -> Refusal | None:
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async def send_without_a_place(message: Message) -> None:
+            with self._counting(-1):  # `send` waits only for a client that is not reading
+                await send(message)
+
+        with self._counting(1):
+            await self.app(scope, receive_again, send_without_a_place)
+
+    @contextmanager
+    def _counting(self, posts: int) -> Iterator[None]:
+        self.posts += posts
+        try:
+            yield
+        finally:
+            self.posts -= posts
+
+    async def _upload(self, receive: Receive) -> bytes:
+        """A request's whole body. Until it has come, the request takes no other's place."""
+        body, more = bytearray(), True
+        while more:
+            message = await self._receive_in_time(receive, len(body))
+            if message["type"] == "http.disconnect":
+                raise Refusal(499, "The client left.")
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            _check_size(len(body))
+        return bytes(body)
+
+    async def _receive_in_time(self, receive: Receive, held: int) -> Message:
+        # When unfinished bodies fill their share of memory, the longest silent make way.
+        while sum(self._uploads.values()) + held > MAX_UPLOADING_BYTES:
+            del self._uploads[silent := next(iter(self._uploads))]
+            if not silent.expired():
+                silent.reschedule(0)
+        try:
+            async with asyncio.timeout(STALL_SECONDS) as timeout:
+                self._uploads[timeout] = held
+                return await receive()
+        except TimeoutError:
+            raise Refusal(408, "The request's body stopped arriving: send it again.") from None
+        finally:
+            self._uploads.pop(timeout, None)
+
+    def _check(self, headers: Headers) -> None:
         if self.token:
             given = headers.get("authorization", "").encode("latin-1")
             if not hmac.compare_digest(given, f"Bearer {self.token}".encode()):
-                return Refusal(
-                    401, f"Send the backend's {listening.TOKEN_VARIABLE} as the API key."
-                )
+                raise Refusal(401, f"Send the backend's {listening.TOKEN_VARIABLE} as the API key.")
         else:
             # Without this, any web page that the user opens could reach a loopback port.
             for name in ("host", "origin"):
                 address = ADDRESS.fullmatch(headers.get(name, "localhost").lower())
                 if not (address and listening.is_loopback(address[1])):
-                    return Refusal(
+                    raise Refusal(
                         403,
                         f"The {name} header is not local: use 127.0.0.1, or start the backend "
                         f"with {listening.TOKEN_VARIABLE} set.",
                     )
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
-        if post and self.posts >= MAX_REQUESTS:
-            return Refusal(429, f"{MAX_REQUESTS} requests are running or waiting: try again soon.")
-        return None
+        _check_size(int(headers.get("content-length", 0)))
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > MAX_BODY_BYTES:
+        raise Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+
+
+class _Connection(H11Protocol):
+    """Hangs up on a client that stops sending its headers or reading its response.
+
+    Uvicorn would wait for either without end. Hanging up also cancels the request's rows.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._drains = 0
+        self._look(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._next_look.cancel()
+        super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._drains += 1
+        super().resume_writing()
+
+    def _look(self, before: object) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        waits_for_client = unsent or self.cycle is None or self.cycle.response_complete
+        now = (self.cycle, unsent, self._drains) if waits_for_client else None
+        if now and now == before:
+            self.transport.abort()
+        else:
+            self._next_look = self.loop.call_later(STALL_SECONDS, self._look, now)
 
 
 @contextmanager
@@ -64,7 +144,12 @@ def open_door(host: str, port: int) -> Iterator[Door]:
     with listening.bind(host, port) as listener:
         door = Door(listening.url(host, listener.getsockname()[1]), listening.token())
         config = uvicorn.Config(
-            door, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=1
+            door,
+            http=_Connection,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_graceful_shutdown=1,
         )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

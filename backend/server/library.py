@@ -1,6 +1,7 @@
 """What the served run offers. It follows the results file as a running study publishes it."""
 
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,29 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.sae import Sae
 from reasonscope.backend.server import open_run
 from reasonscope.errors import UserError
+from reasonscope.study.verdict import OWN_STRENGTHS
 
 
 @dataclass(frozen=True)
 class Published:
     vectors: dict[str, Vector] = field(default_factory=dict)
-    strengths: tuple[float, ...] = ()
+    strengths: dict[str, Sequence[float]] = field(default_factory=dict)  # of all but controls
     template_args: dict[str, Any] = field(default_factory=dict)
     part: str = "both"  # of a thinking model's reply, that the study steered
     problem: str | None = None  # why the run's vectors are not on offer
+
+
+def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
+    """Those at which the study steers with a vector."""
+    if vector.mode == "ablate":
+        return [1.0]
+    settings = {
+        "contrast": study.get("contrasts", {}).get(vector.name),
+        "imported": study.get("vectors", {}).get(vector.name),
+        "generalisation": study.get("bias"),
+    }.get(vector.kind) or {}
+    usual = OWN_STRENGTHS if settings.get("scale") == "own" else study["strengths"]
+    return [strength for strength in settings.get("strengths") or usual if strength]
 
 
 class Library:
@@ -44,7 +59,9 @@ class Library:
                     raise UserError("The run is of another revision: restart the backend.")
                 study = results.study
                 how = study["chat_template"], study["thinking"]["steer"]
-                return Published(results.vectors(), study["strengths"], *how)
+                vectors = results.vectors()
+                offered = [vector for vector in vectors.values() if not vector.control_of]
+                return Published(vectors, {v.name: _strengths(study, v) for v in offered}, *how)
         except UserError as error:
             return Published(problem=str(error))
 

@@ -1,20 +1,19 @@
 """The dashboard's endpoints: many strengths of one prompt, and what steering did to a reply."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-import anyio.from_thread
+import anyio.to_thread
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from reasonscope.backend.engine import Engine
 from reasonscope.backend.pieces import TextStream
-from reasonscope.backend.rows import Row, Tap, Token
+from reasonscope.backend.rows import Row, Span, Token
 from reasonscope.backend.server.mix import forced_row, sampled_rows
-from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Refusal
+from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json, Refusal, overflow
+from reasonscope.backend.server.scores import Scores
 from reasonscope.backend.server.service import Service, event_stream
-from reasonscope.backend.shifts import token_shifts
 from reasonscope.backend.taps import Mean
 
 FEATURES_SHOWN = 10
@@ -42,49 +41,44 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
     return event_stream(messages())
 
 
-def shifts(service: Service, body: InspectRequest, request: Request) -> dict[str, Any]:
-    [found] = token_shifts(_borrow(service, request), [_forced(service, body)])
-    return {"pieces": service.pieces.split(body.tokens), "shifts": found}
+async def shifts(service: Service, body: InspectRequest, request: Request) -> Json:
+    """Each token's log-probability with the steering, minus that without it."""
+    row = await run_in_threadpool(_forced, service, body)
+    row = replace(row, read=Span(-1, len(row.reply) - 1))
+    steered, plain = Scores(service.batcher.engine), Scores(service.batcher.engine)
+    await service.run(request, [([row], [steered]), ([replace(row, edits=())], [plain])])
+    pieces = await run_in_threadpool(service.pieces.split, body.tokens)
+    return {"pieces": pieces, "shifts": (steered.logprobs - plain.logprobs).tolist()}
 
 
-def moved_features(service: Service, body: InspectRequest, request: Request) -> dict[str, Any]:
-    row, sae = _forced(service, body), service.library.sae()
+async def moved_features(service: Service, body: InspectRequest, request: Request) -> Json:
+    """The features of the run's SAE whose mean activation the steering moves most."""
+    row = await run_in_threadpool(_forced, service, body)
+    sae = await anyio.to_thread.run_sync(service.library.sae, limiter=service.sae_turn)
     if sae is None:
         return {"sae": None, "layer": None, "features": []}
     tap = Mean(sae.site, sae.encode)
-    _borrow(service, request).run([row, replace(row, edits=())], [tap])
+    await service.run(request, [([row, replace(row, edits=())], [tap])])
+    features = await run_in_threadpool(_most_moved, tap)
+    return {"sae": sae.info.name, "layer": sae.info.layer, "features": features}
+
+
+def _most_moved(tap: Mean) -> list[Json]:
     steered, plain = tap.take(0), tap.take(1)
     assert steered is not None and plain is not None
+    if not steered.isfinite().all():
+        raise overflow()
     order = (steered - plain).abs().argsort(descending=True)[:FEATURES_SHOWN].tolist()
-    features = [
+    return [
         {"feature": n, "unsteered": float(plain[n]), "steered": float(steered[n])}
         for n in order
         if steered[n] != plain[n]
     ]
-    return {"sae": sae.info.name, "layer": sae.info.layer, "features": features}
 
 
 def _forced(service: Service, body: InspectRequest) -> Row:
-    if max(body.tokens) >= (n_vocab := service.card.config.vocab_size):
-        raise Refusal(400, f"ids run from 0 to {n_vocab - 1}", "tokens")
+    service.check_ids(body.tokens, "tokens")
     prompt, context = service.prompt(body), service.card.context
     if len(prompt) + len(body.tokens) > context:
         raise Refusal(400, f"with the prompt, they exceed the context of {context}", "tokens")
     return forced_row(service.card, prompt, service.mix(body.steering), body.tokens)
-
-
-def _borrow(service: Service, request: Request) -> Engine:
-    """The engine for a worker thread. Its own `run` would step, and take other jobs' tokens."""
-
-    async def finish(rows: Sequence[Row], taps: Sequence[Tap]) -> None:
-        async for _ in (await service.start(request, [(rows, taps)])).steps():
-            pass
-
-    class Borrowed:
-        def run(self, rows: Sequence[Row], taps: Sequence[Tap]) -> None:
-            anyio.from_thread.run(finish, rows, taps)
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(service.batcher.engine, name)
-
-    return cast(Engine, Borrowed())

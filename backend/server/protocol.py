@@ -1,25 +1,70 @@
 """What a request may hold, its limits, and the shape of a refusal."""
 
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from starlette.responses import JSONResponse
 
 from reasonscope.study.base import SteerFrom
 from reasonscope.study.core import ReplyPart
 
 MAX_BODY_BYTES = 2**23
-MAX_CHARACTERS = 2**20  # of all messages
-MAX_TOKENS = 4096  # of one reply
-MAX_THOUGHT = 2**15  # more of them, for a thought with a budget of its own
-MAX_ARMS = 64  # replies to one request: `n`, or `strengths`
+MAX_CHARACTERS = 2**20  # of all messages or prompts
+MAX_MESSAGES = 2**13
+MAX_ECHOED = 2**18  # tokens, in all of a response's choices
+MAX_ARMS = 64  # replies to one request: `n` for each prompt, or `strengths`
 MAX_STEERING = 256  # entries
+MAX_STOPS = 32
 MAX_REQUESTS = 64  # running or waiting
+DEFAULT_TOKENS = 4096  # of a reply to messages
 
-# These bounds are far past any fluent text, and keep activations finite.
+Json = dict[str, Any]
+
+# Clients send these settings unasked. They are accepted at the values that change nothing.
+NEUTRAL: dict[str, list[Any]] = {
+    "best_of": [1],
+    "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "logit_bias": [{}],
+    "min_p": [0],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False, True],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "top_k": [0, -1],
+    "verbosity": ["medium"],
+}
+# These concern a provider's accounts and caches, so no value of theirs changes a reply.
+LABELS = {
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "user",
+}
+
+# These bounds are far past any fluent text, and keep float32 and bf16 activations finite.
 Strength = Annotated[float, Field(ge=-1000, le=1000)]
 Value = Annotated[float, Field(ge=-1e6, le=1e6)]
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]  # a bound also checks for valid Unicode
+NonEmptyText = Annotated[Text, Field(min_length=1)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
 
 class Refusal(Exception):
@@ -29,21 +74,25 @@ class Refusal(Exception):
         super().__init__(f"{param}: {message}" if param else message)
         self.status, self.param = status, param
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = kinds.get(self.status, "invalid_request_error")
         kind = "server_error" if self.status >= 500 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
 
     def response(self) -> JSONResponse:
-        wait = {"Retry-After": "1"} if self.status in (429, 503) else None
-        return JSONResponse(self.body(), self.status, wait)
+        wait = {"Retry-After": "1"}
+        headers = {408: {"Connection": "close"}, 429: wait, 503: wait}
+        return JSONResponse(self.body(), self.status, headers.get(self.status))
 
 
-class Strict(BaseModel):
-    """A setting that would be ignored is refused instead. As with OpenAI, null means absent."""
+def overflow() -> Refusal:
+    """For numbers that are no longer finite, as strong steering can make them in float16."""
+    return Refusal(400, "it overflows the model's precision: lower the strength", "steering")
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+class Nullable(BaseModel):
+    """As with OpenAI, null means absent."""
 
     @model_validator(mode="before")
     @classmethod
@@ -51,9 +100,27 @@ class Strict(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class Message(BaseModel):
+class Strict(Nullable):
+    """A setting that would be ignored is refused instead."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Message(Nullable):
+    """Clients send whole replies back as history, so fields that we do not know are let pass."""
+
     role: Literal["system", "user", "assistant"]
     content: Text
+    reasoning_content: Text = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
+    tool_calls: list[Any] = Field([], max_length=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_reply_may_be_only_thought(cls, data: Any) -> Any:
+        bare = isinstance(data, dict) and data.get("content") is None
+        return data | {"content": ""} if bare and data.get("role") == "assistant" else data
 
     @field_validator("role", mode="before")
     @classmethod
@@ -90,22 +157,29 @@ class Steering(Strict):
         return self
 
 
-class Prompted(Strict):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+def _check_length(texts: Iterable[str]) -> None:
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        raise ValueError(f"at most {MAX_CHARACTERS:,} characters in all")
+
+
+class Steered(Strict):
     steering: list[Steering] = Field([], max_length=MAX_STEERING)
+
+
+class Prompted(Steered):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     chat_template_kwargs: dict[Text, bool | int | float | Text] | None = None  # None: the run's
 
     @field_validator("messages")
     @classmethod
     def _not_too_long(cls, messages: list[Message]) -> list[Message]:
-        if sum(len(message.content) for message in messages) > MAX_CHARACTERS:
-            raise ValueError(f"at most {MAX_CHARACTERS:,} characters in all")
+        _check_length(text for each in messages for text in (each.content, each.reasoning_content))
         return messages
 
 
-class Sampled(Prompted):
-    max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
-    thinking_budget: int | None = Field(None, ge=1, le=MAX_THOUGHT)  # beside `max_tokens`
+class Sampled(Steered):
+    max_tokens: int | None = Field(None, ge=1)
+    thinking_budget: int | None = Field(None, ge=1)  # beside `max_tokens`
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
@@ -113,21 +187,26 @@ class Sampled(Prompted):
 
 class StreamOptions(Strict):
     include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class ChatRequest(Sampled):
+class OpenAiRequest(Sampled):
+    """The fields that chat and text completions share."""
+
     model: Text
-    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
     n: int = Field(1, ge=1, le=MAX_ARMS)
-    stop: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field([], max_length=4)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    stop: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(
+        [], max_length=MAX_STOPS
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Many clients always send these; they are accepted at the values that change nothing.
-    frequency_penalty: float = Field(0, ge=0, le=0)
-    presence_penalty: float = Field(0, ge=0, le=0)
-    user: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_harmless(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if k not in LABELS and v not in NEUTRAL.get(k, ())}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -135,7 +214,45 @@ class ChatRequest(Sampled):
         return [stop] if isinstance(stop, str) else stop
 
 
-class ArmsRequest(Sampled):
+class ChatRequest(OpenAiRequest, Prompted):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: list[NonEmptyText | TokenIds] = Field(min_length=1, max_length=MAX_ARMS)
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _as_a_batch(cls, prompt: Any, validate: Callable[[Any], list[Any]]) -> list[Any]:
+        batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        try:
+            prompts = validate(prompt if batch else [prompt])
+        except ValidationError:  # its own words would be about just one of these forms
+            raise ValueError(
+                f"give a text of 1 to {MAX_CHARACTERS:,} characters, a list of token ids, or a "
+                f"list of up to {MAX_ARMS} of those"
+            ) from None
+        _check_length(each for each in prompts if isinstance(each, str))
+        return prompts
+
+    @model_validator(mode="after")
+    def _not_too_many(self) -> Self:
+        if len(self.prompt) * self.n > MAX_ARMS:
+            raise Refusal(400, f"at most {MAX_ARMS} choices for all prompts together", "n")
+        return self
+
+
+class ArmsRequest(Sampled, Prompted):
     """One reply for each of `strengths`, which multiplies the whole of `steering`."""
 
     strengths: list[Strength] = Field(min_length=1, max_length=MAX_ARMS)
@@ -144,6 +261,4 @@ class ArmsRequest(Sampled):
 class InspectRequest(Prompted):
     """A reply, to be replayed with and without `steering`."""
 
-    tokens: list[Annotated[int, Field(ge=0)]] = Field(
-        min_length=1, max_length=MAX_THOUGHT + MAX_TOKENS, fail_fast=True
-    )
+    tokens: TokenIds

@@ -7,6 +7,7 @@ import random
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+import anyio
 import numpy as np
 from fastapi import Request
 from fastapi.responses import StreamingResponse
@@ -14,10 +15,11 @@ from fastapi.responses import StreamingResponse
 from reasonscope.arms import Vector
 from reasonscope.backend.pieces import Pieces
 from reasonscope.backend.rows import Sampling
-from reasonscope.backend.server.batcher import Batcher, Group, Job
+from reasonscope.backend.server.batcher import Batcher, Group, Job, refusal_for
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.mix import Term
-from reasonscope.backend.server.protocol import MAX_TOKENS, Prompted, Refusal, Sampled, Steering
+from reasonscope.backend.server.protocol import DEFAULT_TOKENS, Prompted, Refusal, Sampled, Steering
+from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
 
 
@@ -29,31 +31,48 @@ class Service:
         self.pieces = Pieces(self.card)
         self._reserved = {*inspect.signature(self.card.tokenizer.apply_chat_template).parameters}
         self._reserved |= {"self", "messages", "conversations"}
+        self.sae_turn = anyio.CapacityLimiter(1)  # waiting for an SAE must not use up the threads
         self._watchers: set[asyncio.Task[None]] = set()
+        bos = [self.card.tokenizer.bos_token_id]
+        self.start_of_text: list[int] = bos if self.card.tokenizer.encode("a")[:1] == bos else []
 
-    def prompt(self, body: Prompted) -> list[int]:
+    def prompt(self, body: Prompted, reasoning_effort: str | None = None) -> list[int]:
+        """The tokens of a request's messages, through the model's chat template."""
         arguments = body.chat_template_kwargs
         if arguments is None:
             arguments = self.library.published().template_args
         for name in self._reserved & set(arguments):
             raise Refusal(400, f"{name} is not a variable of the template", "chat_template_kwargs")
+        if reasoning_effort:
+            if "reasoning_effort" not in str(self.card.tokenizer.chat_template):
+                raise Refusal(400, "this model's template has no such setting", "reasoning_effort")
+            arguments = arguments | {"reasoning_effort": reasoning_effort}
+        messages = [for_template(self.card, message) for message in body.messages]
         try:
-            return self.card.prompt([m.model_dump() for m in body.messages], **arguments)
+            return self.card.prompt(messages, **arguments)
         except UserError as error:
             raise Refusal(400, str(error), "messages") from error
 
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        if max(tokens) >= (n_vocab := self.card.config.vocab_size):
+            raise Refusal(400, f"ids run from 0 to {n_vocab - 1}", param)
+
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:
-        room, budget = self.card.context - len(prompt), body.thinking_budget or 0
-        most = body.max_tokens or min(MAX_TOKENS, max(room - budget, 1))
-        if budget + most > room:
-            limit = "thinking_budget" if budget and budget >= room else "max_tokens"
+        """`max_tokens` is only a ceiling, so it is lowered to the room that the prompt leaves."""
+        longest, budget = self.batcher.longest_row, body.thinking_budget or 0
+        wanted = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
+        room, least = longest - len(prompt), min(wanted, 1)
+        if room - budget < least:
+            limit = "the context" if longest == self.card.context else "the backend's memory"
+            given = "messages" if isinstance(body, Prompted) else "prompt"
             raise Refusal(
                 400,
-                f"{len(prompt)} prompt tokens and {budget + most} new ones exceed the context of "
-                f"{self.card.context}; shorten the prompt or lower {limit}",
-                limit if room > 0 else "messages",
+                f"{len(prompt):,} prompt tokens and {budget + least:,} new ones exceed the limit "
+                f"of {longest:,} that {limit} sets",
+                given if room < least else "thinking_budget",
             )
         source = random.Random(None if body.seed is None else f"{body.seed}/{choice}")
+        most = min(wanted, room - budget)
         return Sampling(most, body.temperature, source.getrandbits(60), body.top_p)
 
     def named(self, name: str, strength: float, param: str, status: int = 400) -> Term:
@@ -74,7 +93,12 @@ class Service:
         if len(entry.values) != self.card.d_model:
             message = f"this model needs {self.card.d_model} values, not {len(entry.values)}"
             raise Refusal(400, message, f"{param}.values")
-        weights = {entry.layer: np.array(entry.values, np.float32)}
+        values = np.array(entry.values)
+        if entry.mode == "ablate":
+            if not values.any():
+                raise Refusal(400, "zeros give no direction to ablate", f"{param}.values")
+            values /= np.abs(values).max()  # tiny values would vanish in float32
+        weights = {entry.layer: values.astype(np.float32)}
         vector = Vector(param, "given", weights, mode=entry.mode, steer_from=entry.steer_from)
         return Term(vector, entry.strength, entry.part)
 
@@ -85,6 +109,11 @@ class Service:
         watcher.add_done_callback(self._watchers.discard)
         await self.batcher.start(job)
         return job
+
+    async def run(self, request: Request, groups: Sequence[Group]) -> None:
+        """Waits for rows whose results are in their taps. The wait holds no thread."""
+        async for _ in (await self.start(request, groups)).steps():
+            pass
 
     async def _watch(self, request: Request, job: Job) -> None:
         """A disconnection is also reported when a response ends, so this ends every job."""
@@ -102,8 +131,8 @@ def event_stream(steps: AsyncIterator[Sequence[Any]]) -> StreamingResponse:
             async for messages in steps:
                 yield "".join(f"data: {json.dumps(message)}\n\n" for message in messages)
             yield "data: [DONE]\n\n"
-        except Refusal as refusal:
-            yield f"data: {json.dumps(refusal.body())}\n\n"
+        except Exception as error:
+            yield f"data: {json.dumps(refusal_for(error).body())}\n\n"
 
     return StreamingResponse(
         writes(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}

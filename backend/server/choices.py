@@ -1,0 +1,134 @@
+"""What OpenAI's two completion routes share: choices that grow, stop, and are sent or streamed."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+
+from reasonscope.backend.pieces import Pieces, TextStream
+from reasonscope.backend.rows import Finished, Row, Tap, Token, Tokens
+from reasonscope.backend.server.mix import Mix, sampled_rows
+from reasonscope.backend.server.protocol import Json, OpenAiRequest
+from reasonscope.backend.server.service import Service, event_stream
+
+
+class Choice(ABC):
+    """One reply. It gathers tokens until it is flushed: at each step of a stream, or at the end."""
+
+    id_prefix: str
+    objects: tuple[str, str]  # OpenAI's names for a whole response and for a chunk
+    slow_to_flush = False
+
+    def __init__(self, pieces: Pieces, row: Row, stops: Sequence[str]) -> None:
+        self.pieces, self.row = pieces, row
+        self.taps: list[Tap] = []
+        self.stream = TextStream(pieces, tuple(stops))
+        self.text = ""  # since the last flush
+        self.written = 0  # tokens
+        self.finish: str | None = None
+
+    def take(self, event: Token | Finished) -> None:
+        """Adds an event of the row. `finish` is set by its end, or by a stop string."""
+        if isinstance(event, Finished):
+            self.end("stop" if event.reason == "stop" else "length")
+        else:
+            self.add(event)
+            if self.stream.stopped:
+                self.end("stop")
+
+    def end(self, reason: str) -> None:
+        self.text += self.stream.end()
+        self.finish = reason
+
+    def opening(self) -> Json | None:
+        """The fields of a chunk that comes before the first token, if there is one."""
+        return None
+
+    @abstractmethod
+    def add(self, token: Token) -> None: ...
+
+    @abstractmethod
+    def flush(self, streamed: bool) -> Json:
+        """The choice's fields for what has come since the last call."""
+
+
+def spelling(raw: bytes) -> str:
+    """A token's name in `logprobs`. Parts of a character are escaped, so they stay distinct."""
+    return raw.decode(errors="backslashreplace")
+
+
+def choice_rows(
+    service: Service,
+    body: OpenAiRequest,
+    prompt: Tokens,
+    mix: Mix,
+    top_logprobs: int,
+    stop: frozenset[int] | None = None,
+) -> list[Row]:
+    """A row for each of a prompt's `n` choices. `stop` is as in `Sampling`."""
+    ways = [service.sampling(body, prompt, choice) for choice in range(body.n)]
+    arms = [(replace(way, top_logprobs=top_logprobs, stop=stop), 1.0) for way in ways]
+    return sampled_rows(service.card, prompt, mix, arms, body.thinking_budget)
+
+
+async def respond(
+    service: Service, body: OpenAiRequest, request: Request, choices: Sequence[Choice]
+) -> Response:
+    """Runs the choices, `n` for each prompt in turn, and answers with JSON or a stream."""
+    # A ticket for each choice, so that a stop string can end one and leave the others.
+    job = await service.start(request, [([choice.row], choice.taps) for choice in choices])
+    head = {
+        "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
+        "object": choices[0].objects[body.stream],
+        "created": int(time.time()),
+        "model": body.model,
+    }
+
+    async def steps() -> AsyncIterator[list[int]]:
+        """The choices that each step changed."""
+        async for step in job.steps():
+            for index, event in step:
+                if not choices[index].finish:
+                    choices[index].take(event)
+                if choices[index].finish and index in job.open_rows:
+                    job.open_rows.discard(index)
+                    service.batcher.cancel(job, index)
+            yield sorted({index for index, _ in step})
+
+    def flush(indices: Sequence[int]) -> list[Json]:
+        return [
+            {"index": n, **choices[n].flush(body.stream), "finish_reason": choices[n].finish}
+            for n in indices
+        ]
+
+    def usage() -> Json:
+        read = sum(len(choice.row.prompt) for choice in choices[:: body.n])
+        written = sum(choice.written for choice in choices)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    async def chunks() -> AsyncIterator[list[Json]]:
+        yield [
+            head | {"choices": [{"index": n, **opening, "finish_reason": None}]}
+            for n, choice in enumerate(choices)
+            if (opening := choice.opening())
+        ]
+        async for changed in steps():
+            slow = any(choices[n].slow_to_flush for n in changed)
+            deltas = await run_in_threadpool(flush, changed) if slow else flush(changed)
+            yield [head | {"choices": [delta]} for delta in deltas]
+        if body.stream_options.include_usage:
+            yield [head | {"choices": [], "usage": usage()}]
+
+    def whole() -> Response:
+        return JSONResponse(head | {"choices": flush(range(len(choices))), "usage": usage()})
+
+    if body.stream:
+        return event_stream(chunks())
+    async for _ in steps():
+        pass
+    return await run_in_threadpool(whole)
