@@ -1,5 +1,6 @@
 #!/bin/sh
-# What the tests need besides Python packages: a Chromium, curl, and WordNet for METEOR.
+# What the tests need besides their own Python packages: a Chromium, curl, WordNet for METEOR,
+# and the evaluation tools that are pointed at the backend.
 set -eu
 
 apt_install() {
@@ -19,3 +20,8 @@ command -v curl >/dev/null || apt_install curl
 if [ ! -f /usr/share/wordnet/data.noun ]; then
     apt_install wordnet-base || .venv/bin/python -m nltk.downloader wordnet
 fi
+
+# These need another fsspec and python-dateutil than the product has, so they live apart.
+.venv/bin/python -m venv .venv/clients
+.venv/clients/bin/pip install --disable-pip-version-check --quiet \
+    inspect-ai==0.3.299 'lm-eval[api]==0.4.13' openai==3.77.0 transformers==5.23.0
