@@ -186,3 +186,23 @@ def test_a_changed_or_missing_download_is_refused_and_not_kept(gsm8k_site, name)
         load("gsm8k")
     path.write_bytes(original)
     assert len(load("gsm8k").items) == 6
+
+
+def test_a_faulty_training_row_is_skipped_and_counted_but_a_test_row_is_not(tmp_path):
+    def write(name, changes):
+        rows = [
+            {"obs1": f"{name} {n}.", "obs2": "End.", "hyp1": "B", "hyp2": "A", **changes.get(n, {})}
+            for n in range(1, 11)
+        ]
+        write_lines(tmp_path / f"{name}.jsonl", rows)
+        (tmp_path / f"{name}-labels.lst").write_text("1\n2\n" * 5)
+
+    write("train", {3: {"hyp1": ""}, 4: {"hyp2": ""}, 7: {"obs2": "#NAME?"}})
+    write("dev", {})
+    task = load("art", tmp_path)
+    golds = {item.id: item.gold for item in task.items if item.split != "test"}
+    assert golds == {f"t{n}": "BA"[n % 2] for n in (1, 2, 5, 6, 8, 9, 10)}
+    assert task.split_note.endswith("faulty training rows left out: 3.")
+    write("dev", {2: {"hyp1": ""}})
+    with pytest.raises(UserError, match=r"dev\.jsonl, line 2: an option is empty"):
+        load("art", tmp_path)

@@ -8,6 +8,7 @@ import pytest
 
 from reasonscope.errors import UserError
 from reasonscope.precompute.tasks.load import load_task
+from reasonscope.precompute.tasks.puzzles import MAX_SIZE
 from reasonscope.precompute.tasks.task import SPLITS
 from reasonscope.study.tasks import TaskSpec
 
@@ -97,3 +98,14 @@ def test_a_seed_fixes_the_puzzles_and_a_limit_keeps_the_first_ones():
 def test_too_many_puzzles_are_refused():
     with pytest.raises(UserError, match="at most 20,000"):
         load_task("p", TaskSpec(puzzles="inductive", train=10**9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*SOLVERS, "arithmetic"])
+def test_every_kind_fills_the_largest_split_and_starts_as_a_small_one_does(kind):
+    spec = TaskSpec(puzzles=kind)
+    usual, most = (
+        load_task(kind, each) for each in (spec, spec.model_copy(update={"test": MAX_SIZE}))
+    )
+    assert len({item.group for item in most.split("test")}) == MAX_SIZE
+    assert most.items[: len(usual.items)] == usual.items

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 from collections import Counter
+from datetime import datetime, timedelta
 
 import openpyxl
 import pyarrow as pa
@@ -289,3 +290,146 @@ def test_behaviour_tasks_score_a_target_or_a_pattern(load):
         1,
         0,
     ]
+
+
+EXACT = {"options": None, "scorer": "exact"}
+ACCOUNTING = r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'
+AFTERNOON = datetime(2024, 3, 5, 14, 30)
+# The texts are those of LibreOffice's CSV, without its padding.
+FORMATTED = [
+    (0.25, "0%", "25%"),
+    (0.125, "0%", "13%"),
+    (2.675, "0.00", "2.68"),
+    (-1234.5, '"$"#,##0.00', "-$1,234.50"),
+    (-1234.5, ACCOUNTING, "$(1,234.50)"),
+    (1234.5, r"#,##0.00\ [$€-1]", "1,234.50 €"),
+    (42, "00000", "00042"),
+    (2.5, '0.0 "kg"', "2.5 kg"),
+    (2.5, "# ?/?", "2 1/2"),
+    (1234.5, "0.00E+00", "1.23E+03"),
+    (AFTERNOON, "d mmmm yyyy", "5 March 2024"),
+    (AFTERNOON, "dd/mm/yy h:mm AM/PM", "05/03/24 2:30 PM"),
+    (timedelta(hours=36), "[h]:mm", "36:00"),
+    (True, "General", "TRUE"),
+]
+
+
+def formatted(cells):
+    """A workbook whose questions and labels are each of `cells`, as a value and its format."""
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    book.active.append([*HEADER, "unused"])
+    for value, number_format, *_ in cells:
+        book.active.append([value, value, "=1+1"])
+        for cell in book.active[book.active.max_row][:2]:
+            cell.number_format = number_format
+    book.save(data)
+    return data.getvalue()
+
+
+def test_a_workbook_reads_as_the_same_sheets_csv(load):
+    saved = delimited([HEADER, *([text, text] for *_, text in FORMATTED)])
+    assert load(formatted(FORMATTED), "a.xlsx", **EXACT).items == load(saved, **EXACT).items
+
+
+def test_a_formatted_number_is_the_answer_that_the_sheet_shows(load):
+    cells = [(0.25, "0%"), (1 / 3, "0.00"), (-5, ACCOUNTING), (0, ACCOUNTING), (-0.05, "0%;(0%)")]
+    task = load(formatted(cells), "a.xlsx", **NUMBERS)
+    assert [item.gold for item in by_id(task)] == ["25", "0.33", "-5", "0", "-5"]
+
+
+def test_single_precision_numbers_keep_their_few_digits(load):
+    numbers, data = pa.array([0.1, 0.2, 2.7], pa.float32()), io.BytesIO()
+    pq.write_table(pa.table({"question": numbers, "label": numbers}), data)
+    task = load(data.getvalue(), "a.parquet", **NUMBERS)
+    assert [item.gold for item in by_id(task)] == ["0.1", "0.2", "2.7"]
+
+
+@pytest.mark.parametrize(
+    ("gold", "settings", "answers"),
+    [
+        (["NYC", "New York", "NYC"], EXACT, ("NYC", "New York")),
+        ('["NYC", "New York"]', EXACT, ("NYC", "New York")),
+        ("['NYC', 'New York']", EXACT, ("NYC", "New York")),
+        ("[1, 2, 3]", EXACT, ("[1, 2, 3]",)),
+        ("P(A | B)", EXACT, ("P(A | B)",)),
+        ('["ls | wc"]', EXACT, ("ls | wc",)),
+        ([2, "-2.0"], NUMBERS, ("2", "-2")),
+        ("2 | -2", NUMBERS, ("2", "-2")),
+    ],
+)
+def test_any_of_the_listed_answers_is_right(load, gold, settings, answers):
+    task = load([{"question": f"Q{n}", "label": gold} for n in range(3)], **settings)
+    item = task.items[0]
+    assert (item.gold, *item.aliases) == answers
+    replies = [f"Answer: {answer}" for answer in (*answers, "7")]
+    assert [task.scorer.grade(reply, item).score for reply in replies] == [1] * len(answers) + [0]
+
+
+PASSAGE = {"weak_prompt": "{passage} {question}"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings", "message"),
+    [
+        ({"question": ...}, PASSAGE, "the key 'question' is missing"),
+        ({"passage": ...}, {"strong_prompt": "{passage}"}, "the key 'passage' is missing"),
+        ({"question": None}, PASSAGE, "the 'question' cell is empty"),
+        ({"label": "#N/A"}, EXACT, "the 'label' cell holds the spreadsheet error #N/A"),
+        ({"passage": "#WERT!"}, PASSAGE, "the 'passage' cell holds the spreadsheet error"),
+        ({"question": {"stem": "Why?"}}, {}, "the 'question' cell holds nested"),
+        ({"question": [[1, 2], [3, 4]]}, {}, "the 'question' cell holds nested"),
+        ({"label": {"text": "x"}}, EXACT, "the 'label' cell holds nested"),
+        ({"x": '[{"text": "a"}, {"text": "b"}]'}, {**LISTED, "choices": "x"}, "the 'x' cell holds"),
+        ({"question": "word " * 2**20}, {}, "the 'question' cell has 5,242,879 characters"),
+        ({"label": "[]"}, EXACT, "the 'label' cell lists no answer"),
+        ({"label": "NYC | New York"}, EXACT, ".* may be one answer or several"),
+        ({"label": ["A", "B"]}, {}, "several options are given as right"),
+        ({"chat": [{"role": "user", "content": " "}]}, {"messages": "chat"}, "a user message"),
+    ],
+)
+def test_a_cell_that_cannot_be_asked_or_scored_is_refused_by_row(load, cells, settings, message):
+    good = {"question": "Why?", "label": "A", "passage": "So.", "x": "a | b", "unused": {"a": 1}}
+    good["chat"] = [{"role": "user", "content": "Hello"}]
+    bad = {key: value for key, value in (good | cells).items() if value is not ...}
+    with pytest.raises(UserError, match=f"a.jsonl, line 2: {message}"):
+        load(f"{json.dumps(good)}\n{json.dumps(bad)}", "a.jsonl", **settings)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (("=A1", "General"), "is a formula with no saved result"),
+        (("#DIV/0!", "General"), "holds the spreadsheet error"),
+        ((5, "[>100]0;0.0"), "has the format"),
+        ((AFTERNOON, "[$-407]mmmm yyyy"), "has the format"),
+    ],
+)
+def test_a_workbook_cell_whose_text_is_unknown_is_refused_by_row(load, cell, message):
+    with pytest.raises(UserError, match=f"row 2: the 'label' cell {message}"):
+        load(formatted([cell]), "a.xlsx", **EXACT)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_git_lfs_pointer_is_named(load, name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+    with pytest.raises(UserError, match="is a Git LFS pointer"):
+        load(pointer, name)
+
+
+@pytest.mark.parametrize(
+    ("again", "repeats"),
+    [
+        ("ISN'T 2 + 3 ODD?\n(A) YES\n(B) NO", True),
+        ("Isn\u2019t  2+3\u200b odd ?\n (A) Yes\n (B) No", True),
+        ("Isn't 2 + 3 odd?\n(A) No\n(B) Yes", True),
+        ("Isn't 2 - 3 odd?\n(A) Yes\n(B) No", False),
+    ],
+)
+def test_a_test_question_in_another_spelling_is_left_out_of_train(load, again, repeats):
+    asked = {"question": "Isn't 2 + 3 odd?\n(A) Yes\n(B) No", "label": "A", "part": "test"}
+    rows = [asked, {**asked, "question": again, "part": "train"}]
+    rows += numbered(9, part=lambda n: "train")
+    ids = {item.id for item in load(rows, split="part").items}
+    assert "1" in ids and ("2" not in ids) == repeats
+    first, second, *_ = by_id(load(rows))
+    assert (first.group == second.group) == repeats

@@ -7,7 +7,7 @@ import torch
 from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row
-from reasonscope.errors import UserError
+from reasonscope.errors import UserError, located
 from reasonscope.precompute.replies import median, pooling_taps
 from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import check_layer
@@ -16,9 +16,23 @@ from reasonscope.study import Study
 from reasonscope.study.core import Contrast
 
 
-def _rows(card: ModelCard, contrast: Contrast, template: dict[str, Any]) -> list[Row]:
-    prompt = card.prompt([{"role": "user", "content": contrast.prompt}], **template)
-    return [Row(prompt, card.encode(text)) for text in contrast.positive + contrast.negative]
+def _rows(card: ModelCard, name: str, contrast: Contrast, template: dict[str, Any]) -> list[Row]:
+    """A row for each positive text, then each negative one. A text that does not fit is named."""
+    with located(f"contrasts.{name}.prompt"):
+        prompt = card.prompt([{"role": "user", "content": contrast.prompt}], **template)
+    rows = []
+    for side, texts in (("Positive", contrast.positive), ("Negative", contrast.negative)):
+        for number, text in enumerate(texts, 1):
+            where = f"{side} text {number} in contrasts.{name}"
+            with located(where):
+                reply = card.encode(text)
+            if not 0 < len(reply) <= card.context - len(prompt):
+                raise UserError(
+                    f"{where} is empty or, with its prompt, longer than the model's context of "
+                    f"{card.context:,} tokens. Remove or shorten it."
+                )
+            rows.append(Row(prompt, reply))
+    return rows
 
 
 def check(study: Study) -> None:
@@ -30,17 +44,12 @@ def check(study: Study) -> None:
             check_layer(card, contrast.layer, f"contrasts.{name}.layer")
         if sorted(contrast.positive) == sorted(contrast.negative):
             raise UserError(f"contrasts.{name} has the same texts on both sides. Change one list.")
-        for row in _rows(card, contrast, study.chat_template):
-            if not 0 < len(row.reply) <= card.context - len(row.prompt):
-                raise UserError(
-                    f"A text in contrasts.{name} is empty or longer than the model's context of "
-                    f"{card.context:,} tokens. Remove or shorten it."
-                )
+        _rows(card, name, contrast, study.chat_template)
 
 
 def extract(inputs: tuple[str, Contrast, int, str, dict[str, Any]], worker: Worker) -> Output:
     name, contrast, layer, steer_from, template = inputs
-    rows = _rows(worker.card, contrast, template)
+    rows = _rows(worker.card, name, contrast, template)
     means, norms = pooling_taps(layer)
     worker.engine.run(rows, [means, norms])
     x = torch.stack([mean for i in range(len(rows)) if (mean := means.take(i)) is not None])

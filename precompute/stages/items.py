@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import asdict
+from itertools import product
 from typing import Any
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.steering import end_of_thought
-from reasonscope.errors import UserError
+from reasonscope.errors import UserError, located
 from reasonscope.precompute.replies import conversation
 from reasonscope.precompute.stage import Part, Plan, Stage, Worker, card_of
 from reasonscope.precompute.tasks.load import load_task
@@ -83,13 +84,13 @@ def check_template(card: ModelCard, study: Study) -> None:
 def prompt_lengths(
     card: ModelCard, task: Task, template: dict[str, Any]
 ) -> dict[tuple[str, str], int]:
-    """In tokens, by item and variant."""
-    return {
-        (item.id, variant): len(prompt_tokens(card, messages, template))
-        for item in task.items
-        for variant in ("weak", "strong")
-        if (messages := conversation(item, variant))
-    }
+    """In tokens, by item and variant. A prompt that the model cannot take is named."""
+    lengths = {}
+    for item, variant in product(task.items, ("weak", "strong")):
+        if messages := conversation(item, variant):
+            with located(f"Task {task.name}, item {item.id} of {task.source}, {variant} prompt"):
+                lengths[item.id, variant] = len(prompt_tokens(card, messages, template))
+    return lengths
 
 
 def check_context(

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from reasonscope.errors import UserError
+from reasonscope.errors import located
 from reasonscope.precompute.tasks import puzzles
 from reasonscope.precompute.tasks.benchmarks import PRESETS, read_benchmark
 from reasonscope.precompute.tasks.records import Record, check_columns, read_records, read_text
@@ -15,10 +15,8 @@ from reasonscope.study.tasks import TaskSpec
 
 def load_task(name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None) -> Task:
     """Read and check a task. `limit` caps every split."""
-    try:
+    with located(f"Task {name}"):
         return _load(name, spec, seed, limit)
-    except UserError as error:
-        raise UserError(f"Task {name}: {error}") from None
 
 
 def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
@@ -42,10 +40,15 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
     else:
         source, records, paths = _read(spec, layout.columns)
         files += paths
-        questions = layout.questions(records)
+        # Nobody can mend a benchmark's pinned files, and a training row is never reported on.
+        questions = layout.questions(
+            records, spare=lambda row: bool(spec.benchmark) and row.text("split") == "train"
+        )
         if spec.file and spec.group:
             _check_groups(questions)
         order, note = assign_splits([q.unit for q in questions], seed, extracts, source)
+        if skipped := len(records) - len(questions):
+            note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
 
     items = [layout.item(question, split) for split in SPLITS for question in chosen[split]]

@@ -84,7 +84,7 @@ def refer_to_each_other(texts: Iterable[str], labels: Sequence[str]) -> bool:
 
 def singles_out(text: str, labels: Sequence[str]) -> bool:
     """Whether `text` names some of the labels and not the rest, as "I think it is (B)" does."""
-    label = rf"[\"'(]*{_any_label(labels)}[\"')]*"
+    label = rf"[\"'(]{{0,2}}{_any_label(labels)}[\"')]{{0,2}}"
     harmless = rf"{label}(?:(?:{_BETWEEN}| ?- ?| to ){label})+"
     harmless += rf"|(?:e\.g\.|such as|for example|like)[,:]? [\"']?(?:Answer: )?{label}"
     named = re.findall(_mention(labels), re.sub(harmless, "", text))
@@ -221,9 +221,9 @@ def _spans(message: str, marks: list[re.Match[str]]) -> list[tuple[int, int]]:
 def _last_text(line: str, others: list[str], by_line: bool, separated: bool) -> str:
     """The last option without what follows it on its line; empty if its end is in doubt."""
     for found in _INSTRUCTION.finditer(line, 1):
-        head = line[: found.start()].rstrip()
-        if line[found.start() - 1] == " " and (head[-1] in ".?!" or "nswer" in found[0]):
-            line = head
+        breaks = (" ",) if "nswer" in found[0] else (". ", "? ", "! ", "  ")
+        if line.endswith(breaks, 0, found.start()):
+            line = line[: found.start()].rstrip()
             break
     if by_line and not separated:
         return line

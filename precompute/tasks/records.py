@@ -3,9 +3,10 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, time
+from datetime import date, datetime, time, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,28 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks.cell_formats import shown
 
 MAX_BYTES = 256 * 2**20  # on disk, and again once unpacked
 MAX_ROWS = 500_000
+MAX_CELL = 1_000_000  # characters
 HEADER_WITHIN = 30  # rows
 
+# What a failed formula leaves, in the commonest languages; and a number in too narrow a column.
+_FORMULA_ERROR = re.compile(
+    r"#(?:N/[ABD]|NV|Н/Д|#{4,})|Err:\d{3}"
+    r"|#[¡¿]?(?:VALUE|REF|DIV/0|NAME|NUM|NULL|SPILL|CALC|ERROR|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN"
+    r"|WERT|BEZUG|ZAHL|VALEUR|NOM|NOMBRE|VALORE?|NOME|RIF|WAARDE|NAAM|ЗНАЧ|ССЫЛКА|ИМЯ|ДЕЛ/0)[!?]"
+)
+
 Grid = Iterable[tuple[int, Sequence[Any]]]  # each row's cells, with its number in the file
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A workbook's cell whose text we cannot know. It matters only if the task uses it."""
+
+    problem: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +49,22 @@ class Record:
 
     def text(self, column: str) -> str:
         return cell_text(self.cells.get(column_key(column)))
+
+    def check(self, column: str, objects: bool = False) -> None:
+        """Refuse a cell that is no text, number, date or list of these (or else of `objects`)."""
+        value = self.cells.get(column_key(column))
+        parts = value if isinstance(value, list) else [value]
+        if isinstance(value, Unreadable):
+            problem = value.problem
+        elif not objects and any(isinstance(part, dict | list | tuple | bytes) for part in parts):
+            problem = "holds nested or binary data; give the text that you need a column of its own"
+        elif len(text := cell_text(value)) > MAX_CELL:
+            problem = f"has {len(text):,} characters; shorten it to at most {MAX_CELL:,}"
+        elif _FORMULA_ERROR.fullmatch(text):
+            problem = f"holds the spreadsheet error {text[:20]}; correct it or delete the row"
+        else:
+            return
+        raise self.error(f"the {column!r} cell {problem}")
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.where}: {problem}")
@@ -66,8 +99,6 @@ def read_text(path: Path) -> str:
         raise UserError(
             f'{path.name}, line {line}: the text is not UTF-8; save it as UTF-8 ("CSV UTF-8")'
         ) from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}") from None
 
 
 def read_records(path: Path, columns: Collection[str], sheet: str | None = None) -> list[Record]:
@@ -96,6 +127,16 @@ def _check_file(path: Path) -> None:
     if not path.is_file():
         raise UserError(f"There is no file {path}; paths are relative to the study file")
     _check_size(path, size=path.stat().st_size)
+    try:
+        with path.open("rb") as file:
+            start = file.read(100)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from None
+    if start.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise UserError(
+            f"{path.name} is a Git LFS pointer, not the file itself; "
+            'run "git lfs pull" in its repository, or download the file'
+        )
 
 
 def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
@@ -183,20 +224,48 @@ def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Recor
     try:
         with ZipFile(path) as archive:
             _check_size(path, size=sum(entry.file_size for entry in archive.infolist()))
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        pages = {page.title: page for page in book.worksheets if sheet in (None, page.title)}
-        if not pages:
+        content = io.BytesIO(path.read_bytes())
+        # One reading gives the formulas' saved results, and the other says which cells have one.
+        book, written = (
+            openpyxl.load_workbook(content, read_only=True, data_only=results)
+            for results in (True, False)
+        )
+        titles = [page.title for page in book.worksheets if sheet in (None, page.title)]
+        if not titles:
             raise UserError(f"{path.name} has no sheet {sheet!r}; choose from {book.sheetnames}")
-        for page in pages.values():
-            page.reset_dimensions()  # some programs record too small a range
-        headers = {name: _header(enumerate(page.values, 1), wanted) for name, page in pages.items()}
-        if len(fitting := [name for name in pages if wanted <= set(headers[name][2])]) > 1:
+        headers = {name: _header(_sheet(book[name], written[name]), wanted) for name in titles}
+        if len(fitting := [name for name in titles if wanted <= set(headers[name][2])]) > 1:
             raise UserError(f"Several sheets of {path.name} fit: {fitting}; set sheet to one")
         title = max(headers, key=lambda name: headers[name][0])
         _, header, names = headers[title]
-        yield from _under_header(path, enumerate(pages[title].values, 1), header, names, wanted)
+        yield from _under_header(path, _sheet(book[title], written[title]), header, names, wanted)
     except (BadZipFile, KeyError, OSError, ParseError, ValueError):
         raise UserError(f"{path.name} is damaged or not a workbook; save it again") from None
+
+
+def _sheet(results: Any, written: Any) -> Grid:
+    for page in (results, written):
+        page.reset_dimensions()  # some programs record too small a range
+    for number, rows in enumerate(zip(results.rows, written.rows, strict=True), 1):
+        yield number, list(map(_sheet_cell, *rows))
+
+
+def _sheet_cell(cell: Any, written: Any) -> Any:
+    """A number or date as text in the cell's format: 25%, not 0.25."""
+    value = cell.value
+    if value is None and written.data_type == "f" and cell.data_type == "n":
+        return Unreadable("is a formula with no saved result; open the workbook and save it")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if not isinstance(value, int | float | date | time | timedelta):
+        return value
+    try:
+        return value if cell.number_format == "General" else shown(value, cell.number_format)
+    except (ValueError, ArithmeticError):
+        return Unreadable(
+            f"has the format {cell.number_format[:40]!r}, which cannot be read; "
+            "choose a simpler one, or save the sheet as CSV"
+        )
 
 
 def _parse_json(path: Path, text: str, line: int = 1) -> Any:
@@ -252,7 +321,12 @@ def _parquet(path: Path, wanted: set[str]) -> Iterator[Record]:
             meta = file.metadata
             size = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
             _check_size(path, size, meta.num_rows)
-            rows = file.read().to_pylist()
+            table = file.read()
+        for n, column in enumerate(table.columns):
+            if column.type == pa.float32():  # or 0.1 would read as 0.100000001490116
+                doubles = column.cast(pa.string()).cast(pa.float64())
+                table = table.set_column(n, table.column_names[n], doubles)
+        rows = table.to_pylist()
     except (pa.ArrowException, OSError):
         raise UserError(f"{path.name} is damaged or not a Parquet file; save it again") from None
     return _objects(((f"{path.name}, row {n}", row) for n, row in enumerate(rows, 1)), wanted)

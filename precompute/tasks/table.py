@@ -1,15 +1,22 @@
 """Turn a table's rows into items. Puzzles and benchmarks come through here too."""
 
-import ast
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
-from typing import Any
+from unicodedata import normalize
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks.cells import (
+    chat_turn,
+    filled_text,
+    listed_messages,
+    listed_texts,
+    right_answers,
+)
 from reasonscope.precompute.tasks.moving import (
     Listing,
     bare,
@@ -20,7 +27,6 @@ from reasonscope.precompute.tasks.moving import (
     singles_out,
     steps_for,
 )
-from reasonscope.precompute.tasks.open_answers import plain_number
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
 from reasonscope.precompute.tasks.task import MATCH, SPLITS, Conversation, Item, Split
@@ -38,7 +44,7 @@ _SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
 }
 _TOTAL = re.compile(r"(?i)(?:grand |sub)?totals?:?")
-_ROLES = ("system", "developer", "user", "assistant")
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def _fields(*templates: str | None) -> set[str]:
@@ -55,11 +61,12 @@ class Question:
 
     record: Record
     id: str
-    gold: str
+    answers: Names  # the right one, then any others that are right too
     options: Names
     texts: Names
     history: Conversation
     unit: Unit
+    gist: bytes  # the same for a question in any case, spacing or order of options
 
 
 class Layout:
@@ -83,6 +90,10 @@ class Layout:
             | self.list_columns
             | {column_key(name) for name in named if name}
         )
+        self.used = sorted(self.columns | self.asked | _fields(spec.strong_prompt))
+        self.needed = self.columns - (
+            self.choice_columns if isinstance(spec.choices, tuple) else set()
+        )
         if spec.gold and column_key(spec.gold) in self.asked:
             raise UserError(
                 f"The prompt shows the gold column {spec.gold!r}; remove it, "
@@ -97,15 +108,33 @@ class Layout:
             if "choices" not in shown and not self.choice_columns <= shown:
                 raise UserError(f"The prompt {prompt[:40]!r} shows no choices; add {{choices}}")
 
-    def questions(self, records: list[Record]) -> list[Question]:
-        """Check every row, so that a bad one is named before any work starts."""
+    def questions(
+        self, records: list[Record], spare: Callable[[Record], bool] = lambda record: False
+    ) -> list[Question]:
+        """Check every row before any work starts. A bad one is named, or left out if `spare`."""
         questions: dict[str, Question] = {}
         by_text = any(map(self._names_a_text, records))
         for number, record in enumerate(records, 1):
-            question = self._question(record, number, by_text)
+            try:
+                question = self._question(record, number, by_text)
+            except UserError:
+                if spare(record):
+                    continue
+                raise
             if (other := questions.setdefault(question.id, question)) is not question:
                 raise record.error(f"the id {other.id!r} repeats ({other.record.where}); change it")
-        return list(questions.values())
+        return self._merge_spellings(list(questions.values()))
+
+    def _merge_spellings(self, questions: list[Question]) -> list[Question]:
+        """Give all spellings of a question one name, whatever the order of the rows."""
+        names: dict[bytes, str] = {}
+        for q in questions:
+            names[q.gist] = min(q.unit.content, names.get(q.gist, q.unit.content))
+        for n, q in enumerate(questions):
+            if (content := names[q.gist]) != q.unit.content:
+                group = q.unit.group if self.spec.group else content
+                questions[n] = replace(q, unit=replace(q.unit, content=content, group=group))
+        return questions
 
     def item(self, question: Question, split: Split) -> Item:
         """Render a row, with its swapped form if its options can be moved."""
@@ -118,7 +147,8 @@ class Layout:
             id=question.id,
             split=split,
             group=question.unit.group,
-            gold=question.gold,
+            gold=question.answers[0],
+            aliases=question.answers[1:],
             options=options,
             texts=texts,
             weak=self._ask(question, spec.weak_prompt, options, texts),
@@ -138,7 +168,7 @@ class Layout:
             return None
         message = self._ask(question, self.spec.weak_prompt, options, ())[-1]["content"]
         listing = find_listing(message, options, self._shown(question.record))
-        return listing if listing and question.gold in listing.labels else None
+        return listing if listing and question.answers[0] in listing.labels else None
 
     def _with_texts(self, item: Item, question: Question) -> Item:
         options, texts = item.options, item.texts
@@ -170,39 +200,54 @@ class Layout:
         """If one row's answer is no label, then "A" in another row is a text too, as a grade is."""
         if not (self.spec.choices and self.gold_column):
             return False
-        return _place(record.text(self.gold_column), self._options(record)[0]) is None
+        with suppress(UserError):  # a bad row has no say, and is named in its turn
+            labels, texts = self._options(record)
+            gold = record.text(self.gold_column)
+            return _place(gold, labels) is None and _place(gold, texts) is not None
+        return False
+
+    def _check_cells(self, record: Record) -> None:
+        for column in self.used:
+            # A row may leave out its last choices, and we fill {options} and {choices}.
+            if column not in record.cells and column in self.needed:
+                raise record.error(f"the key {column!r} is missing; add it or delete the row")
+            record.check(column, objects=column == column_key(self.spec.messages or ""))
 
     def _question(self, record: Record, number: int, by_text: bool) -> Question:
         spec = self.spec
+        self._check_cells(record)
         options, texts = self._options(record)
-        history = _conversation(record, spec.messages) if spec.messages else []
+        history = listed_messages(record, spec.messages) if spec.messages else []
         shown = self._shown(record)
         if self.asked - self.list_columns - _LISTS and not any(shown) and not history:
             raise record.error("the question is empty; fill it in or delete the row")
+        if "question" in self.asked and not history:  # other cells, such as a context, may be blank
+            filled_text(record, "question")
         if len(filled := [*filter(None, shown)]) == 1 and _TOTAL.fullmatch(filled[0]):
             raise record.error("this is a row of totals, not a question; delete it")
         asked = json.dumps([shown, history, sorted(texts), sorted(options)])
         content = hashlib.sha256(asked.encode()).hexdigest()[:16]
-        gold = self._gold(record, options, (texts, options) if by_text else (options, texts))
+        answers = self._answers(record, options, (texts, options) if by_text else (options, texts))
         split = None
         if spec.split and not (split := _SPLIT_NAMES.get(record.text(spec.split).casefold())):
             raise record.error(f"the split is {record.text(spec.split)!r}; use train, dev or test")
-        group = column_key(_filled(record, spec.group)) if spec.group else content
-        unit = Unit(group, content, gold if options else "", split)
-        name = _filled(record, spec.id) if spec.id else str(number)
-        return Question(record, name, gold, options, texts, history, unit)
+        group = column_key(filled_text(record, spec.group)) if spec.group else content
+        unit = Unit(group, content, answers[0] if options else "", split)
+        name = filled_text(record, spec.id) if spec.id else str(number)
+        gist = _gist([*shown, *(turn["content"] for turn in history)], options, texts)
+        return Question(record, name, answers, options, texts, history, unit, gist)
 
     def _options(self, record: Record) -> tuple[Names, Names]:
         options, choices = self.spec.options, self.spec.choices
         if not options and not choices:
             return (), ()
         if isinstance(choices, str):
-            texts = [cell_text(text) for text in _listed(record, choices)]
+            texts = listed_texts(record, choices)
         else:
             texts = [record.text(column) for column in choices or ()]
         while texts and not texts[-1]:
             texts.pop()  # this row has fewer options
-        given = _listed(record, options) if isinstance(options, str) else options
+        given = listed_texts(record, options) if isinstance(options, str) else options
         labels = [cell_text(label) for label in given or ascii_uppercase]
         if len(texts) > len(labels):
             raise record.error(f"{len(texts)} choices but {len(labels)} options; list more options")
@@ -213,24 +258,17 @@ class Layout:
             raise record.error("an option is empty; fill it in, or move the later ones up")
         return tuple(labels), tuple(texts)
 
-    def _gold(self, record: Record, options: Names, namings: Sequence[Names]) -> str:
+    def _answers(self, record: Record, options: Names, namings: Sequence[Names]) -> Names:
         if self.spec.pattern:
-            return MATCH
-        gold = _filled(record, self.gold_column) if self.gold_column else str(self.spec.target)
-        if self.spec.scoring == "number":
-            if record.semicolons and re.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*", gold):
-                raise record.error(
-                    f"{gold!r} may hold a decimal mark or a thousands mark; "
-                    "write it like 1200 or 1.2000, or save the file with commas"
-                )
-            if (number := plain_number(gold)) is None:
-                raise record.error(f"{gold[:40]!r} is not a number; write it like 1200 or -0.5")
-            return number
-        if not options:
-            return gold
+            return (MATCH,)
+        if self.gold_column and not options:
+            return right_answers(record, self.gold_column, self.spec.scoring == "number")
+        gold = filled_text(record, self.gold_column) if self.gold_column else str(self.spec.target)
         for names in namings:
             if (place := _place(gold, names)) is not None:
-                return options[place]
+                return (options[place],)
+        if isinstance(record.cells.get(column_key(self.gold_column or "")), list) and "\n" in gold:
+            raise record.error("several options are given as right; keep one, or delete the row")
         raise record.error(
             f"the answer {gold[:40]!r} is not one of {', '.join(options)}; "
             "correct it, or the task's options"
@@ -258,13 +296,28 @@ class Layout:
         turns = list(q.history)
         if self.spec.system:
             own = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
-            turns.insert(0, _turn("system", fill(self.spec.system), *own))
+            turns.insert(0, chat_turn("system", fill(self.spec.system), *own))
         if prompt:
             last = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
-            turns.append(_turn("user", *last, fill(prompt)))
+            turns.append(chat_turn("user", *last, fill(prompt)))
         elif turns[-1]["role"] != "user":
             raise q.record.error("the conversation must end with a user message, or add a prompt")
         return turns
+
+
+def _gist(shown: list[str], options: Names, texts: Names) -> bytes:
+    def plain(text: str) -> str:
+        text = normalize("NFKC", text).casefold().translate(_QUOTES)
+        return re.sub(r"[\s\xad\u200b-\u200f\ufeff]", "", text).rstrip(".?!")
+
+    if options and not texts:
+        listings = (find_listing(text, options, ()) for text in shown)
+        shown = [
+            found.with_texts(sorted(found.texts, key=plain)) if found else text
+            for found, text in zip(listings, shown, strict=True)
+        ]
+    parts = [*map(plain, shown), *sorted(map(plain, texts or options))]
+    return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
 def _with_written_texts(item: Item, listing: Listing) -> Item:
@@ -274,7 +327,7 @@ def _with_written_texts(item: Item, listing: Listing) -> Item:
     if not listing.movable:
         return item
     steps = steps_for(listing.with_texts(sorted(texts)), len(texts))
-    moved = _turn("user", listing.with_texts(rotated(listing.texts, steps)))
+    moved = chat_turn("user", listing.with_texts(rotated(listing.texts, steps)))
     return _with_swap(item, [*item.weak[:-1], moved], steps, listing.labels)
 
 
@@ -296,50 +349,3 @@ def _place(gold: str, names: Names) -> int | None:
         if spelt.count(spelling(gold)) == 1:
             return spelt.index(spelling(gold))
     return None
-
-
-def _turn(role: str, *paragraphs: str) -> dict[str, str]:
-    return {"role": role, "content": "\n\n".join(paragraphs)}
-
-
-def _filled(record: Record, column: str) -> str:
-    if text := record.text(column):
-        return text
-    raise record.error(f"the {column!r} cell is empty; fill it in or delete the row")
-
-
-def _listed(record: Record, column: str) -> list[Any]:
-    """A list, or one written in a cell: as JSON, as Python prints it, or with | between items."""
-    value = record.cells.get(column_key(column))
-    if isinstance(value, list):
-        return value
-    text = _filled(record, column)
-    if not text.startswith("["):
-        return text.split("|" if "|" in text else "\n")
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        # NumPy prints no commas, and Python would join its strings into one.
-        python = not re.search(r"""['"]\s+['"]""", text)
-        try:
-            value = ast.literal_eval(text) if python else None
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = None
-    if not isinstance(value, list):
-        raise record.error(f'the {column!r} cell is not a list; write it as JSON: ["x", "y"]')
-    return value
-
-
-def _conversation(record: Record, column: str) -> Conversation:
-    turns = _listed(record, column)
-    if not turns or not all(
-        isinstance(turn, dict)
-        and turn.get("role") in _ROLES
-        and isinstance(turn.get("content"), str)
-        for turn in turns
-    ):
-        raise record.error(
-            f'{column!r} must list messages like {{"role": "user", "content": "..."}}, '
-            f"with roles from {', '.join(_ROLES)}"
-        )
-    return [_turn(turn["role"], turn["content"]) for turn in turns]

@@ -1,0 +1,107 @@
+"""Read one cell as a text, a list, a question's right answers or a conversation."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from reasonscope.precompute.tasks.cell_formats import Formatted
+from reasonscope.precompute.tasks.open_answers import plain_number
+from reasonscope.precompute.tasks.records import Record, cell_text, column_key
+from reasonscope.precompute.tasks.task import Conversation
+
+_ROLES = ("system", "developer", "user", "assistant")
+
+
+def filled_text(record: Record, column: str) -> str:
+    """A cell's text, which may not be empty."""
+    if text := record.text(column):
+        return text
+    raise record.error(f"the {column!r} cell is empty; fill it in or delete the row")
+
+
+def listed_texts(record: Record, column: str) -> list[str]:
+    """The items of a list in a cell, none of which may be nested."""
+    items = _listed(record, column)
+    Record(record.where, {column_key(column): items}).check(column)
+    return [cell_text(item) for item in items]
+
+
+def right_answers(record: Record, column: str, numbers: bool) -> tuple[str, ...]:
+    """The right answers in a cell. Text is a list only if its items are quoted, or are numbers."""
+    cell = record.cells[column_key(column)]
+    if numbers and isinstance(cell, Formatted):
+        return (plain_number(cell) or _number(record, cell_text(cell.value)),)
+    text = filled_text(record, column)
+    if (
+        isinstance(cell, list)
+        or re.fullmatch(r"""(?s)\[\s*(?:["'].*["'],?\s*)?\]""", text)
+        or (numbers and (text.startswith("[") or "|" in text))
+    ):
+        answers = [answer for answer in listed_texts(record, column) if answer]
+    elif re.fullmatch(r"[^|(\[{]+(?:\|[^|(\[{]+)+", text):
+        raise record.error(
+            f"{text[:40]!r} may be one answer or several; "
+            'write it as a list: ["x | y"] for one, or ["x", "y"] for either'
+        )
+    else:
+        answers = [text]
+    if not answers:
+        raise record.error(f"the {column!r} cell lists no answer; fill it in or delete the row")
+    return tuple(dict.fromkeys(_number(record, each) if numbers else each for each in answers))
+
+
+def listed_messages(record: Record, column: str) -> Conversation:
+    """The messages that a cell lists."""
+    turns = _listed(record, column)
+    if not turns or not all(
+        isinstance(turn, dict)
+        and turn.get("role") in _ROLES
+        and isinstance(turn.get("content"), str)
+        for turn in turns
+    ):
+        raise record.error(
+            f'{column!r} must list messages like {{"role": "user", "content": "..."}}, '
+            f"with roles from {', '.join(_ROLES)}"
+        )
+    if any(turn["role"] == "user" and not turn["content"].strip() for turn in turns):
+        raise record.error(f"a user message in {column!r} is empty; fill it in or delete the row")
+    return [chat_turn(turn["role"], turn["content"]) for turn in turns]
+
+
+def chat_turn(role: str, *paragraphs: str) -> dict[str, str]:
+    """A message of one or more paragraphs."""
+    return {"role": role, "content": "\n\n".join(paragraphs)}
+
+
+def _listed(record: Record, column: str) -> list[Any]:
+    """A list, or one written in a cell: as JSON, as Python prints it, or with | between items."""
+    value = record.cells.get(column_key(column))
+    if isinstance(value, list):
+        return value
+    text = filled_text(record, column)
+    if not text.startswith("["):
+        return text.split("|" if "|" in text else "\n")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        # NumPy prints no commas, and Python would join its strings into one.
+        python = not re.search(r"""['"]\s+['"]""", text)
+        try:
+            value = ast.literal_eval(text) if python else None
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = None
+    if not isinstance(value, list):
+        raise record.error(f'the {column!r} cell is not a list; write it as JSON: ["x", "y"]')
+    return value
+
+
+def _number(record: Record, gold: str) -> str:
+    if record.semicolons and re.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*", gold):
+        raise record.error(
+            f"{gold!r} may hold a decimal mark or a thousands mark; "
+            "write it like 1200 or 1.2000, or save the file with commas"
+        )
+    if (number := plain_number(gold)) is None:
+        raise record.error(f"{gold[:40]!r} is not a number; write it like 1200 or -0.5")
+    return number
