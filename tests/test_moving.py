@@ -160,3 +160,13 @@ def test_the_right_answer_lands_evenly_however_rows_and_options_are_listed(load,
 def test_places_are_where_the_prompt_shows_the_options(ask, template, options, places):
     item = ask("Here no cook is tall.", options[0], options=options, weak_prompt=template)
     assert item.places == places
+
+
+@pytest.mark.parametrize(
+    ("earlier", "moves"),
+    [("Grass?\n(A) green\n(B) red", True), ("Sky?\n(A) red\n(B) blue", False), ("Guess.", False)],
+)
+def test_an_earlier_turn_may_be_a_worked_example_but_not_the_same_question(ask, earlier, moves):
+    chat = [{"role": "user", "content": earlier}, {"role": "assistant", "content": "(A)"}]
+    item = ask("Sure?\n(A) red\n(B) blue", cells={"chat": chat}, messages="chat")
+    assert item.texts == ("red", "blue") and bool(item.swapped) == moves

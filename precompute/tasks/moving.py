@@ -91,6 +91,13 @@ def singles_out(text: str, labels: Sequence[str]) -> bool:
     return 0 < len({re.findall(r"\w+", each)[-1].upper() for each in named}) < len(labels)
 
 
+def settles_labels(earlier: str, labels: Sequence[str], texts: Sequence[str]) -> bool:
+    """Whether `earlier` turns use the labels for these texts, and not for a worked example."""
+    if listing := find_listing(earlier, labels, ()):
+        return set(listing.texts) == set(texts)
+    return singles_out(earlier, labels)
+
+
 def places_of_words(prompt: str, options: Sequence[str]) -> tuple[int, ...]:
     """Each option's place where `prompt` shows them closest together; empty if one is missing."""
     # The longest comes first, so that "not sure" is no mention of "sure". "a" is no mention of A.

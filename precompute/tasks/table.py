@@ -24,6 +24,7 @@ from reasonscope.precompute.tasks.moving import (
     places_of_words,
     refer_to_each_other,
     rotated,
+    settles_labels,
     singles_out,
     steps_for,
 )
@@ -333,7 +334,8 @@ def _with_written_texts(item: Item, listing: Listing) -> Item:
 
 def _with_swap(item: Item, weak: Conversation, steps: int, labels: Names = ()) -> Item:
     """`weak` shows each option `steps` places on. Any `labels` have stayed in their places."""
-    if weak == item.weak:
+    earlier = "\n".join(turn["content"] for turn in weak[:-1] if turn in item.weak)
+    if weak == item.weak or (labels and earlier and settles_labels(earlier, labels, item.texts)):
         return item
     places = tuple((place + steps) % len(item.places) for place in item.places)
     options = tuple(labels[place] for place in places) if labels else item.options
