@@ -57,7 +57,7 @@ def bias(run: Results, task: str, vector: str) -> dict[str, Any] | None:
 def questions(run: Results, task: str, vector: str) -> tuple[Question, list[Question]]:
     """The task's own question, and the preferences.
 
-    The option that the verdict names comes first, then those that the vector favours most.
+    The label that the verdict names comes first, then those that the vector favours most.
     """
     behaviour = run.value("SELECT behaviour FROM tasks WHERE task = ?", [task])
     own = Question(task, about(run, task, vector)["measure"] == LOGITS, behaviour)
