@@ -5,13 +5,13 @@ Everything is written under parts/tmp and renamed into place, so a kill leaves n
 
 import glob
 import json
-import os
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -22,9 +22,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from reasonscope import schema, store
+from reasonscope import schema, store, writing
 from reasonscope.errors import UserError
+from reasonscope.precompute.ownership import LOCK, PARTS, RECORD, SCRATCH, MadeWith, Owner, Record
 from reasonscope.precompute.stage import Output, Unfinished, digest
+from reasonscope.weights import file_hash
 
 _WRITE_ERRORS = (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException)
 # A later stage may give an arm more items, and then measures its effect again.
@@ -50,6 +52,14 @@ class Saved:
     seconds: float
     tokens: int
     hardware: str | None
+    hashes: dict[str, str] = field(default_factory=dict)  # of each table and file, by name
+
+
+def _read_part(path: Path) -> Saved | None:
+    try:
+        return Saved(path, **json.loads((path / "part.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 def to_arrow(name: str, data: Any) -> pa.Table:
@@ -109,11 +119,6 @@ def _blank_file() -> bytes:
         return path.read_bytes()
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
-
-
 class Working(store.Tables):
     """What plans see: the schema's tables, holding only the rows of the owners now in view."""
 
@@ -142,19 +147,18 @@ class Working(store.Tables):
                     CREATE VIEW "{table}" AS
                     SELECT * EXCLUDE (_owner) FROM whole."{table}" WHERE in_view(_owner)"""
                 )
-            try:
-                _read(self._con, files).project(f"*, {owner}").insert_into(f'whole."{table}"')
-            except duckdb.InvalidInputException as error:
-                cause = str(error).splitlines()[0]
-                raise UserError(f"A saved part is damaged; delete its folder. {cause}") from error
+            _read(self._con, files).project(f"*, {owner}").insert_into(f'whole."{table}"')
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.given, self.path = path, path.absolute()
         self.files = self.path / store.FILES
-        self._parts = self.path / "parts"
-        self._scratch = self._parts / "tmp"
+        self._parts = self.path / PARTS
+        self._scratch = self._parts / SCRATCH
+        self._results = self.path / store.FILE
+        self._owner: Owner | None = None
+        self._published: list[str] = []  # the hash of the file that is in place, if one is
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -171,7 +175,7 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its holder dies, so there are no stale ones."""
-        lock = FileLock(self._parts / "lock", blocking=False)
+        lock = FileLock(self._parts / LOCK, blocking=False)
         with self._writing():
             self._parts.mkdir(parents=True, exist_ok=True)
             try:
@@ -188,20 +192,40 @@ class Folder:
         finally:
             lock.release()
 
+    def take(self, record: Record) -> None:
+        """Under the lock, with the record that `ownership.claim` gave."""
+        self._owner, self._published = record.owner, record.results
+        self._write_record(record)
+
+    def _write_record(self, record: Record) -> None:
+        with self._writing(), writing.replacing(self._parts / RECORD, self._scratch) as draft:
+            draft.write_text(record.model_dump_json(), "utf-8")
+
+    def copy_results(self) -> Path:
+        """Keeps the published file under a name that tells when it was written, and gives that."""
+        with self._writing():
+            written = datetime.fromtimestamp(self._results.stat().st_mtime, UTC)
+            name = f"results-{written:%Y-%m-%d}-{file_hash(self._results)[:8]}.duckdb"
+            with writing.replacing(self.path / name, self._scratch) as draft:
+                shutil.copy2(self._results, draft)
+        return self.given / name
+
     def working(self) -> Working:
         return Working(self._scratch / "spill")
 
     def find(self, stage: str, key: str) -> Saved | None:
-        path = self._parts / stage / key
-        try:
-            saved = Saved(path, **json.loads((path / "part.json").read_bytes()))
-        except (OSError, ValueError):
+        """None also for a part that is damaged or incomplete, which is then computed again."""
+        saved = _read_part(self._parts / stage / key)
+        if not saved or any(_columns(table) != columns for table, columns in saved.tables.items()):
             return None
-        if any(_columns(table) != columns for table, columns in saved.tables.items()):
-            return None
-        wanted = [path / f"{table}.parquet" for table in saved.tables]
+        wanted = [saved.path / f"{table}.parquet" for table in saved.tables]
         wanted += [self.files / name for name in saved.files]
-        return saved if all(file.exists() for file in wanted) else None
+        try:
+            return (
+                saved if {file.name: file_hash(file) for file in wanted} == saved.hashes else None
+            )
+        except OSError:
+            return None
 
     def save(self, stage: str, key: str, output: Output, **cost: Any) -> Saved:
         files = {name: data for name, data in output.items() if isinstance(data, bytes)}
@@ -211,6 +235,7 @@ class Folder:
             "tables": {name: _columns(name) for name in tables},
             "files": list(files),
             "unfinished": isinstance(output, Unfinished),
+            "hashes": {},
         }
         draft, path = self._scratch / key, self._parts / stage / key
         with self._writing():
@@ -220,7 +245,8 @@ class Folder:
             for name, table in tables.items():
                 pq.write_table(table, draft / f"{name}.parquet", compression="zstd")
             for file in draft.iterdir():
-                _sync(file)
+                writing.sync(file)
+                facts["hashes"][file.name] = file_hash(file)
             # Syncing is slow, and a power cut that garbles this file only has the part redone.
             (draft / "part.json").write_text(json.dumps(facts))
             for name in files:
@@ -235,7 +261,7 @@ class Folder:
         """The files that only other parts keep, and then those parts."""
         paths, needed = {part.path for part in used}, {n for part in used for n in part.files}
         others = sorted({file.parent for file in self._parts.glob("*/*/part.json")} - paths)
-        found = (self.find(path.parent.name, path.name) for path in others)
+        found = map(_read_part, others)
         names = {name for part in found if part for name in part.files} - needed
         return [*(file for file in self.files.glob("*") if file.name in names), *others]
 
@@ -246,18 +272,25 @@ class Folder:
                 path.rename(self._scratch / str(index))
             shutil.rmtree(self._scratch)
 
-    def publish(self, parts: Iterable[Saved], about: Output) -> None:
+    def publish(self, parts: Iterable[Saved], about: Output, made_with: MadeWith) -> None:
         """Build the whole file from these parts, then put it in the old one's place."""
-        draft = self._scratch / store.FILE
-        with self._writing(), store.connect() as con:
+        with self._writing():
             self._scratch.mkdir(exist_ok=True)
-            draft.write_bytes(_blank_file())
-            con.execute(f"ATTACH {store.quote(draft)} AS draft; USE draft; BEGIN")
-            for table, rows in about.items():
-                con.from_arrow(to_arrow(table, rows)).insert_into(table)
-            for table, files in _by_table(parts).items():
-                if not table.startswith("_"):
-                    _read(con, files).insert_into(table)
-            con.execute(f"{_DROP_SUPERSEDED}; COMMIT; CHECKPOINT; USE memory; DETACH draft")
-            _sync(draft)
-            draft.replace(self.path / store.FILE)
+            with writing.replacing(self._results, self._scratch) as draft:
+                _build(draft, parts, about)
+                published = file_hash(draft)
+                results = [published, *self._published]
+                self._write_record(Record(owner=self._owner, results=results, made_with=made_with))
+            self._published = [published]
+
+
+def _build(path: Path, parts: Iterable[Saved], about: Output) -> None:
+    path.write_bytes(_blank_file())
+    with store.connect() as con:
+        con.execute(f"ATTACH {store.quote(path)} AS draft; USE draft; BEGIN")
+        for table, rows in about.items():
+            con.from_arrow(to_arrow(table, rows)).insert_into(table)
+        for table, files in _by_table(parts).items():
+            if not table.startswith("_"):
+                _read(con, files).insert_into(table)
+        con.execute(f"{_DROP_SUPERSEDED}; COMMIT; CHECKPOINT; USE memory; DETACH draft")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,14 +16,15 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from reasonscope.errors import UserError
-from reasonscope.precompute import provenance
+from reasonscope.precompute import ownership
 from reasonscope.precompute.cluster import cluster
 from reasonscope.precompute.folder import CannotWrite, Folder, Saved
 from reasonscope.precompute.lanes import Lanes
 from reasonscope.precompute.machine import Done, Job, Machine, pack
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.progress import Bar
-from reasonscope.precompute.stage import Output, Part, Stage, card_of, digest
+from reasonscope.precompute.provenance import Provenance, ask_precision, local_models
+from reasonscope.precompute.stage import Output, Part, Stage, card_of
 from reasonscope.study import Study
 
 PUBLISH_SECONDS = 10  # the shortest wait between publishes inside a stage
@@ -93,17 +94,20 @@ def run_study(
     out: Path,
     only: str | None = None,
     stages: Sequence[Stage] = STAGES,
-    source: str = "study.toml",
+    source: str | None = None,
     ray: str | None = None,
     console: Console | None = None,
     prune: bool = False,
+    force: bool = False,
 ) -> None:
     """Compute or resume `study` into `out`. `only` names a stage; what it needs is run too.
 
     Parts made under other settings stay, so that going back costs nothing, unless told to `prune`.
+    `source` is the study's file or preset. A folder of another source is refused, unless `force`.
     """
-    study, folder = resolve(study), Folder(out)
-    run = Run(study, folder, stages, source, console or Console(quiet=True))
+    ownership.claim(out, source, force)  # a refusal comes at once; the claim, under the lock
+    study, folder, console = resolve(study), Folder(out), console or Console(quiet=True)
+    run = Run(study, folder, stages, source or "study.toml", console)
     chosen = run.choose(only)
     for each in chosen:
         each.stage.check(study)
@@ -118,11 +122,39 @@ def run_study(
         workers: Workers = Machine(study, folder.files)
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
-        run.complete(chosen, workers)
+        provenance = Provenance(study, _precision(study, workers), console.print)
+        _take(folder, ownership.claim(out, source, force), provenance, console)
+        run.complete(chosen, workers, provenance)
         run.tidy(prune)
 
 
+def _precision(study: Study, workers: Workers) -> str:
+    if study.dtype != "auto" or not local_models(study):
+        return study.dtype
+    workers.start([Part(ask_precision, None)])
+    [(_, done)] = workers.ended()
+    if isinstance(done, BaseException):
+        raise done
+    return str(done.outputs[0])
+
+
+def _take(folder: Folder, claim: ownership.Claim, provenance: Provenance, console: Console) -> None:
+    """Results that this run could not make again are kept, and the user is told why."""
+    record, reasons = claim.record, [claim.irreplaceable] if claim.irreplaceable else []
+    if record.made_with and not reasons:
+        reasons = provenance.changes(record.made_with)
+    if reasons and record.results:
+        console.print(
+            f"{'. '.join(reasons)}. Work that this affects is computed again; the earlier results "
+            f"are kept as {folder.copy_results()}."
+        )
+        record = record.model_copy(update={"made_with": None})
+    folder.take(record)
+
+
 class Run:
+    _provenance: Provenance  # from the start of `complete`
+
     def __init__(
         self, study: Study, folder: Folder, stages: Sequence[Stage], source: str, console: Console
     ) -> None:
@@ -135,7 +167,7 @@ class Run:
                 uses = earlier.union(*(each.uses for each in earlier)) - needs
                 self.stages[stage.name] = StageRun(stage, len(self.stages), needs, uses)
         self._tables = folder.working()
-        self._revision = cache(partial(provenance.revision, study))
+        self._started: dict[Part, Job] = {}  # by the checked part that stands for a job's first
         self._publisher = ThreadPoolExecutor(1)
         self._publishing: Future[None] | None = None
         self._last_saved = time.monotonic()  # so planning and publishing count in a stage's time
@@ -154,10 +186,12 @@ class Run:
         last = self.stages[only]
         return [run for run in self.stages.values() if run in {*last.needs, *last.uses, last}]
 
-    def complete(self, chosen: Sequence[StageRun], workers: Workers) -> None:
+    def complete(
+        self, chosen: Sequence[StageRun], workers: Workers, provenance: Provenance
+    ) -> None:
         """A mistake up to the first stage's end stops the run and leaves the old results. After
         that, a stage that fails on its input holds up only the stages that need it."""
-        under_way = False
+        self._provenance, under_way = provenance, False
         # On a resume, the first stage with work may be one that others can do without.
         vital = [run for run in chosen if not any(run in each.uses for each in chosen)]
         try:
@@ -221,29 +255,27 @@ class Run:
             run.state = "done" if run.lanes.done else "waiting"
 
     def _find(self, stage: Stage, part: Part) -> tuple[str, Saved | None]:
-        study, model = self.study, None
-        if part.model:
-            model = part.model, self._revision(part.model), study.dtype, study.random_weights
-        key = digest(stage.version, part.work.__name__, model, part.files, part.inputs)
+        key = self._provenance.key(stage, part)
         return key, self.folder.find(stage.name, key)
 
     def _finish(self, run: StageRun, lanes: Lanes, workers: Workers, publish: bool) -> None:
         name, run.state = run.stage.name, "running"
         failure: BaseException | None = None
         with Bar(name, workers.rows_run, self.console) as bar:
-            _start(lanes, workers, bar)
+            self._start(lanes, workers, bar)
             if publish:  # only now, so that the GPU does not stand idle
                 self._survey()
                 self._publish()
             # After a failure, the jobs that are running still end and count.
-            for job, done in workers.ended():
+            for checked, done in workers.ended():
+                job = self._started.pop(checked[0])
                 try:
                     if isinstance(done, BaseException):
                         raise done
                     self._save(run.stage, lanes, job, done)
                     bar.saved += _rows(job)
                     if not failure:
-                        _start(lanes, workers, bar)
+                        self._start(lanes, workers, bar)
                 except Exception as error:
                     failure = failure or error
                     run.state, run.error = "failed", str(failure)
@@ -260,6 +292,13 @@ class Run:
         else:
             raise failure
 
+    def _start(self, lanes: Lanes, workers: Workers, bar: Bar) -> None:
+        for job in chain(*map(pack, lanes.take())):  # a job of two lanes would hold up the faster
+            first = self._provenance.checked(job[0])  # its work does the whole job
+            self._started[first] = job
+            workers.start([first, *job[1:]])
+            bar.planned += _rows(job)
+
     def _save(self, stage: Stage, lanes: Lanes, job: Job, done: Done) -> None:
         now = time.monotonic()
         seconds, tokens, self._last_saved = now - self._last_saved, done.tokens, now
@@ -275,24 +314,18 @@ class Run:
             self._publishing.result()
         parts = [part for run in self.stages.values() for part in run.saved]
         hardware = (part.hardware for part in parts if part.hardware)
-        about = provenance.describe(self.study, self.source, self.folder.given, hardware)
+        about = self._provenance.describe(self.source, self.folder.given, hardware)
         stages = [run.row(ended) for run in self.stages.values()]
         self._publish_at = math.inf
-        tables = {"run": [about], "stages": stages}
-        self._publishing = self._publisher.submit(self._write, parts, tables)
+        tables, made_with = {**about, "stages": stages}, self._provenance.made_with()
+        self._publishing = self._publisher.submit(self._write, parts, tables, made_with)
         return self._publishing
 
-    def _write(self, parts: list[Saved], about: Output) -> None:
+    def _write(self, parts: list[Saved], about: Output, made_with: ownership.MadeWith) -> None:
         start = time.monotonic()
-        self.folder.publish(parts, about)
+        self.folder.publish(parts, about, made_with)
         end = time.monotonic()
         self._publish_at = end + max(PUBLISH_SECONDS, (end - start) / PUBLISH_SHARE)
-
-
-def _start(lanes: Lanes, workers: Workers, bar: Bar) -> None:
-    for job in chain(*map(pack, lanes.take())):  # a job of two lanes would hold up the faster
-        workers.start(job)
-        bar.planned += _rows(job)
 
 
 def _rows(job: Job) -> int:

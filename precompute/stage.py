@@ -7,8 +7,9 @@ is finished and `results` shows its tables, so a later round can build on an ear
         yield [Part(count, (task, texts), model=study.model) for task, texts in ...]
         yield [ready({"summary": results.arrow("SELECT ... FROM counts")})]
 
-A part is keyed by its inputs and skipped when that key is on disk, so the inputs must be all that
-it depends on, in a fixed order (ORDER BY), cut at bounds that ignore memory and worker count.
+A part is keyed by its inputs, its model and the code that it can reach, and is skipped when that
+key is on disk. So the inputs must be all else that it depends on, in a fixed order (ORDER BY), cut
+at bounds that ignore memory and worker count.
 Plans run again on every resume: keep them cheap, and put computation in parts.
 
 A round may also hold plans. These are lanes: each goes through its own rounds at its own pace, so
@@ -83,7 +84,7 @@ class Stage:
     name: str
     plan: Callable[[Study, Tables], Plan]  # sees its own tables and those of its needs, and theirs
     needs: tuple[str, ...] = ()  # earlier stages; those that the study does not want are skipped
-    version: int = 1  # raise it when the same inputs would now give another output
+    version: int = 1  # only for a change that is not in the parts' Python code
     wanted: Callable[[Study], object] = lambda study: study.tasks
     check: Callable[[Study], object] = lambda study: None  # raises UserError before any work
     fetch: Callable[[Study], object] = lambda study: None  # then downloads, unless in a dry run
@@ -103,9 +104,20 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def digest(*values: Any) -> str:
-    """A hash of plain data that is the same in every process."""
-    return hashlib.sha256(json.dumps(values, default=_plain).encode()).hexdigest()[:32]
+def digest(*values: Any, classes: set[type] | None = None) -> str:
+    """A hash of plain data that is the same in every process.
+
+    The classes of the dataclasses and pydantic models that it meets are added to `classes`.
+    """
+
+    def plain(value: Any) -> Any:
+        if classes is not None and (
+            isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+        ):
+            classes.add(type(value))
+        return _plain(value)
+
+    return hashlib.sha256(json.dumps(values, default=plain).encode()).hexdigest()[:32]
 
 
 def number(*values: Any) -> int:
@@ -159,6 +171,11 @@ class Worker:
 
     _machine: "Machine"
     _model: str | None
+
+    @property
+    def study(self) -> Study:
+        """For the runner's checks. It is in no key, so a part's output must not depend on it."""
+        return self._machine.study
 
     @property
     def card(self) -> "ModelCard":

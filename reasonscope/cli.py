@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -43,6 +44,9 @@ def run(
     prune: Annotated[
         bool, Option("--prune", help="At the end, delete work kept from other settings.")
     ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Take over a folder with other results, and keep a copy.")
+    ] = False,
 ) -> None:
     """Compute or resume a study."""
     from rich.console import Console
@@ -55,14 +59,19 @@ def run(
         from reasonscope.precompute.preview import preview
 
         return preview(settings, console)
+    from reasonscope.precompute.ownership import claim
+
+    folder = _folder(study, out)
+    claim(folder, study, force)  # before the seconds that torch takes to load
     from reasonscope.precompute.runner import run_study
     from reasonscope.store import Results
     from reasonscope.together import interrupt_once
 
-    folder = _folder(study, out)
     interrupt_once()
     try:
-        run_study(settings, folder, only, source=study, ray=ray, console=console, prune=prune)
+        run_study(
+            settings, folder, only, source=study, ray=ray, console=console, prune=prune, force=force
+        )
     except KeyboardInterrupt:
         console.show_cursor()
         print("Stopped. The same command resumes from here.", file=sys.stderr, flush=True)
@@ -101,12 +110,16 @@ def serve(
     study: Annotated[str | None, Option(hidden=True)] = None,  # from `start`
 ) -> None:
     """Start the live backend, which speaks OpenAI's API."""
+    from reasonscope import store, weights
     from reasonscope.backend import server
     from reasonscope.study.files import load_study
 
     if study:
         server.serve_study(load_study(study), _folder(study, run), host, port)
     else:
+        if run and store.stamp(run):
+            with store.Results(run) as results:
+                weights.check_run(results, partial(print, flush=True))
         server.serve(run, model, host, port, device, dtype, memory_gb)
 
 
@@ -144,8 +157,12 @@ def start(
     backend_port: Annotated[int, Option(min=1, max=65535, help="The backend's port.")] = 8000,
 ) -> None:
     """Compute a study while the dashboard and a live backend show it. Ctrl-C stops all three."""
+    from reasonscope.precompute.ownership import claim
+    from reasonscope.study.files import load_study
     from reasonscope.together import run_together
 
+    load_study(study)  # a mistyped name is no other study
+    claim(_folder(study, out), study)
     run_together(study, _folder(study, out), port, backend_port)
 
 

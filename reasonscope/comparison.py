@@ -25,6 +25,7 @@ def settings(runs: Runs) -> pd.DataFrame:
         {
             "Run": name,
             "Model": (run.run["model"] or "–") + " (random weights)" * run.run["random_weights"],
+            "Precision": _as_run(run)["precision"] or "–",
             "Layer": ", ".join(map(str, run.column(layers))) or "–",
             "Seed": str(run.study.get("seed")),
             "Tasks": ", ".join(run.column("SELECT task FROM tasks ORDER BY position")),
@@ -34,9 +35,18 @@ def settings(runs: Runs) -> pd.DataFrame:
     )
 
 
+def _as_run(run: Results) -> dict[str, str | None]:
+    """What the same settings can leave different. A file of format 1 records neither."""
+    sql = "SELECT any_value(dtype) AS precision, any_value(weights) AS weights FROM models"
+    return run.rows(f"{sql} WHERE model = ?", [run.run["model"]])[0]
+
+
 def settings_title(runs: Runs) -> str:
     first, *others = (run.study for run in runs.values())
     differ = [key for key in first if any(study.get(key) != first[key] for study in others)]
+    for key, setting in {"precision": "dtype", "weights": "model"}.items():
+        if setting not in differ and len({_as_run(run)[key] for run in runs.values()} - {None}) > 1:
+            differ.append(key)
     if not differ:
         return "These runs have the same settings" if others else "One run so far"
     more = f" and {len(differ) - 5} more" if len(differ) > 5 else ""

@@ -28,6 +28,7 @@ from streamlit.testing.v1 import AppTest
 
 from reasonscope import cli, launch, listening, schema, together
 from reasonscope.backend.server.batcher import Batcher
+from reasonscope.precompute.pipeline import STAGES
 from reasonscope.store import Results
 from reasonscope.study import Study, files
 from reasonscope.vector_files import read_vectors, write_vectors
@@ -172,9 +173,9 @@ class Reader:
     def _run(self, call, study, options):
         folder = Path(options.get("--out", f"runs/{study.removesuffix('.toml')}"))
         if not folder.exists():  # all runs share their parts, so no work is done twice
-            folder.mkdir(parents=True)
-            for name in ("parts", "files"):
-                (self.home / name).mkdir(exist_ok=True)
+            (folder / "parts").mkdir(parents=True)
+            for name in ("files", *(f"parts/{stage.name}" for stage in STAGES)):
+                (self.home / name).mkdir(parents=True, exist_ok=True)
                 (folder / name).symlink_to(self.home / name)
         assert not call()
         with Results(folder) as run:

@@ -12,11 +12,12 @@ import requests
 from browser import free_port
 
 from reasonscope import cli, launch, listening
-from reasonscope.precompute import machine
+from reasonscope.precompute import machine, ownership
 from reasonscope.precompute.preview import count_replies
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.store import Results
 from reasonscope.study.files import PRESETS, load_study
+from reasonscope.weights import file_hash
 
 TONE_ONLY = """
 model = "{model}"
@@ -150,7 +151,10 @@ def answered(supervisor, method, url, **options):
 def test_start_steers_live_outlives_its_backend_and_stops_at_ctrl_c(talker, tmp_path):
     (tmp_path / "tone.toml").write_text(TONE_ONLY.format(model=talker))
     # The study has been edited since it last ran: these results are of another model.
-    shutil.copytree(launch.EXAMPLE, tmp_path / "runs/tone")
+    shutil.copytree(launch.EXAMPLE, folder := tmp_path / "runs/tone")
+    (folder / "parts").mkdir()
+    record = ownership.Record(results=[file_hash(folder / "results.duckdb")])
+    (folder / "parts" / ownership.RECORD).write_text(record.model_dump_json())
     for library in ("torch", "streamlit"):
         (tmp_path / f"{library}.py").write_text("raise SystemExit(1)")
     page, backend = free_port(), free_port()

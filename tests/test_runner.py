@@ -184,13 +184,19 @@ def test_an_unfinished_part_is_published_and_done_again(tmp_path):
         assert run(tmp_path, toy("first", "again")) == CALLS == ["again"]
 
 
-def test_a_damaged_part_is_named(tmp_path):
-    run(tmp_path, toy("first", "a"))
-    [file] = tmp_path.glob("parts/first/*/notes.parquet")
-    file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(UserError, match=f"damaged; delete its folder.*{file.parent.name}"):
-        run(tmp_path, toy("first", "a"))
-    assert published(tmp_path) == ["a"]
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("notes.parquet", lambda whole: whole[:100]),
+        ("notes.parquet", lambda whole: whole.replace(b"apple", b"ample")),
+        ("part.json", lambda whole: whole.replace(b"tokens", b"tokems")),
+    ],
+)
+def test_a_damaged_part_is_computed_again(tmp_path, name, damage):
+    run(tmp_path, toy("first", "apple"))
+    [file] = tmp_path.glob(f"parts/first/*/{name}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert run(tmp_path, toy("first", "apple")) == CALLS == ["apple"]
 
 
 def read_file(name, worker):
