@@ -1,20 +1,30 @@
 """The one way to show a figure, a table and untrusted text. Every text argument is plain text."""
 
+import base64
+import secrets
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import quote
 
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, markup, published, selection, svg
+from reasonscope import charts, listening, markup, published, selection, svg
 from reasonscope.formats import Formats, cell, to_csv, to_latex
 from reasonscope.formats import heading as column_heading
 from reasonscope.markup import md
 
 _MIME = {"svg": "image/svg+xml", "csv": "text/csv", "tex": "text/x-tex"}
 _ROWS_SHOWN = 300
+_BUTTON: dict[str, Any] = {"type": "tertiary", "icon": ":material/download:", "size": "small"}
+_SAVE = """<script>{{
+    const bytes = Uint8Array.from(atob("{}"), letter => letter.charCodeAt(0))
+    const href = URL.createObjectURL(new Blob([bytes], {{type: "{}"}}))
+    Object.assign(document.createElement("a"), {{href, download: decodeURIComponent("{}")}}).click()
+    setTimeout(() => URL.revokeObjectURL(href), 60000)  // {}
+}}</script>"""
 
 
 def heading(title: str, how: str = "") -> None:
@@ -126,14 +136,25 @@ def _footer(note: str, name: str, **downloads: Callable[[], str | bytes]) -> Non
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.caption(md(note), width="stretch")
         for suffix, make in downloads.items():
-            st.download_button(
-                "LaTeX" if suffix == "tex" else suffix.upper(),
-                make,  # called on the click, so a page never waits for it
-                file_name=f"{name}.{suffix}",
-                mime=_MIME[suffix],
-                key=f"{name}.{suffix}",
-                on_click="ignore",
-                type="tertiary",
-                icon=":material/download:",
-                size="small",
-            )
+            label, file = "LaTeX" if suffix == "tex" else suffix.upper(), f"{name}.{suffix}"
+            if listening.token():
+                _private_download(label, make, file, _MIME[suffix])
+            else:
+                # `make` is called on the click, so a page never waits for it.
+                st.download_button(
+                    label, make, file, _MIME[suffix], key=file, on_click="ignore", **_BUTTON
+                )
+
+
+@st.fragment
+def _private_download(label: str, make: Callable[[], str | bytes], file: str, mime: str) -> None:
+    """Sends a file through the session that gave the token.
+
+    Streamlit's own button would put it at an address that answers anyone who knows it.
+    """
+    if st.button(label, key=file, **_BUTTON):
+        content = make()
+        encoded = base64.b64encode(content.encode() if isinstance(content, str) else content)
+        # The random comment makes each click's script new, so that the browser runs it again.
+        script = _SAVE.format(encoded.decode(), mime, quote(file), secrets.token_hex(4))
+        st.html(script, unsafe_allow_javascript=True)

@@ -219,6 +219,23 @@ def test_on_a_desktop_a_first_start_opens_the_browser_and_asks_nothing(tmp_path)
     assert not re.search("mail|skills", done.stdout + done.stderr)
 
 
+@pytest.mark.slow
+def test_behind_a_token_a_download_has_no_address(visit, study_run):
+    served, page = visit("vectors", study_run, env={"REASONSCOPE_TOKEN": "sésame"})
+    page.get_by_role("textbox", name="Token").fill("sésame")
+    page.get_by_role("button", name="Open the dashboard").click()
+    button = page.get_by_role("button", name="CSV").first
+    expect(button).to_be_visible()
+    for _ in range(2):
+        settle(page)
+        with page.expect_download() as started:
+            button.click()
+        file = started.value
+        assert file.url.startswith("blob:") and file.suggested_filename.endswith(".csv")
+        assert "deductive" in file.path().read_text("utf-8")
+    assert not [url for url in served.requests if url.startswith(f"{served.url}/media/")]
+
+
 def test_a_token_guards_the_page_which_then_fills_in_by_itself(visit, study_run, tmp_path):
     folder = tmp_path / "secret-study"
     _, page = visit(f"vectors?run={folder.name}", folder, env={"REASONSCOPE_TOKEN": "sésame"})
