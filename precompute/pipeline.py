@@ -22,6 +22,7 @@ from reasonscope.precompute.stages import (
 )
 
 STAGES = (
+    behaviour.TRY_HOSTED,  # before any download or long wait
     # Extract each task's vector and sweep its strength.
     items.STAGE,
     contrasts.STAGE,  # early, so that Live has a vector while the rest is computed
@@ -44,6 +45,7 @@ STAGES = (
     circuits.HEADS,
     circuits.SPANS,
     # Does the model follow the evidence, or always generalise the same way?
+    behaviour.HOSTED,
     behaviour.STAGE,
     mechanism.STAGE,
     bias_features.STAGE,

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Any, Literal
 
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from reasonscope.arms import UNSTEERED, Vector
@@ -185,15 +186,27 @@ def _likeliest(puzzle: Puzzle, logprobs: Tensor) -> Reply:
     }
 
 
-def hosted_parts(hosted: Hosted, puzzles: Sequence[Puzzle]) -> list[Part]:
-    return [Part(_call, (hosted, some), size=len(some)) for some in chunks(puzzles, PART)]
+class Tried(BaseModel):
+    """A hosted model, and why its trial call failed if it did."""
+
+    hosted: Hosted
+    # Left out of a part's key, so that parts which were finished before the failure still count.
+    failure: str | None = Field(exclude=True)
 
 
-def _call(inputs: tuple[Hosted, Sequence[Puzzle]], worker: Worker) -> Output:
-    hosted, puzzles = inputs
-    chat = worker.keep(hosted.model_dump_json(), lambda: Chat(hosted))
-    # Set 1 is asked once under each label, since a hosted model may answer a prompt two ways.
-    replies = chat.ask([(f"{p.condition} {p.index}", p.prompt) for p in puzzles])
+def hosted_parts(model: Tried, puzzles: Sequence[Puzzle]) -> list[Part]:
+    return [Part(_call, (model, some), size=len(some)) for some in chunks(puzzles, PART)]
+
+
+def hosted_questions(puzzles: Iterable[Puzzle]) -> list[tuple[str, str]]:
+    """Set 1 is asked once under each label, since a hosted model may answer a prompt two ways."""
+    return [(f"{puzzle.condition} {puzzle.index}", puzzle.prompt) for puzzle in puzzles]
+
+
+def _call(inputs: tuple[Tried, Sequence[Puzzle]], worker: Worker) -> Output:
+    (model, puzzles), hosted = inputs, inputs[0].hosted
+    chat = worker.keep(hosted.model_dump_json(), lambda: Chat(hosted, model.failure))
+    replies = chat.ask(hosted_questions(puzzles))
     rows = [
         _key(hosted.label, "written", UNSTEERED, 0.0, puzzle) | asdict(reply)
         for puzzle, reply in zip(puzzles, replies, strict=True)

@@ -23,6 +23,7 @@ from reasonscope.web import RETRIED, JsonClient, RequestFailed
 KEYS = "REASONSCOPE_KEYS"  # "URL=KEY URL=KEY"
 TIMEOUT, RETRIES, BACKOFF = 300.0, 3, 1.0  # seconds of silence; further tries; first wait
 GIVE_UP = 32  # failures in a row, after which the remaining questions are not sent
+_ABOUT_THE_PROMPT = (200, 400, 403)  # with these, a working model may fail on one question
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def key_for(base_url: str) -> str | None:
 
 
 class Chat:
-    def __init__(self, hosted: Hosted) -> None:
+    """Given the `failure` of its trial, it has only its cached replies and makes no call."""
+
+    def __init__(self, hosted: Hosted, failure: str | None = None) -> None:
         self.hosted, self._key = hosted, key_for(hosted.base_url)
         self._client = JsonClient(
             hosted.base_url,
@@ -63,7 +66,28 @@ class Chat:
             connections=hosted.concurrency,
         )
         self._slots = threading.Semaphore(hosted.concurrency)  # across threads that ask at once
-        self._failures, self._last_failure = 0, ""
+        self._failures, self._last_failure = (GIVE_UP, failure) if failure else (0, "")
+        self._last_status: int | None = None
+
+    def trial(self, questions: Sequence[tuple[str, str]]) -> str | None:
+        """Asks one of the questions that are not cached, and says why if no answer comes.
+
+        The reply is cached like any other, so a trial adds nothing to the bill.
+        """
+        failure = None
+        with open_cache("chat") as cache:
+            bodies = [(tag, self._body(prompt)) for tag, prompt in questions]
+            new = [each for each in bodies if cache.get(self._entry(*each)) is None]
+            for question in new[:1] + new[1:][-1:]:  # the last is for a second opinion
+                self._last_status = 200
+                try:
+                    reply = self._answer(cache, *question)
+                except UserError:  # the key or the credit
+                    return self._last_failure
+                failure = reply.finish if reply.text is None else None
+                if not failure or self._last_status not in _ABOUT_THE_PROMPT:
+                    break
+        return failure
 
     def ask(self, questions: Sequence[tuple[str, str]]) -> list[Reply]:
         """Each question is a tag and a prompt. The same prompt under another tag is asked anew."""
@@ -80,8 +104,11 @@ class Chat:
                 answers[-1].add_done_callback(lambda _: self._slots.release())
         return [answer.result() for answer in answers]
 
+    def _entry(self, tag: str, body: dict[str, Any]) -> tuple[str, dict[str, Any], str]:
+        return self._client.base_url, body, tag
+
     def _answer(self, cache: Cache, tag: str, body: dict[str, Any]) -> Reply:
-        entry = self._client.base_url, body, tag
+        entry = self._entry(tag, body)
         if (saved := cache.get(entry)) is not None:
             return Reply(**saved)
         if self._failures >= GIVE_UP:
@@ -139,13 +166,13 @@ class Chat:
             case {"error": {"message": str(words)}} | {"error": str(words)}:
                 reason += f" ({' '.join(self._clean(words).split())[:200]})"
         self._failures, self._last_failure = self._failures + 1, reason
-        url = self._client.base_url
+        url, self._last_status = self._client.base_url, error.status
         variable = "OPENROUTER_API_KEY" if url == OPENROUTER else f"{KEYS}={url}=KEY"
-        fixes = {401: f"Set a valid key: {variable}.", 402: "Add credit and run again."}
+        fixes = {401: f"Set a valid key: {variable}", 402: "Add credit and run again"}
         if error.status in fixes:
-            self._failures = GIVE_UP
-            message = f"{url} {reason}. {fixes[error.status]} Replies so far are cached."
-            raise UserError(message) from None
+            reason += f". {fixes[error.status]}"
+            self._failures, self._last_failure = GIVE_UP, reason
+            raise UserError(f"{url} {reason}. Replies so far are cached.") from None
         return Reply(None, reason)
 
     def _clean(self, text: str) -> str:

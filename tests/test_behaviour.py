@@ -13,7 +13,9 @@ from chat_server import completion, serve
 from reasonscope import behaviour, behaviour_text, bias_charts, charts, chat, selection
 from reasonscope.behaviour import SENSITIVITY, TENDENCY
 from reasonscope.errors import UserError
+from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.runner import run_study
+from reasonscope.precompute.stage import Stage
 from reasonscope.precompute.stages.behaviour import preview
 from reasonscope.store import Results
 from reasonscope.study import Study
@@ -41,7 +43,7 @@ def respond(body):
     )
 
 
-def study(server, models, **settings):
+def study(server, models, /, **settings):
     return Study(bias={"hosted": [{"model": m, "base_url": server.url} for m in models]} | settings)
 
 
@@ -161,6 +163,66 @@ def test_a_model_that_never_answers_is_named(tmp_path):
         pytest.raises(UserError, match=r"Every call to typo failed.*unknown model"),
     ):
         run_study(study(server, ["typo"], items=2), tmp_path)
+    assert len(server.calls) == 1
+
+
+def test_a_trial_call_to_each_model_comes_first_and_a_failure_stops_no_other(
+    tmp_path, talker, caplog, show
+):
+    failures = {
+        "retired": (404, {"error": {"message": "no endpoints"}}, {}),
+        "unpaid": (402, {"error": {"message": "no credit"}}, {}),
+        "wordy": completion("", "length"),
+    }
+    local = {"mechanism": {"enabled": False}, "readouts": ["likelihood"], "sets": ["siblings"]}
+    early = []
+    with serve(lambda body: failures.get(body["model"]) or respond(body)) as server:
+        asked = study(server, ["reasoner", *failures], items=4, models=[str(talker)], **local)
+        download = Stage(
+            "download",
+            lambda *_: iter(()),
+            wanted=lambda _: True,
+            fetch=lambda _: early.extend([len(server.calls), caplog.text]),
+        )
+        with pytest.raises(UserError, match=r"retired.*no endpoints.*Add credit.*max_tokens"):
+            run_study(asked, tmp_path, stages=[STAGES[0], download, *STAGES[1:]])
+        called = [call.body["model"] for call in server.calls]
+        assert sorted(called[:5]) == ["reasoner", *failures, "wordy"]
+        assert called[5:] == ["reasoner"] * 3
+        assert early[0] == 5 and all(model in early[1] for model in failures)
+        answered = "SELECT model FROM bias_answers GROUP BY 1 HAVING count(text) = 4"
+        with Results(tmp_path) as results:
+            assert set(results.column(answered)) == {"reasoner", str(talker)}
+        for view in ("Evidence", "Sets", "Puzzles"):
+            assert not show("behaviour", [tmp_path], view=view).exception
+
+        failures = dict.fromkeys(failures, completion("Every dorv is shy."))
+        run_study(asked, tmp_path)
+    assert len(server.calls) == 8 + 4 + 4 + 2  # the empty replies were billed, and are kept
+
+
+def test_finished_work_outlasts_its_model_and_its_cache(tmp_path, talker, monkeypatch):
+    local = {"mechanism": {"enabled": False}, "readouts": ["likelihood"], "sets": ["siblings"]}
+    retired = []
+    with serve(lambda body: (404, {}, {}) if retired else respond(body)) as server:
+        asked = study(server, ["reasoner"], items=2, models=[str(talker)], **local)
+        run_study(asked, tmp_path / "run")
+        retired.append(True)
+        monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path / "another cache"))
+        run_study(asked, tmp_path / "run")
+    with Results(tmp_path / "run") as results:
+        assert results.value("SELECT count(text) FROM bias_answers WHERE model = 'reasoner'") == 2
+
+
+def test_one_refused_puzzle_does_not_fail_a_trial(tmp_path):
+    def refusing_the_first(body):
+        blocked = body == server.calls[0].body
+        return (403, {"error": {"message": "blocked"}}, {}) if blocked else respond(body)
+
+    with serve(refusing_the_first) as server:
+        run_study(study(server, ["reasoner"], items=4, sets=["siblings"]), tmp_path)
+    with Results(tmp_path) as results:
+        assert results.value("SELECT count(text) FROM bias_answers") == 3
 
 
 def test_a_missing_key_stops_the_study_before_any_work(tmp_path, monkeypatch):

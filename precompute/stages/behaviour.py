@@ -1,9 +1,11 @@
 """The fixed-bias study's puzzles, answered by every model, and by its own under steering."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, product
 
-from reasonscope.chat import key_for
+from reasonscope.chat import Chat, key_for
 from reasonscope.errors import UserError
 from reasonscope.precompute import posing
 from reasonscope.precompute.stage import Plan, Stage, card_of
@@ -15,6 +17,9 @@ from reasonscope.study.bias import Format
 
 STEERED_SETS = ("set1", "siblings", "exception")
 STEERED_KINDS = ("naive", "complementary", "generalisation")
+
+log = logging.getLogger(__name__)
+_failed_trials: dict[str, str] = {}  # by label: what `try_hosted` found, for `plan_hosted`
 
 
 def limited(study: Study, items: int) -> int:
@@ -45,12 +50,16 @@ def _local(study: Study) -> list[str]:
     return [*others, study.model] if study.model else others
 
 
-def check(study: Study) -> None:
+def check_hosted(study: Study) -> None:
     assert study.bias
     for hosted in study.bias.hosted:
         key_for(hosted.base_url)
         if hosted.label == study.model:
             raise UserError(f"{hosted.label} is both local and hosted: give the hosted one a name.")
+
+
+def check(study: Study) -> None:
+    assert study.bias
     if study.model:
         check_template(card_of(study), study)
     for model in _local(study):
@@ -77,22 +86,49 @@ def preview(study: Study) -> Iterator[str]:
         yield f"{hosted.label} gets {count:,} calls at {hosted.base_url}, less any that are cached."
 
 
+def try_hosted(study: Study) -> None:
+    """One call to each hosted model. One that fails is named now, and is left out of this run."""
+    assert study.bias
+    models, groups = study.bias.hosted, _asked(study, study.bias.items)
+    questions = posing.hosted_questions(chain(*groups))
+    with ThreadPoolExecutor(len(models)) as pool:
+        outcomes = list(pool.map(lambda hosted: Chat(hosted).trial(questions), models))
+    failed = {hosted.label: why for hosted, why in zip(models, outcomes, strict=True) if why}
+    _failed_trials.clear()
+    _failed_trials.update(failed)
+    if len(failed) == len(models) and not _local(study):
+        raise UserError(_no_answers(failed))
+    if failed:
+        log.warning("%s The other models go on.", _no_answers(failed))
+
+
+def _no_answers(reasons: Mapping[str, str]) -> str:
+    sentences = [f"Every call to {model} failed: it {why}." for model, why in reasons.items()]
+    return " ".join([*sentences, "Check [[bias.hosted]], and run again."])
+
+
+def plan_hosted(study: Study, results: Tables) -> Plan:
+    assert study.bias
+    models = [
+        posing.Tried(hosted=hosted, failure=_failed_trials.get(hosted.label))
+        for hosted in study.bias.hosted
+    ]
+    yield [
+        posing.ask(results, posing.hosted_parts(model, group), group)
+        for group in _asked(study, study.bias.items)
+        for model in models
+    ]
+    if silent := results.rows(
+        """SELECT model, mode(finish) AS why FROM bias_answers
+        GROUP BY 1 HAVING count(text) = 0 ORDER BY 1"""
+    ):
+        raise UserError(_no_answers({row["model"]: row["why"] for row in silent}))
+
+
 def plan(study: Study, results: Tables) -> Plan:
     assert study.bias
     groups = _asked(study, study.bias.items)
-    hosted = [
-        posing.ask(results, posing.hosted_parts(each, group), group)
-        for group in groups
-        for each in study.bias.hosted
-    ]
-    yield [*map(posing.stored, groups), *hosted]
-    for silent in results.rows(
-        "SELECT model, mode(finish) AS why FROM bias_answers GROUP BY 1 HAVING count(text) = 0"
-    ):
-        raise UserError(
-            f"Every call to {silent['model']} failed: it {silent['why']}. "
-            "Check its entry under [[bias.hosted]], and run again."
-        )
+    yield [*map(posing.stored, groups)]
     for model in _local(study):
         yield [
             posing.ask(results, posing.local_parts(study, model, readout, group), group)
@@ -122,7 +158,22 @@ def plan_steering(study: Study, results: Tables) -> Plan:
     yield lanes
 
 
-STAGE = Stage("behaviour", plan, version=2, wanted=lambda study: study.bias, check=check)
+def _has_hosted(study: Study) -> bool:
+    return bool(study.bias and study.bias.hosted)
+
+
+# It computes nothing. It is a stage so that its calls can come before other stages' downloads.
+TRY_HOSTED = Stage(
+    "try-hosted",
+    lambda study, results: iter(()),
+    wanted=_has_hosted,
+    check=check_hosted,
+    fetch=try_hosted,
+)
+HOSTED = Stage("hosted", plan_hosted, ("try-hosted",), wanted=_has_hosted)
+STAGE = Stage(
+    "behaviour", plan, uses=("hosted",), version=2, wanted=lambda study: study.bias, check=check
+)
 STEERING = Stage(
     "steer-bias",
     plan_steering,
