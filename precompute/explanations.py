@@ -1,13 +1,13 @@
 """What SAE features mean: Neuronpedia's explanations, and each feature's nearest relatives."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.neuronpedia import FeatureId, Neuronpedia
+from reasonscope.neuronpedia import MISMATCH, Listing, Neuronpedia
 from reasonscope.precompute.stage import Output, Part, Worker
 from reasonscope.precompute.stages import saes
 from reasonscope.store import Tables
@@ -16,9 +16,12 @@ from reasonscope.study import Study
 
 def explain(sae: SaeInfo, features: Iterable[int]) -> Output:
     """Call it in a plan, not in a part: a rerun then asks again for whatever failed."""
-    if not sae.neuronpedia:
+    if not (listing := Listing.of(asdict(sae))):
         return {}
-    found, problem = Neuronpedia().fetch(FeatureId(sae.neuronpedia, int(i)) for i in features)
+    client = Neuronpedia()
+    found, problem = client.explain(listing, features)
+    if mismatch := client.mismatch(listing):
+        return {"notes": [{"kind": MISMATCH, "message": f"{mismatch} It is not used."}]}
     rows = [
         {"sae": sae.name, "feature": id.feature} | feature.model_dump(exclude={"examples"})
         for id, feature in sorted(found.items())

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from reasonscope.neuronpedia import SAE_ID, Feature, FeatureId, Neuronpedia
+from reasonscope.neuronpedia import MISMATCH, Feature, FeatureId, Listing, Neuronpedia
 from reasonscope.published import SETTINGS, short_name
 from reasonscope.refinement_tables import confound
 from reasonscope.store import Results
@@ -21,12 +21,13 @@ _ORDER = f"list_position({list(SETTINGS)}, setting)"
 class Meanings:
     """What is known of some features of one SAE without asking the network."""
 
-    neuronpedia: str | None = None
+    listing: Listing | None = None
+    mismatch: str | None = None  # why the id that the SAE claims is not used
     explained: dict[int, Feature] = field(default_factory=dict)
     contexts: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
 
     def id(self, feature: int) -> FeatureId | None:
-        return FeatureId(self.neuronpedia, int(feature)) if self.neuronpedia else None
+        return FeatureId(self.listing.id, int(feature)) if self.listing else None
 
     def label(self, feature: int) -> str:
         if (known := self.explained.get(feature)) and known.explanations:
@@ -43,13 +44,19 @@ def meanings(run: Results | None, sae: str, features: Iterable[int]) -> Meanings
     if run is None:
         return Meanings()
     listed = sorted(set(map(int, features)))
-    source = run.value("SELECT neuronpedia FROM saes WHERE name = ?", [sae])
-    found = Meanings(source if source and SAE_ID.fullmatch(source) else None)
-    mine = "WHERE sae = $1 AND list_contains($2, feature)"
-    for row in run.rows(f"FROM feature_explanations {mine}", [sae, listed]):
-        found.explained[row["feature"]] = Feature.model_validate(row | {"examples": []})
-    if lacking := found.unfetched(listed):
-        found.explained |= {id.feature: one for id, one in Neuronpedia().cached(lacking).items()}
+    listing = next(map(Listing.of, run.rows("FROM saes WHERE name = ?", [sae])), None)
+    found, mine = Meanings(), "WHERE sae = $1 AND list_contains($2, feature)"
+    if listing:
+        client = Neuronpedia()
+        noted = "SELECT message FROM notes WHERE kind = ? AND contains(message, ?)"
+        found.mismatch = client.mismatch(listing) or run.value(noted, [MISMATCH, f" {listing.id} "])
+    if listing and not found.mismatch:
+        found.listing = listing
+        for row in run.rows(f"FROM feature_explanations {mine}", [sae, listed]):
+            found.explained[row["feature"]] = Feature.model_validate(row | {"examples": []})
+        if client.vouches_for(listing):
+            cached = client.cached(found.unfetched(listed))
+            found.explained |= {id.feature: one for id, one in cached.items()}
     for row in run.rows(
         f"""FROM (
             SELECT DISTINCT ON (feature, before, token, after) c.*, task, arm

@@ -45,7 +45,8 @@ def fetch_button(known: Meanings, features: Iterable[int], key: str) -> None:
     label = f"Fetch missing explanations from Neuronpedia ({len(lacking)})"
     if lacking and st.button(label, key=f"{key}-fetch", icon=":material/cloud_download:"):
         with st.spinner("Asking Neuronpedia"):
-            found, problem = Neuronpedia().fetch(lacking)
+            assert known.listing
+            found, problem = Neuronpedia().explain(known.listing, (id.feature for id in lacking))
         if found:
             st.rerun()
         widgets.notice(problem or "Neuronpedia has none of these features.", "warning")
@@ -56,7 +57,9 @@ def details(known: Meanings, feature: int, key: str) -> None:
     with st.container(border=True):
         contexts, explained = known.contexts.get(feature, []), known.explained.get(feature)
         label = known.label(feature)
-        if not known.neuronpedia:
+        if known.mismatch:
+            how = known.mismatch
+        elif not known.listing:
             how = "Neuronpedia does not list this SAE, so its features have no explanations."
         else:
             how = "" if explained and explained.explanations else "No explanation is at hand."

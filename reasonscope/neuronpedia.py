@@ -1,8 +1,9 @@
 """Explanations of SAE features from Neuronpedia, batched and cached. Failures are not cached."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,6 +16,8 @@ from reasonscope.web import JsonClient, RequestFailed
 PUBLIC_URL = "https://www.neuronpedia.org"
 BATCH = 100
 EXAMPLES = 5
+MISMATCH = "neuronpedia_mismatch"  # the kind of a run's note on an id that is another SAE's
+PROBES = 16  # features asked for at each edge of an SAE, as a few may be absent by chance
 DAY = 24 * 3600
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 SAE_ID = re.compile(rf"{_NAME}/{_NAME}")
@@ -29,6 +32,32 @@ class FeatureId(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.sae}/{self.feature}"
+
+
+class Listing(NamedTuple):
+    """An SAE that claims a Neuronpedia id. A copied or retrained SAE may claim it wrongly."""
+
+    id: str
+    width: int
+    blocks: frozenset[int]  # the one whose output it reads, and the one that its hook names
+
+    @classmethod
+    def of(cls, sae: Mapping[str, Any]) -> "Listing | None":
+        """From a row of `saes`. None if it claims no id."""
+        if not SAE_ID.fullmatch(sae["neuronpedia"] or ""):
+            return None
+        hook = json.loads(sae["config"]).get("metadata", {}).get("hook_name") or ""
+        blocks = frozenset([sae["layer"], *map(int, re.findall(r"\d+", hook))])
+        return cls(sae["neuronpedia"], sae["width"], blocks)
+
+    def edges(self) -> list[FeatureId]:
+        """Its first and last features, and those just past its end."""
+        indices = {*range(PROBES), *range(max(0, self.width - PROBES), self.width + PROBES)}
+        return [FeatureId(self.id, index) for index in sorted(indices)]
+
+    def may_end_at(self, last: int) -> bool:
+        """Whether an id whose highest known feature is `last` has this SAE's width."""
+        return self.width - PROBES <= last < self.width
 
 
 class Example(BaseModel):
@@ -139,6 +168,44 @@ class Neuronpedia:
             # Unknown features are left out and the order ignores the SAE, so match whole ids.
             found |= {one.id: self._keep("brief", one) for one in replies if one.id in batch}
         return found, None
+
+    def mismatch(self, sae: Listing) -> str | None:
+        """A sentence if the id is known to be another SAE's. Never touches the network."""
+        named, last = re.match(r"\d+(?=-)", sae.id.split("/")[1]), self._last_feature(sae)
+        if named and int(named[0]) not in sae.blocks:
+            why = f"it is of layer {named[0]}, and this SAE reads layer {min(sae.blocks)}"
+        elif last is not None and not sae.may_end_at(last):
+            amount = "more" if last >= sae.width else "fewer"
+            why = f"it has {amount} than this SAE's {sae.width:,} features"
+        else:
+            return None
+        return f"The Neuronpedia id {sae.id} is another SAE's: {why}."
+
+    def vouches_for(self, sae: Listing) -> bool:
+        """Whether a check has shown that the id fits. Never touches the network."""
+        return self._last_feature(sae) is not None and not self.mismatch(sae)
+
+    def check(self, sae: Listing) -> str | None:
+        """Asks where the id's features end. Gives a sentence unless the id is shown to fit."""
+        if self._last_feature(sae) is None and not self.mismatch(sae):
+            found, problem = self.fetch(sae.edges())
+            if problem or not found:
+                return problem or f"Neuronpedia does not list {sae.id}."
+            last = max(id.feature for id in found)
+            lifetime = 90 * DAY if sae.may_end_at(last) else DAY  # an upload may be under way
+            self._cache.set([self.url, "last", sae.id, sae.width], last, expire=lifetime)
+        return self.mismatch(sae)
+
+    def explain(
+        self, sae: Listing, features: Iterable[int]
+    ) -> tuple[dict[FeatureId, Feature], str | None]:
+        """As `fetch`, but nothing is given unless the SAE is shown to fit its id."""
+        if problem := self.check(sae):
+            return {}, problem
+        return self.fetch(FeatureId(sae.id, int(feature)) for feature in features)
+
+    def _last_feature(self, sae: Listing) -> int | None:
+        return self._cache.get([self.url, "last", sae.id, sae.width])
 
     def look_up(self, id: FeatureId) -> Feature:
         """One feature, with more examples and its best-scored explanation first."""

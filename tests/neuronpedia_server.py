@@ -10,8 +10,8 @@ UNEXPLAINED = 7  # has an empty list of explanations
 WIDTH = 1000  # indices from here on are unknown
 
 
-def feature(sae, index, scored):
-    if sae not in SAES or index >= WIDTH:
+def feature(sae, index, scored, width=WIDTH):
+    if sae not in SAES or index >= width:
         return None
     texts = [] if index == UNEXPLAINED else [(f"about {sae} {index}", 0.2), ("the best one", 0.9)]
     model, source = sae.split("/")
@@ -35,7 +35,7 @@ def feature(sae, index, scored):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         *_, model, source, index = self.path.split("?")[0].split("/")
-        found = feature(f"{model}/{source}", int(index), scored=True)
+        found = feature(f"{model}/{source}", int(index), True, self.server.width)
         self.answer(None, *((200, found) if found else (404, {"error": "Feature not found"})))
 
     def do_POST(self):
@@ -45,7 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         if not all(isinstance(item["index"], int) for item in asked):
             return self.answer(asked, 400, {"message": "index must be a number"})
         ordered = sorted(asked, key=lambda item: item["index"])
-        found = [feature(f"{i['modelId']}/{i['layer']}", i["index"], False) for i in ordered]
+        found = [
+            feature(f"{i['modelId']}/{i['layer']}", i["index"], False, self.server.width)
+            for i in ordered
+        ]
         self.answer(asked, 200, [one for one in found if one])
 
     def answer(self, asked, status, body):
@@ -72,10 +75,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serve():
+def serve(width=WIDTH):
     """`faults` holds one for each coming request: a status, a body, "hang", "drip" or "cut"."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.faults, server.closing = [], [], threading.Event()
+        server.width = width
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

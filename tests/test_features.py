@@ -17,8 +17,9 @@ from reasonscope import feature_tables, published, refinement_tables, store
 from reasonscope.backend import sae_sources
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
+from reasonscope.backend.sae_sources import sae_for
 from reasonscope.errors import UserError
-from reasonscope.precompute.explanations import text_cosines
+from reasonscope.precompute.explanations import explain, text_cosines
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.preview import preview
 from reasonscope.precompute.replay import stored_replies
@@ -228,9 +229,9 @@ def listed(study, study_run, sae, tmp_path_factory):
     )
     stages = STAGES[: [stage.name for stage in STAGES].index("features") + 1]
     shutil.copytree(study_run, root / "run")
-    with neuronpedia_server.serve() as server, pytest.MonkeyPatch.context() as patch:
+    with neuronpedia_server.serve(sae.info.width) as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("REASONSCOPE_NEURONPEDIA_URL", server.url)
-        server.faults = [403]
+        server.faults = [403, 403]  # the check before any work, and then the stage's
         run_study(changed, root / "run", stages=stages)
         (root / "unexplained").mkdir()
         shutil.copy(root / "run" / store.FILE, root / "unexplained")
@@ -267,8 +268,8 @@ def test_explanations_that_failed_are_saved_by_the_next_run(listed):
 
 
 @pytest.fixture
-def server(monkeypatch, tmp_path):
-    with neuronpedia_server.serve() as server:
+def server(monkeypatch, tmp_path, sae):
+    with neuronpedia_server.serve(sae.info.width) as server:
         monkeypatch.setenv("REASONSCOPE_NEURONPEDIA_URL", server.url)
         monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
         yield server
@@ -291,7 +292,27 @@ def test_the_page_asks_neuronpedia_only_on_request(listed, server, show):
     assert "Neuronpedia answered 403" in text_of(press(app, "Fetch missing"))
     assert "about tiny/2-res" in text_of(press(app, "Fetch missing"))
     assert "about tiny/2-res" in text_of(show("features", [listed / "unexplained"]))
-    assert len(server.requests) == 2
+    assert len(server.requests) == 3
+
+
+def test_an_sae_with_anothers_id_is_refused_and_never_explained(
+    study, listed, server, show, tmp_path
+):
+    server.width //= 8
+    changed = study.model_copy(update={"sae": SaeSettings(folder=listed / "sae-{layer}")})
+    app = show("features", [listed / "unexplained"])
+    assert "is another SAE's: it has fewer" in text_of(press(app, "Fetch missing"))
+    for run in ("unexplained", "run"):  # the second holds explanations from before the check
+        app = show("features", [listed / run])
+        assert "is another SAE's" in text_of(app) and "about tiny" not in text_of(app)
+        assert not app.get("link_button")
+
+    with pytest.raises(UserError, match=r"fewer than this SAE's.*remove neuronpedia_id"):
+        run_study(changed, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    with store.Results(listed / "run") as run:
+        output = explain(sae_for(run, "features"), [1, 2])
+    assert list(output) == ["notes"] and "is another SAE's" in output["notes"][0]["message"]
 
 
 def test_any_feature_can_be_looked_up_with_no_run(server, show, tmp_path):

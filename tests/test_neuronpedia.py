@@ -8,7 +8,7 @@ from diskcache.core import MODE_PICKLE
 
 from reasonscope.disk_cache import cache_folder, open_cache
 from reasonscope.errors import UserError
-from reasonscope.neuronpedia import FeatureId, Neuronpedia
+from reasonscope.neuronpedia import FeatureId, Listing, Neuronpedia
 
 ONE = FeatureId("tiny/1-res", 3)
 
@@ -51,6 +51,38 @@ def test_another_saes_feature_is_never_taken_for_ours(server, client):
     assert client.fetch([ONE]) == ({}, None)
     with pytest.raises(UserError, match="has no feature"):
         client.look_up(ONE)
+
+
+def listing(width=neuronpedia_server.WIDTH, id="tiny/1-res", layer=1, hook="resid_post"):
+    config = {"metadata": {"hook_name": f"blocks.{layer + (hook == 'resid_pre')}.hook_{hook}"}}
+    row = {"neuronpedia": id, "width": width, "layer": layer, "config": json.dumps(config)}
+    return Listing.of(row)
+
+
+@pytest.mark.parametrize(
+    ("sae", "why"),
+    [
+        (listing(8000), "fewer than this SAE's 8,000"),
+        (listing(1024), "fewer"),
+        (listing(999), "more"),
+        (listing(8), "more"),
+        (listing(layer=2), "of layer 1, and this SAE reads layer 2"),
+        (listing(layer=0), "of layer 1"),
+        (listing(id="other/1-res"), "does not list"),
+    ],
+)
+def test_an_id_that_is_another_saes_explains_nothing(client, sae, why):
+    found, problem = client.explain(sae, [3, 5])
+    assert found == {} and why in problem and not client.vouches_for(sae)
+
+
+@pytest.mark.parametrize("sae", [listing(), listing(layer=0, hook="resid_pre")])
+def test_an_id_is_checked_once_and_an_outage_decides_nothing(server, client, sae):
+    server.faults = [403]
+    assert client.explain(sae, [3])[0] == {} and not client.mismatch(sae)
+    for feature in (300, 500):
+        assert list(client.explain(sae, [feature])[0]) == [FeatureId(sae.id, feature)]
+    assert [len(asked) for asked in server.requests] == [48, 48, 1, 1]
 
 
 def test_each_server_has_its_own_entries(client, monkeypatch):

@@ -18,6 +18,7 @@ from reasonscope.backend.sae_sources import (
 from reasonscope.backend.sae_tap import Totals
 from reasonscope.backend.steering import part_of_reply
 from reasonscope.errors import UserError
+from reasonscope.neuronpedia import Listing, Neuronpedia
 from reasonscope.precompute.replay import Stored, stored_replies
 from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.generate import pooled_span
@@ -75,8 +76,20 @@ def check(study: Study) -> None:
 
 def fetch(study: Study) -> None:
     """Of several candidate layers, only the first has its SAEs downloaded, as proof of access."""
-    for layer in sorted(set(_layers(study, study.layers[0]).values())):
+    layers = _layers(study, study.layers[0])
+    for layer in sorted(set(layers.values())):
         try_loading(_settings(study), card_of(study), layer)
+    if "features" in layers:
+        refuse_false_listing(_settings(study), card_of(study), layers["features"])
+
+
+def refuse_false_listing(settings: SaeSettings, card: ModelCard, layer: int) -> None:
+    """Refuses a folder's SAE that has another's Neuronpedia id, which its owner can correct."""
+    found = find(settings, card, layer) if settings.folder else None
+    if found and (listing := Listing.of(asdict(found[0]))):
+        (client := Neuronpedia()).check(listing)
+        if mismatch := client.mismatch(listing):
+            raise UserError(f"{mismatch} Correct or remove neuronpedia_id in the SAE's cfg.json.")
 
 
 def plan(study: Study, results: Tables) -> Plan:
