@@ -278,6 +278,8 @@ class Folder:
             self._scratch.mkdir(exist_ok=True)
             with writing.replacing(self._results, self._scratch) as draft:
                 _build(draft, parts, about)
+                if self._results.exists() and file_hash(self._results) not in self._published:
+                    self.copy_results()  # someone has put it there since the run began
                 published = file_hash(draft)
                 results = [published, *self._published]
                 self._write_record(Record(owner=self._owner, results=results, made_with=made_with))

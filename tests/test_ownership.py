@@ -13,6 +13,7 @@ from test_runner import STUDY, published, toy
 from reasonscope import writing
 from reasonscope.errors import UserError
 from reasonscope.precompute.runner import run_study
+from reasonscope.precompute.stage import Part, Stage
 
 FORMAT_1 = Path(__file__).with_name("formats") / "1.duckdb"
 OUT = Path("runs/study")
@@ -98,6 +99,17 @@ def test_results_without_their_parts_are_kept(before):
     assert_refused("was not made from the work in this folder", "trial")
     run("trial", force=True)
     assert [published(path) for path in (OUT, *copies())] == [["trial"], ["from a GPU"]]
+
+
+def copy_over(target, worker):
+    shutil.copy(FORMAT_1, target)
+    return {}
+
+
+def test_results_that_are_copied_in_during_a_run_are_kept():
+    part = Part(copy_over, OUT / "results.duckdb")
+    run_study(STUDY, OUT, stages=[Stage("copy", lambda *_: iter([[part]]), wanted=bool)])
+    assert [path.read_bytes() for path in copies()] == [FORMAT_1.read_bytes()]
 
 
 def test_a_users_own_table_in_the_results_is_kept_but_a_look_at_them_is_no_change():

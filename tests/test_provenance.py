@@ -75,6 +75,7 @@ def on_a_gpu(patch):
         patch.setattr(module, "resolve_precision", lambda *_: "bfloat16")
 
 
+@pytest.mark.slow
 def test_auto_precision_is_never_mixed_and_is_recorded(study, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         on_a_gpu(patch)
@@ -171,6 +172,7 @@ def upgrade(monkeypatch):
     forget()
 
 
+@pytest.mark.slow
 def test_an_upgrade_recomputes_only_the_parts_that_its_changes_reach(study, tmp_path, upgrade):
     def counts():
         return count(out, "replies"), count(out, "scores")
