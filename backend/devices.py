@@ -116,8 +116,8 @@ def _try_triton(device: torch.device) -> str | None:
             launch_trial(device)
         except Exception as error:
             return (
-                "Triton needs a C compiler and Python's headers (on Debian or Ubuntu, gcc and "
-                f"python3-dev), and here it fails with: {_first_sentence(error)}"
+                f"it failed to build a kernel ({_first_sentence(error)}). It needs a C compiler "
+                "and Python's headers, which on Debian and Ubuntu are gcc and python3-dev"
             )
     return None
 

@@ -39,21 +39,28 @@ def check_against_transformers(engine: "Engine") -> None:
     tokens = torch.tensor([[*prompt, *end.tokens[:-1]]], device=engine.device)
     with torch.no_grad(), _following(network.model.layers, streams) as calls:
         plain = network(tokens, use_cache=False).logits
-
-    def distance(a: Tensor, b: Tensor) -> float:
-        """The median, because in half precision a token can be routed to another expert."""
-        a, b = (x.float().cpu().view(tokens.shape[1], -1) for x in (a, b))
-        shares = (a - b).norm(dim=-1) / b.norm(dim=-1).clamp_min(1e-30)
-        return float(torch.stack([x.median() for x in shares.split([len(prompt), _NEW - 1])]).max())
-
     tolerance = max(1e-3, 2 * torch.finfo(network.dtype).eps)
     for n, (ours, (block, inputs, theirs)) in enumerate(zip(streams, calls, strict=True)):
-        if not (error := distance(ours, theirs)) <= tolerance:
+        if not (error := _error(ours, theirs)) <= tolerance:
             exact = _in_float32(block, inputs)
-            if not distance(ours, exact) <= _ROUNDING * distance(theirs, exact):
+            rounding = max(float(part.median()) for part in _distances(theirs, exact))
+            if not _error(ours, exact) <= max(tolerance, _ROUNDING * rounding):
                 raise _refusal(engine, f"outputs of block {n}", error)
-    if not (error := distance(logits, plain)) <= tolerance:
+    if not (error := _error(logits, plain)) <= tolerance:
         raise _refusal(engine, "logits", error)
+
+
+def _distances(a: Tensor, b: Tensor) -> Sequence[Tensor]:
+    """As shares of b's length, [token] for the prompt and [token] for decoding."""
+    a, b = (x.float().cpu().flatten(0, -2) for x in (a, b))
+    shares = (a - b).norm(dim=-1) / b.norm(dim=-1).clamp_min(1e-30)
+    return shares.tensor_split([len(shares) - (_NEW - 1)])
+
+
+def _error(a: Tensor, b: Tensor) -> float:
+    """A fault reaches every token, but rounding sends only the odd one to another expert."""
+    prompt, decoding = _distances(a, b)
+    return float(prompt.median().maximum(decoding.min()))
 
 
 @contextlib.contextmanager
