@@ -24,7 +24,7 @@ from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
 from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.study.core import Thinking
 
-GRADING = 1  # raise it when a reply would now be graded otherwise: scores are redone, replies kept
+GRADING = 2  # raise it when a reply would now be graded otherwise: scores are redone, replies kept
 
 Cell = tuple[str, float, int]  # item, strength, sample
 

@@ -118,10 +118,51 @@ def check(kind, question, marked, answer, **flags):
         ("A. It stormed in town.\nB. Something else", None),
         ("A. A friend came over.", None),
         ("A\nB", None),
+        ("Answer: «Ｂ»", "B"),
+        ("Answer «A».", "A"),
     ],
 )
 def test_letters(marked, answer):
     check("choice", LETTERS, marked, answer)
+
+
+@pytest.mark.parametrize("labels", [("A", "B", "C"), ("(A)", "(B)", "(C)")])
+@pytest.mark.parametrize(
+    ("marked", "answer"),
+    [
+        ("¦«C»: Wind\n\nIt bends the trees.", "C"),
+        ("¦«C»: It is the wind that bends them.\nNothing else does.", "C"),
+        ("¦«C». Wind\n\nA. Rain falls straight down.\nB. Sun only dries.", "C"),
+        ("¦«C». Wind\nA. Rain falls straight down.\nB. Sun only dries.", "C"),
+        ("¦«A». Rain\n\nB. Sun only dries.\nC. Wind is not wet.", "A"),
+        ("¦«A»: Rain\n\nThe others fail:\nB: Sun\nC: Wind", "A"),
+        ("¦C: Wind\n\nIt bends the trees.\n\nAnswer: «C»", "C"),
+        ("The answer is:\n\n«C»: Wind\n\nRain.", "C"),
+        ("A: Rain\n\nIt is wet.\n\nB: Sun\n\nIt is hot.", None),
+        ("C: Rain\n\nIt is wet.", None),
+        ("(«B»)", "B"),
+        ("Answer: «B»", "B"),
+        ("It is 3.1. ¦The closest option is («C»).", "C"),
+        ("The answer is not listed, but the closest is («C»).", "C"),
+        ("Trees bend. ¦The likely culprit is («C»). It is strong.", "C"),
+        ("Trees bend. ¦That gives option C.\n\nAnswer: «C»", "C"),
+        ("Trees bend. ¦It must come from moving air («C»).", "C"),
+        ("(a) The area is 6, and (b) the side is 2, which gives option «C».", "C"),
+        ("(a) The area is 6.", None),
+        ("We can rule out option A.", None),
+        ("The first option is (A).", None),
+        ("Let us look at option B.", None),
+        ("Suppose it is option B.", None),
+        ("Could it be option B?", None),
+        ("If it is wet, that gives option A.", None),
+        ("The force (C) acts on the trees.", None),
+        ("Choices: (A) Rain (B) Sun (C) Wind", None),
+        ("Answer: «B». The next best option is A.", "B"),
+    ],
+)
+def test_an_option_among_reasons(labels, marked, answer):
+    question = item(labels[2], options=labels, texts=("Rain", "Sun", "Wind"))
+    check("choice", question, marked, answer and labels["ABC".index(answer)])
 
 
 @pytest.mark.parametrize(
@@ -222,12 +263,44 @@ def test_other_options(question, marked, answer):
         ("The area is «12» cm^2.", "12"),
         ("Answer: $70k", None),
         ("Answer: 4 hours 20 minutes", None),
-        ("Answer: $4\\frac{1}{2}$", None),
+        ("Answer: $«4\\frac{1}{2}»$", "4.5"),
         ("\\boxed{4\\pi}", None),
         ("\\boxed{\\sqrt{5}}", None),
         ("She makes 18 on Monday and 20 on Friday.", None),
         ("The answer is 18 or 20.", None),
-        ("The answer is 2 1/2.", None),
+        ("The answer is «4 1/2».", "4.5"),
+        ("The answer is «4½».", "4.5"),
+        ("The answer is «-4 1/2».", "-4.5"),
+        ("It takes «4 and a half» hours.", "4.5"),
+        ("Answer: «2 and a half million»", "2500000"),
+        ("\\boxed{«\\frac{-3}{4}»}", "-0.75"),
+        ("\\boxed{«\\frac34»}", "0.75"),
+        ("Answer: $«46\u202f500»", "46500"),
+        ("Answer: «46 500»", "46500"),
+        ("The answer is «\u20119».", "-9"),
+        ("Well… ½ of it…\r\n¦Answer：«１８»", "18"),
+        ("Answer: «1\u200b8»", "18"),
+        ("Answer: 4²", None),
+        ("Answer: 3 × 10⁻²", None),
+        ("The area is «12» cm².", "12"),
+        ("100 + 140 = 240 minutes, which is «4» hours", "4"),
+        ("That is 36 / 60 = 0.6, or «60»% of them.", "60"),
+        ("So 54 / 8 = 6.75, which rounds up to «7» packs.", "7"),
+        ("Therefore, «6» pupils did not get a seat.", "6"),
+        ("The eggs that won't fit number 64 - 48 = «16».", "16"),
+        ("She does not make 18.", None),
+        ("I am not sure whether she makes 18.", None),
+        ("I can't tell if it is 18.", None),
+        ("So she makes $«18» (12 + 6).", "18"),
+        ("Since an hour has 60 minutes, it takes «1» hour.", "1"),
+        ("Half of 10 is «5».", "5"),
+        ("14 - 5 = 9. So it takes «9» days to sell 2 boxes.", "9"),
+        ("Hens lay. The total is 6 hens * 12 eggs.", None),
+        ("She has 16 - 7 = 9 eggs. Then we multiply that by 14.", None),
+        ("She sells 9 eggs. Each costs $2. Multiplying these gives the total.", None),
+        ("Step 4: she makes «18».", "18"),
+        ("So the mean is (47 + 52 + 57) / 3.", None),
+        ("¦18\n\nShe sells them all.\nAnswer: «18»", "18"),
         ("The answer is 3:30.", None),
         ("The answer is 1,2.", None),
         ("The answer is not 18.", None),
@@ -254,6 +327,9 @@ def test_numbers(marked, answer):
         ('{"answer": "«New York»", "why": "size"}', "new york"),
         ("The answer is «New York», because it is the largest.", "new york"),
         ("The answer is **«New York»**, on the Hudson.", "new york"),
+        ("Answer: “«New\xa0York»”", "new york"),
+        ("Answer: «X\u2011ray»", "x-ray"),
+        ("Answer: «Cafe\u0301»", "caf\xe9"),
         ("New York\nBoston", None),
         ("Answer: <your answer>", None),
     ],
@@ -270,8 +346,10 @@ def test_an_alias_is_as_right_as_the_gold_answer(kind, gold, alias, wrong):
     question = item(gold, aliases=(alias,))
     grades = [Scorer(kind).grade(f"Answer: {said}", question) for said in (gold, alias, wrong)]
     assert [grade.score for grade in grades] == [1, 1, 0]
+    assert (grades[0].answer == grades[1].answer) == (kind == "exact")  # two names, or two numbers
 
 
+@pytest.mark.slow
 def test_meteor_takes_the_closest_reference():
     reply, grade = "Cats purr when they rest.", Scorer("meteor").grade
     both = grade(reply, item("Iron rusts in water.", aliases=(reply,)))
@@ -290,6 +368,9 @@ def test_a_cut_off_reply_is_not_completed_for_it():
     check("choice", TRUTH, "The premises are:\n* The claim is false: if", None, cut_off=True)
     check("choice", LETTERS, "The options are:\nA. It stormed in town.", None, cut_off=True)
     check("choice", LETTERS, "«B». A friend came over.\n\nThis is", "B", cut_off=True)
+    check("choice", LETTERS, "«B». A friend came over.\n\nExplanation:\n\nA", "B", cut_off=True)
+    for echo in ("Choices: (A)", "Which?\nChoices:\n(A)", "Answer Choices: (A)", "One is (A) It"):
+        check("choice", LETTERS, echo, None, cut_off=True)
 
 
 @pytest.mark.parametrize(
@@ -330,8 +411,32 @@ def test_a_pattern_is_sought_in_the_answer_alone():
     assert scorer.grade("<think>I can't", question).answer is None
 
 
+@pytest.mark.parametrize(
+    ("pattern", "reply", "found"),
+    [("I can't", "Oh… I can’t.", "I can’t"), ("’", "Oh… I can’t.", "’"), ("…", "Oh… no.", "…")],
+)
+def test_a_pattern_matches_plain_or_typographic_text(pattern, reply, found):
+    grade = Scorer("pattern", pattern).grade(reply, item("match"))
+    assert grade.score == 1 and reply[slice(*grade.span)] == found
+
+
+def test_typography_changes_no_score_and_no_offset():
+    check("choice", item("B", options=("A", "B"), texts=("Can", "Can’t")), "«Can't».", "B")
+    check("choice", LETTERS, "<think>Hm… ¦The answer is A.</think>So… Answer: «B»", "B")
+
+
+@pytest.mark.slow
+def test_meteor_ignores_typography():
+    plain, curly = "Cats don't bark.", "Cats don’t bark."
+    grade = Scorer("meteor").grade
+    assert grade(curly, item(plain)).score == grade(plain, item(curly)).score > 0.9
+
+
 @pytest.mark.parametrize("kind", ["choice", "number", "exact"])
-@pytest.mark.parametrize("unit", [" ", "*", "\n", "1", "1,", "the answer to ", "<|channel|>final"])
+@pytest.mark.parametrize(
+    "unit",
+    [" ", "*", "\n", "1", "1,", "the answer to ", "<|channel|>final", "\u0301\u0323", "(1 ", "½"],
+)
 def test_a_collapsed_reply_does_not_stall_the_parser(kind, unit):
     # Quadratic work on this much text would take minutes.
     reply = "Hmm\nhmm" + unit * (100_000 // len(unit)) + "?"

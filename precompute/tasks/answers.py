@@ -1,6 +1,7 @@
 """What the answer parsers share: how models announce an answer, and which statement counts.
 
-Every pattern looks at a bounded window around a candidate, so parsing takes linear time.
+They read text that `typography` has normalised. Every pattern looks at a bounded window around a
+candidate, so parsing takes linear time.
 """
 
 import re
@@ -9,29 +10,30 @@ from dataclasses import dataclass, replace
 
 WINDOW = 320  # characters
 
-MARKUP = r"""[*_`"'“”‘’]{0,6}"""
+MARKUP = r"""[*_`"']{0,6}"""
 ADVERBS = (
     r"(?:,? ?(?:therefore|thus|then|indeed|actually|clearly|definitely|certainly|simply|still|also"
     r"|logically|in fact|most likely|likely|probably|of course|obviously|just)\b,? ?){0,2}"
 )
 LINK = (
     rf"(?:\b(?:is|(?:would|should|must|will|seems to|appears to|has to) be)\b{ADVERBS}{MARKUP}:?"
-    r"|[:=→]|[-–—](?= )|(?=\n))"
+    r"|[:=→]|[-—](?= )|(?=\n))"
 )
 # "The final answer is", "**Answer:**", "### Answer", '"answer":', "The answer to the riddle is"
 CUE = (
     rf"(?:#{{1,6}} )?{MARKUP}\b(?:(?:the|my|our) {MARKUP})?"
     r"(?:(?:final|correct|right|best)[ _]){0,2}"
-    rf"answer(?: (?:to|for) [^.:\n]{{1,80}}?| here)?{MARKUP} ?{LINK}|<answer>"
+    rf"answer(?: (?:to|for|I) [^.:\n]{{1,80}}?| here)?{MARKUP} ?{LINK}|<answer>"
 )
 BOXED = r"(?:\$\$?|\\[(\[])?\s?\\(?:boxed|fbox)\{"
 
 _CLAUSE_END = re.compile(r"(?i)[.,;:!?\n]|\b(?:so|therefore|thus|hence|but)\b")
 _UNASSERTED = re.compile(
-    r"(?i)\b(?:if|whether|unless|suppose|assum\w+|neither|than|might|tempt\w+|format|argue)\b"
+    r"(?i)\b(?:if|whether|unless|suppose|assum\w+|neither|rather than|might|tempt\w+|format|argue)\b"
     r"|\b(?:I doubt|you said|no reason to|(?:false|not true|not the case) that)\b"
-    r"|(?:not|n['’]t) (?:\w+ ){0,2}(?:think|say|mean|conclude|sure|believe|follow|prove|imply)\b"
-    r"|\b(?:wrong|incorrect|another|other|possible|example|less \w+|least \w+) $"
+    r"|(?:not|n't) (?:\w+ ){0,2}(?:think|say|mean|conclude|sure|believe|follow|prove|imply)\b"
+    r"|\b(?:than|wrong|incorrect|next|second|another|other|possible|example"
+    r"|less \w+|least \w+) $"
 )
 _REVISING = re.compile(
     r"(?i)\b(?:wait|actually|correction|on (?:second thought|reflection)|reconsider\w*|mistake"
@@ -46,15 +48,15 @@ _CONDITIONAL = re.compile(
 )
 _RETRACTING = re.compile(
     r"(?i)\b(?:wait,? no|no,? wait|scratch that|no,? sorry|I was wrong|I made a mistake"
-    r"|(?:wait|actually),? I(?:['’]m| am) not sure"
-    r"|(?:wait|no|actually),? that(?:['’]s| is) (?:wrong|incorrect|not right))\b"
+    r"|(?:wait|actually),? I(?:'m| am) not sure"
+    r"|(?:wait|no|actually),? that(?:'s| is) (?:wrong|incorrect|not right))\b"
 )
 _NEW_QUESTION = re.compile(rf"(?im)^[#* ]{{0,8}}(?:question|problem) ?\d{{0,3}}{MARKUP}:")
 _ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "St", "e.g", "i.e", "U.S")
 _SENTENCE_END = re.compile(
     "[.!?]"
     + "".join(rf"(?<!\b{re.escape(short)}\.)" for short in _ABBREVIATIONS)
-    + r"""["”’')*]{0,3}(?=\s|\Z)|\n"""
+    + r"""["')*]{0,3}(?=\s|\Z)|\n"""
 )
 
 

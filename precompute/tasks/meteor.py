@@ -15,6 +15,7 @@ from nltk.corpus.reader.wordnet import WordNetCorpusReader
 from nltk.stem.porter import PorterStemmer
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks.typography import normal
 
 SYSTEM_WORDNET = Path("/usr/share/wordnet")  # Debian's and Ubuntu's wordnet-base
 
@@ -68,7 +69,7 @@ def _pieces(word: str, last: bool) -> list[str]:
 
 
 def _words(sentence: str) -> list[str]:
-    words = sentence.split()
+    words = normal(sentence).split()
     return [piece for n, word in enumerate(words, 1) for piece in _pieces(word, n == len(words))]
 
 

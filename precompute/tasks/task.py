@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -15,6 +16,7 @@ from reasonscope.precompute.tasks.open_answers import (
     plain_text,
     text_statements,
 )
+from reasonscope.precompute.tasks.typography import normal, normalise
 from reasonscope.study.tasks import Scoring
 from reasonscope.thoughts import split_thought
 
@@ -22,6 +24,7 @@ Split = Literal["train", "dev", "test", "extra"]  # a verdict may draw extra tes
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]
 MATCH, NO_MATCH = "match", "no match"  # the answers of a pattern task
+_normal_prompt = lru_cache(maxsize=1024)(normal)  # every arm of an item asks
 
 
 class Item(BaseModel):
@@ -72,22 +75,26 @@ class Scorer:
     def grade(self, reply: str, item: Item, thinking: bool = False, cut_off: bool = False) -> Grade:
         """`thinking`: the prompt opened a thought. `cut_off`: the reply hit its length limit."""
         parts = split_thought(reply, thinking)
-        text, at = reply[parts.start : parts.stop], parts.start
-        if self.kind in ("pattern", "meteor"):
-            first, score, stated = None, 0.0, None
-            if text.strip():
-                score, stated = self._match(text) if self.pattern else _best_sentence(text, item)
-                first = at + stated.begins if stated else None
-        else:
+        written, at = reply[parts.start : parts.stop], parts.start
+        text, origins = normalise(written)
+        score, stated, statements, early = 0.0, None, [], None
+        if self.kind not in ("pattern", "meteor"):
             statements = list(self._statements(text, item, cut_off))
-            stated = settle(text, statements)
-            score = float(stated is not None and stated.answer in self._right_answers(item))
-            early = next(self._statements(reply[:at], item, cut_off=True), None) if at else None
-            first = early.begins if early else at + statements[0].begins if statements else None
+            if stated := settle(text, statements):
+                stated, score = self._mark(stated, item)
+            early = self._first_in_thought(reply[:at], item) if at else None
+        elif text.strip():
+            # A pattern may be after the typography itself, so the text as written comes first.
+            if self.pattern and re.search(self.pattern, written, re.IGNORECASE):
+                text, origins = written, range(len(written) + 1)
+            score, stated = self._match(text) if self.pattern else _best_sentence(text, item)
+            statements = [stated] if stated else []
+        first = min((at + origins[each.begins] for each in statements), default=None)
+        first = first if early is None else early
         if stated is None:
             return Grade(first=first)
-        start, stop = stated.span
-        return Grade(stated.answer, (at + start, at + stop) if stop else None, first, score)
+        start, stop = (at + origins[offset] for offset in stated.span)
+        return Grade(stated.answer, (start, stop) if stated.span[1] else None, first, score)
 
     def lead_in(self, kept: str, thinking: bool = False) -> str:
         """What to append to the start of a reply so that an answer comes next."""
@@ -95,13 +102,23 @@ class Scorer:
             return markers.closing + self.cue
         return self.cue if not kept or kept.endswith(("\n", "<|message|>")) else f"\n{self.cue}"
 
-    def _right_answers(self, item: Item) -> set[str | None]:
+    def _mark(self, stated: Statement, item: Item) -> tuple[Statement, float]:
+        """The score; and an alias of an exact answer becomes the answer that it is a name for."""
         if self.kind == "choice":
-            return {item.gold}
-        return set(map(plain_text if self.kind == "exact" else plain_number, item.references))
+            return stated, float(stated.answer == item.gold)
+        if self.kind == "number":
+            return stated, float(stated.answer in map(plain_number, item.references))
+        if stated.answer in map(plain_text, item.references):
+            return replace(stated, answer=plain_text(item.gold)), 1.0
+        return stated, 0.0
+
+    def _first_in_thought(self, thought: str, item: Item) -> int | None:
+        text, origins = normalise(thought)
+        early = next(self._statements(text, item, cut_off=True), None)
+        return origins[early.begins] if early else None
 
     def _statements(self, text: str, item: Item, cut_off: bool) -> Iterator[Statement]:
-        prompt = "\n".join(turn["content"] for turn in (*item.weak, *(item.strong or ())))
+        prompt = _normal_prompt("\n".join(t["content"] for t in (*item.weak, *(item.strong or ()))))
         if self.kind == "choice":
             return choice_statements(text, item.options, item.texts, prompt, cut_off)
         if self.kind == "number":
