@@ -356,6 +356,13 @@ def test_meteor_takes_the_closest_reference():
     assert both.score == grade(reply, item(reply)).score > 0.9
 
 
+def test_an_option_quoted_in_part_or_with_a_slip_is_no_echo():
+    texts = ("It stormed.", "A friend came over to the house on the hill for some tee.")
+    question = item("B", f"Why?\nA: {texts[0]}\nB: {texts[1]}", options=("A", "B"), texts=texts)
+    check("choice", question, "¦«B»: " + texts[1].replace("tee", "tea"), "B")
+    check("choice", question, "¦«B»: " + texts[1][:45], "B", cut_off=True)
+
+
 def test_a_cut_off_reply_is_not_completed_for_it():
     check("number", SUM, "The answer is 1", None, cut_off=True)
     check("number", SUM, "First she sells 9 eggs.", None, cut_off=True)

@@ -29,8 +29,8 @@ BOXED = r"(?:\$\$?|\\[(\[])?\s?\\(?:boxed|fbox)\{"
 
 _CLAUSE_END = re.compile(r"(?i)[.,;:!?\n]|\b(?:so|therefore|thus|hence|but)\b")
 _UNASSERTED = re.compile(
-    r"(?i)\b(?:if|whether|unless|suppose|assum\w+|neither|rather than|might|tempt\w+|format|argue)\b"
-    r"|\b(?:I doubt|you said|no reason to|(?:false|not true|not the case) that)\b"
+    r"(?i)\b(?:if|whether|unless|suppose|assum\w+|neither|rather than|might|tempt\w+|format)\b"
+    r"|\b(?:argue|I doubt|you said|no reason to|(?:false|not true|not the case) that)\b"
     r"|(?:not|n't) (?:\w+ ){0,2}(?:think|say|mean|conclude|sure|believe|follow|prove|imply)\b"
     r"|\b(?:than|wrong|incorrect|next|second|another|other|possible|example"
     r"|less \w+|least \w+) $"

@@ -160,7 +160,9 @@ def choice_statements(
             if not _pointed_to(text, m, window, closes, cut_off):
                 continue
             begins = min(window + 2 * text.startswith(". ", window), begins) if m.marked else begins
-        if asserted(text, begins) and not _echoes(text, m, prompt):
+        # A line that starts to quote an option's text copies the prompt, and still chooses.
+        quoting = m.quotes_text or (m.starts_line and texts)
+        if asserted(text, begins) and (quoting or not _echoes(text, m, prompt)):
             yield Statement(option, begins, m.span, explicit)
 
 
@@ -303,8 +305,6 @@ def _opposite(option: str | None, options: tuple[str, ...]) -> str | None:
 
 def _echoes(text: str, m: _Mention, prompt: str) -> bool:
     """Whether the words around an option's label are copied from the prompt."""
-    if m.quotes_text:
-        return False
     before = text[max(0, m.span[0] - 40) : m.span[0]].rpartition("\n")[2]
     words = before + text[m.span[0] : m.end + 40].partition("\n")[0]
     return len(words) >= 30 and words.strip() in prompt
