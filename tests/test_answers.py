@@ -376,6 +376,7 @@ def test_a_cut_off_reply_is_not_completed_for_it():
     check("choice", LETTERS, "The options are:\nA. It stormed in town.", None, cut_off=True)
     check("choice", LETTERS, "«B». A friend came over.\n\nThis is", "B", cut_off=True)
     check("choice", LETTERS, "«B». A friend came over.\n\nExplanation:\n\nA", "B", cut_off=True)
+    check("choice", LETTERS, "Storms are rare.\n\n¦B", None, cut_off=True)
     for echo in ("Choices: (A)", "Which?\nChoices:\n(A)", "Answer Choices: (A)", "One is (A) It"):
         check("choice", LETTERS, echo, None, cut_off=True)
 

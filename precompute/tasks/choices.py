@@ -129,7 +129,7 @@ def choice_statements(
     in_list = len({m.option for m in heads}) > 1
     opener = heads[0] if in_list and _precedes_list(text, *heads[:2]) else None
     last_label = max((m.span[0] for m in mentions[:-1] if m.marked), default=-1)
-    previous, ending = 0, len(text.rstrip())
+    previous, ending, stated = 0, len(text.rstrip()), False
     for m in mentions:
         start, after = m.span[0], text[m.end : m.end + 160]
         praised = _PRAISED.match(after)
@@ -151,6 +151,8 @@ def choice_statements(
         elif m.starts_line and not praised:
             explicit = m.bare and m.closes_reply and (m.opens_reply or not cut_off)
             if not (explicit or _stands_as_answer(text, m, in_list and m is not opener, cut_off)):
+                if m.bare and m.closes_reply and not stated:
+                    yield Statement(None, begins, m.span, False)  # the readout must not copy it
                 continue
         elif not cut_off and m.end > ending - 4 and (cue := _closing_word(text, m, window)):
             begins = cue.start()
@@ -163,6 +165,7 @@ def choice_statements(
         # A line that starts to quote an option's text copies the prompt, and still chooses.
         quoting = m.quotes_text or (m.starts_line and texts)
         if asserted(text, begins) and (quoting or not _echoes(text, m, prompt)):
+            stated = True
             yield Statement(option, begins, m.span, explicit)
 
 

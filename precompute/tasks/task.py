@@ -108,7 +108,7 @@ class Scorer:
             return stated, float(stated.answer == item.gold)
         if self.kind == "number":
             return stated, float(stated.answer in map(plain_number, item.references))
-        if stated.answer in map(plain_text, item.references):
+        if stated.answer in [plain_text(reference) for reference in item.references]:
             return replace(stated, answer=plain_text(item.gold)), 1.0
         return stated, 0.0
 
