@@ -42,7 +42,7 @@ def unused_gpu() -> str | None:
 
 def _found() -> str | None:
     found = torch.accelerator.current_accelerator(check_available=True)
-    return found and found.type
+    return found.type if found else None
 
 
 def _nvidia_problem(index: int) -> str | None:
@@ -95,6 +95,7 @@ def has_triton(device: torch.device) -> bool:
 @functools.cache
 def triton_problem(device: torch.device) -> str | None:
     """Why Triton does not run on this CUDA device. torch is then kept from using it too."""
+    problem: str | None
     if torch.version.hip:
         problem = "the engine's kernels are for NVIDIA GPUs"
     elif not has_bfloat16(device):

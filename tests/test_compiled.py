@@ -43,6 +43,8 @@ def test_compiled_layers_decode_read_and_patch_as_plain_ones_do(tmp_path, monkey
     expected = measure()
     as_on_hopper(monkeypatch)
     monkeypatch.setattr(executor, "Sampler", lambda stack, _: sampling.Sampler(stack, True))
+    # The check on loading decodes a lone token, which only a GPU pads to two.
+    monkeypatch.setattr("reasonscope.backend.engine.check_against_transformers", lambda _: None)
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     torch.testing.assert_close(measure(), expected, atol=2e-4, rtol=1e-4)
