@@ -19,9 +19,10 @@ from reasonscope.backend.sae import needing_memory
 from reasonscope.backend.taps import Keep
 from reasonscope.disk_cache import cache_folder
 from reasonscope.errors import UserError
+from reasonscope.fingerprint import fingerprint, name_of
 from reasonscope.study.sae import SaeSettings
+from reasonscope.weights import identify
 
-VERSION = 1  # raise it when the same inputs would train another SAE
 BUFFER = 2**28  # numbers held for a layer at once: 1 GB
 MOST_BATCH = 2048  # tokens
 
@@ -63,10 +64,14 @@ def _save(trained: dict[int, Any], folders: dict[int, Path]) -> None:
 
 def _key(engine: Engine, settings: SaeSettings, rows: Sequence[Row]) -> str:
     # A name does not identify weights: a folder may be overwritten by a fine-tune.
-    weights = [p.detach().flatten()[-16:].float().tolist() for p in engine.network.parameters()]
+    folder = Path(engine.card.name)
+    saved = identify(folder) if folder.is_dir() else engine.card.revision
+    loaded = [p.detach().flatten()[-16:].float().tolist() for p in engine.network.parameters()]
+    weights = saved, loaded, str(engine.network.dtype)
     sizes = settings.model_dump(include={"expansion", "active", "epochs"})
     texts = [(list(row.prompt), list(row.reply), vars(row.read)) for row in rows]
-    inputs = json.dumps([VERSION, engine.card.name, weights, sizes, texts])
+    code = fingerprint(frozenset({name_of(train_saes)}))
+    inputs = json.dumps([code, engine.card.name, weights, sizes, texts])
     return hashlib.sha256(inputs.encode()).hexdigest()[:32]
 
 

@@ -16,7 +16,7 @@ from reasonscope.backend.model import read_card, resolve_precision
 from reasonscope.errors import UserError
 from reasonscope.fingerprint import Name, fingerprint, is_ours, name_of
 from reasonscope.precompute.ownership import MadeWith
-from reasonscope.precompute.stage import Output, Part, Stage, Worker, card_of, digest
+from reasonscope.precompute.stage import Output, Part, Worker, card_of, digest
 from reasonscope.study import Study
 
 LIBRARIES = ("torch", "transformers", "sae-lens", "duckdb", "numpy", "scipy", "scikit-learn")
@@ -56,7 +56,7 @@ class Provenance:
         self._weights = cache(lambda model: _identify(study, model, say))
         self._roots: set[Name] = set()
 
-    def key(self, stage: Stage, part: Part) -> str:
+    def key(self, part: Part) -> str:
         """A hash of all that the part's output depends on."""
         classes: set[type] = set()
         inputs = digest(part.files, part.inputs, classes=classes)
@@ -65,7 +65,7 @@ class Provenance:
         model = None
         if part.model:
             model = part.model, self._weights(part.model), self.precision, self.study.random_weights
-        return digest(stage.version, part.work.__name__, fingerprint(roots, RUNNER), model, inputs)
+        return digest(part.work.__name__, fingerprint(roots, RUNNER), model, inputs)
 
     def checked(self, part: Part) -> Part:
         """The same part, which fails if the machine that runs it is not what its key says."""

@@ -24,8 +24,6 @@ from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
 from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.study.core import Thinking
 
-GRADING = 2  # raise it when a reply would now be graded otherwise: scores are redone, replies kept
-
 Cell = tuple[str, float, int]  # item, strength, sample
 
 
@@ -195,7 +193,6 @@ class Marking:
     items: dict[str, Item]
     thinking: bool  # the prompt opens a thought
     replies: list[tuple[int, str, str, bool]]  # reply_id, item, text, cut off
-    grading: int = GRADING
 
 
 def score(marking: Marking, worker: Worker) -> Output:

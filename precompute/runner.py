@@ -255,7 +255,7 @@ class Run:
             run.state = "done" if run.lanes.done else "waiting"
 
     def _find(self, stage: Stage, part: Part) -> tuple[str, Saved | None]:
-        key = self._provenance.key(stage, part)
+        key = self._provenance.key(part)
         return key, self.folder.find(stage.name, key)
 
     def _finish(self, run: StageRun, lanes: Lanes, workers: Workers, publish: bool) -> None:

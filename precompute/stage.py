@@ -84,7 +84,6 @@ class Stage:
     name: str
     plan: Callable[[Study, Tables], Plan]  # sees its own tables and those of its needs, and theirs
     needs: tuple[str, ...] = ()  # earlier stages; those that the study does not want are skipped
-    version: int = 1  # only for a change that is not in the parts' Python code
     wanted: Callable[[Study], object] = lambda study: study.tasks
     check: Callable[[Study], object] = lambda study: None  # raises UserError before any work
     fetch: Callable[[Study], object] = lambda study: None  # then downloads, unless in a dry run

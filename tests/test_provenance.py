@@ -16,6 +16,7 @@ from test_cli import command  # noqa: F401
 from reasonscope import comparison, fingerprint, weights
 from reasonscope.backend import model as models
 from reasonscope.backend import server
+from reasonscope.backend.server.library import Library
 from reasonscope.errors import UserError
 from reasonscope.precompute import provenance, replies
 from reasonscope.precompute.pipeline import STAGES
@@ -114,6 +115,15 @@ def test_changed_weights_are_noticed_and_touched_ones_are_not(
     run(study, tmp_path / "fresh")
     assert made(out) == made(tmp_path / "fresh") and made(out)[0] != before[0]
     assert command("serve", "--run", out)[0] == 0
+
+
+def test_a_running_backend_drops_the_vectors_of_other_weights(study, model, tmp_path):
+    run(study, tmp_path / "run")
+    library = Library(type("Engine", (), {"card": models.read_card(model)}), tmp_path / "run")
+    assert "tone" in library.published().vectors
+    fine_tune(model)
+    run(study, tmp_path / "run")
+    assert "other weights" in library.published().problem
 
 
 def test_settled_weights_are_read_once_and_still_watched(model, monkeypatch):
@@ -215,7 +225,7 @@ def test_a_key_follows_the_methods_of_inputs_that_the_work_does_not_name(
     def key():
         upgrade()
         part = Part(tune_meanwhile, {"nested": [Input()]})
-        return provenance.Provenance(study, "float32", print).key(CORE[0], part)
+        return provenance.Provenance(study, "float32", print).key(part)
 
     before, edited = key(), tmp_path / "edited.py"
     edited.write_text(Path(__file__).read_text().replace("return 1\n", "return 2\n"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reasonscope import store
+from reasonscope import store, weights
 from reasonscope.arms import Vector
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.sae import Sae
@@ -41,6 +41,8 @@ class Library:
     def __init__(self, engine: Engine, run: Path | None) -> None:
         self.engine, self.run = engine, run
         self._lock, self._sae_lock = threading.Lock(), threading.Lock()
+        folder = Path(engine.card.name)
+        self._weights = weights.identify(folder) if run and folder.is_dir() else None
         self._stamp: object = None
         self._published = Published()
         self._sae: Sae | None = None
@@ -57,6 +59,12 @@ class Library:
             with open_run(run, card.name) as results:
                 if card.revision and results.run["revision"] != card.revision:
                     raise UserError("The run is of another revision: restart the backend.")
+                made = results.value("SELECT weights FROM models WHERE model = ?", [card.name])
+                if self._weights and made not in (None, self._weights):
+                    raise UserError(
+                        "The run is of other weights than the backend loaded: rerun the study, "
+                        "or restart the backend."
+                    )
                 study = results.study
                 how = study["chat_template"], study["thinking"]["steer"]
                 vectors = results.vectors()

@@ -171,14 +171,11 @@ TRY_HOSTED = Stage(
     fetch=try_hosted,
 )
 HOSTED = Stage("hosted", plan_hosted, ("try-hosted",), wanted=_has_hosted)
-STAGE = Stage(
-    "behaviour", plan, uses=("hosted",), version=2, wanted=lambda study: study.bias, check=check
-)
+STAGE = Stage("behaviour", plan, uses=("hosted",), wanted=lambda study: study.bias, check=check)
 STEERING = Stage(
     "steer-bias",
     plan_steering,
     ("behaviour", "mechanism", "vectors"),
     uses=("refine",),
-    version=2,
     wanted=_steers,
 )

@@ -91,7 +91,6 @@ STAGE = Stage(
     "bias-features",
     plan,
     ("mechanism",),
-    version=2,
     wanted=lambda study: mechanism.wanted(study) and mechanism.settings(study).sae_layers != {},
     check=check,
     fetch=fetch,

@@ -181,5 +181,5 @@ def find_spans(replies: Sequence[Stored], worker: Worker) -> Output:
 
 
 _stage = partial(Stage, needs=("sweep",), uses=("refine",))
-HEADS = _stage("heads", plan_heads, version=3, wanted=lambda s: s.tasks and s.circuits.patch_items)
+HEADS = _stage("heads", plan_heads, wanted=lambda s: s.tasks and s.circuits.patch_items)
 SPANS = _stage("spans", plan_spans, wanted=lambda s: s.tasks and s.circuits.span_items)

@@ -252,4 +252,4 @@ def check(study: Study) -> None:
         check_layer(card_of(study), layer)
 
 
-STAGE = Stage("mechanism", plan, ("layers",), version=3, wanted=wanted, check=check)
+STAGE = Stage("mechanism", plan, ("layers",), wanted=wanted, check=check)
