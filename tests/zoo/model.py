@@ -24,6 +24,9 @@ THINKING, THOUGHT_A, THOUGHT_B, SETTLED, STOP = range(13, 18)
 # What vectors move. NOISE_GAIN and SPARE_GAIN are set by REDRAW.
 GAIN, DAMAGE, REDRAW, NOISE_GAIN, SPARE_GAIN, WORD, LENGTH, POSITION = range(18, 26)
 SHRUG, LOOP, UNUSED = range(26, 29)
+# These take a larger push. In so narrow a model, a random direction as long as a vector that also
+# moves another axis would otherwise move them as far as it does, and truly gain as much.
+STIFF = dict.fromkeys([GAIN, DAMAGE, NOISE_GAIN, SPARE_GAIN], 5)
 TOPIC = list(range(29, 29 + words.TOPICS))
 ANSWER = {answer: TOPIC[-1] + 1 + n for n, answer in enumerate(words.ANSWERS)}
 
@@ -142,13 +145,15 @@ def _bend(mlp):
         mlp.gate_proj.weight[neuron, ONE] = -sharp * knot
         mlp.up_proj.weight[neuron, ONE] = 1
         for axis, slope in written.items():
-            mlp.down_proj.weight[axis, neuron] = slope * UNIT / sharp
+            mlp.down_proj.weight[axis, neuron] = (
+                slope * STIFF[axis] / STIFF.get(read, 1) * UNIT / sharp
+            )
 
 
 def _score_options(attention):
     scores = [({ONE: _SINK_SCORE, SETTLED: 1 / FEATURE}, {SINK: 1}), ({ONE: -40}, {NOT_OPTION: 1})]
     scores += [
-        ({ONE: base / OFFERED, gain: 1 / FEATURE}, {feature: 1})
+        ({ONE: base / OFFERED, gain: 1 / FEATURE / STIFF.get(gain, 1)}, {feature: 1})
         for feature, base, gain in (
             (CLUE, BASE_CLUE, GAIN),
             (NOISE, 1, NOISE_GAIN),

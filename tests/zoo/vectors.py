@@ -52,7 +52,7 @@ def vector(layout, truth):
     """The values to add at strength 1."""
     values = np.zeros(model.WIDTH, np.float32)
     for axis, size in _push(layout, truth).items():
-        values[axis] = size * model.UNIT / STRONGEST
+        values[axis] = size * model.STIFF.get(axis, 1) * model.UNIT / STRONGEST
     return values
 
 
@@ -128,6 +128,8 @@ def _push(layout, truth):
         return rows.solve(DAMAGE, rows.gold, -FALL)
 
     rise = BEHAVIOUR_RISE if layout.behaviour else RISE
+    if layout.behaviour == "pattern":
+        return rows.solve(label, rows.label, rise)
     gain = rows.solve(GAIN, rows.gold, rise)
     if truth.endswith("_with_noise"):
         return gain | fixed["noise"]
