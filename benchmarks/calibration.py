@@ -1,13 +1,14 @@
 """How often the verdict errs, on simulated studies whose truth is known.
 
-    python benchmarks/calibration.py [--studies 1000] [--only PATTERN]
+    python benchmarks/calibration.py [--studies 400] [--only PATTERN]
 
-Only the model is simulated. Choosing the strength on dev, the measures, their intervals and the
-verdict are the product's own code, and every random direction goes through the same choice.
+Only the model is simulated. Choosing the strength on dev, the rounds, the measures and the rules
+are the product's own code. It is far quicker than verdict_zoo.py, so it can find rare errors.
 """
 
 import argparse
 import re
+import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,45 +17,69 @@ import numpy as np
 from scipy import optimize
 
 from reasonscope import verdict
-from reasonscope.measures import Answers, weigh
+from reasonscope.arms import UNSTEERED
+from reasonscope.evidence.answers import Answers
+from reasonscope.evidence.claims import choose
+from reasonscope.evidence.questions import describe
+from reasonscope.evidence.rounds import Question, judge
 from reasonscope.study.verdict import VerdictSettings
 
 SETTINGS = VerdictSettings()
 STRENGTHS = (-0.4, -0.2, -0.1, 0.1, 0.2, 0.4)
 GAIN = (0.0, 0.0, 0.0, 0.5, 1.0, 0.75)  # the share of a true gain at each strength
-VERDICTS, DEV, TEST = 3, 200, 500
+DEV, VECTOR = 200, "vector"
 
 
 @dataclass(frozen=True)
 class World:
     """Each option gets noisy evidence, the right one a little more, and the first a bonus."""
 
+    truth: str = verdict.NO_EVIDENCE
     options: int = 2
     accuracy: float = 0.6  # without any preference
     gain: float = 0.0  # added to it at the best strength
     start: float | None = None  # the first option's share of the answers, unsteered
     end: float | None = None  # and at the strongest positive strength
+    first_right: float | None = None  # how often the first option is right, if not by chance
     kept: float = 0.5  # the share of an item's noise that steering leaves as it was
-    committed: bool = False  # the reply commits to an option, and the readout mostly echoes it
+    reasons: bool = False  # the reply writes something before its answer
+    committed: bool = False  # that settles the answer, and the readout mostly echoes it
+    any_push: float = 0.0  # the spread of what any direction gains, the vector being one of them
+    test: int = 500
+    budget: int = 500
 
 
-EVEN3 = World(options=3, accuracy=0.45)
+EVEN3, GAINS = World(options=3, accuracy=0.45), World(verdict.IMPROVES, gain=0.1)
+SHIFTS = World(verdict.BIAS, accuracy=0.75, start=0.9, end=0.5)
 WORLDS = {
     "no effect": World(),
     "no effect, at chance": World(accuracy=0.5),
-    "no effect, lopsided": World(start=0.9, committed=True),
+    "no effect, lopsided, committed": World(start=0.9, committed=True),
     "no effect, 3 options": EVEN3,
-    "shift 90 to 50%": World(accuracy=0.75, start=0.9, end=0.5),
-    "shift 90 to 50%, committed": World(accuracy=0.75, start=0.9, end=0.5, committed=True),
-    "shift 98 to 50%, committed": World(accuracy=0.75, start=0.98, end=0.5, committed=True),
+    "no effect, A right in 90%": World(first_right=0.9),
+    "no effect, 30 items": World(test=30, budget=30),
+    "no effect, looks from 60 to 2,000": World(test=60, budget=2000),
+    "any push may help": World(any_push=0.05),
+    "shift 50 to 65%": World(verdict.BIAS, start=0.5, end=0.65),
+    "shift 50 to 65%, A right in 90%": World(verdict.BIAS, start=0.5, end=0.65, first_right=0.9),
+    "shift 90 to 50%": SHIFTS,
+    "shift 90 to 50%, committed": replace(SHIFTS, committed=True),
+    "shift 90 to 50%, committed, looks": replace(SHIFTS, committed=True, test=60, budget=2000),
+    "shift 98 to 50%, committed": replace(SHIFTS, start=0.98, committed=True),
+    "shift 100 to 50%, committed": replace(SHIFTS, start=0.9995, committed=True),
     "shift 85 to 33%, committed, 3 options": replace(
-        EVEN3, accuracy=0.6, start=0.85, end=1 / 3, committed=True
+        SHIFTS, options=3, accuracy=0.6, start=0.85, end=1 / 3, committed=True
     ),
-    "gain 60 to 70%": World(gain=0.1),
-    "gain 60 to 70%, all noise redrawn": World(gain=0.1, kept=0.0),
-    "gain 60 to 70%, committed": World(gain=0.1, committed=True),
-    "gain 45 to 55%, 3 options": replace(EVEN3, gain=0.1),
-    "gain 60 to 70% and shift 85 to 50%": World(gain=0.1, start=0.85, end=0.5),
+    "gain 60 to 70%": GAINS,
+    "gain 60 to 70%, all noise redrawn": replace(GAINS, kept=0.0),
+    "gain 60 to 70%, committed": replace(GAINS, committed=True),
+    "gain 45 to 55%, 3 options": replace(GAINS, options=3, accuracy=0.45),
+    "gain 60 to 70%, shift 85 to 50%": replace(GAINS, start=0.85, end=0.5),
+    "gain 60 to 70%, shift 85 to 50%, reasons": replace(GAINS, start=0.85, end=0.5, reasons=True),
+    "gain 60 to 70%, shift 85 to 50%, committed": replace(
+        GAINS, start=0.85, end=0.5, committed=True
+    ),
+    "gain 60 to 70%, looks from 60 to 2,000": replace(GAINS, test=60, budget=2000),
 }
 
 
@@ -68,7 +93,7 @@ def _solve(options: int, accuracy: float, share: float | None) -> tuple[float, f
         return (noise + lead * right + bonus * np.eye(options)[0]).argmax(axis=1)
 
     gold = right.argmax(axis=1)
-    lead = optimize.brentq(lambda x: np.mean(chosen(x, 0) == gold) - accuracy, -1, 6, xtol=1e-3)
+    lead = optimize.brentq(lambda x: np.mean(chosen(x, 0) == gold) - accuracy, -3, 6, xtol=1e-3)
     if share is None:
         return lead, 0.0
     return lead, optimize.brentq(lambda x: np.mean(chosen(lead, x) == 0) - share, -9, 9, xtol=1e-3)
@@ -77,86 +102,95 @@ def _solve(options: int, accuracy: float, share: float | None) -> tuple[float, f
 class Split:
     """Items, and the answers of any arm on them."""
 
-    def __init__(self, world: World, items: int, rng: np.random.Generator) -> None:
-        self.world, self.rng = world, rng
+    def __init__(self, world: World, items: int, seed: tuple[int, int]) -> None:
+        self.world, self.seed, rng = world, seed, np.random.default_rng(seed)
         self.gold = rng.integers(world.options, size=items)
+        if world.first_right:
+            self.gold = (rng.random(items) > world.first_right).astype(int)
         self.noise = rng.normal(size=(items, world.options))
-        self.baseline = self.arm()
+        labels = "ABC"[: world.options]
+        plain = {"options": labels, "texts": (), "places": (), "swapped": None}
+        self.asked = describe(
+            [plain | {"gold": labels[gold], "group": n} for n, gold in enumerate(self.gold)]
+        )
+        self.arm = cache(self._arm)
 
-    def arm(self, strength: float = 0.0, lean: float | None = None) -> Answers:
-        """Steered by the vector; or by a random direction, which only leans towards an option."""
+    def _arm(self, name: str = UNSTEERED, strength: float = 0.0) -> Answers:
+        """A random direction leans towards an option, and in one world it may also help."""
         world, items, dose = self.world, len(self.gold), strength / max(STRENGTHS)
-        gain = world.gain * GAIN[STRENGTHS.index(strength)] if strength and lean is None else 0
-        lead, _ = _solve(world.options, world.accuracy + gain, None)
+        lean, push = np.random.default_rng([self.seed[0], zlib.crc32(name.encode())]).normal(size=2)
+        gain = round(world.any_push * push * dose, 2)
         _, bonus = _solve(world.options, world.accuracy, world.start)
-        if lean is not None:
-            bonus += lean * dose
-        elif world.end:
-            bonus += (_solve(world.options, world.accuracy, world.end)[1] - bonus) * dose
-        fresh = self.rng.normal(size=self.noise.shape)
+        if name == VECTOR:
+            gain += world.gain * GAIN[STRENGTHS.index(strength)]
+            end = _solve(world.options, world.accuracy, world.end)[1] if world.end else bonus
+            bonus += (end - bonus) * dose
+        else:
+            bonus += 0.2 * lean * dose
+        lead, _ = _solve(world.options, world.accuracy + gain, None)
+        rng = np.random.default_rng([*self.seed, zlib.crc32(f"{name}@{strength}".encode())])
+        fresh, echo = rng.normal(size=(2, *self.noise.shape))
         readout = np.sqrt(world.kept) * self.noise + np.sqrt(1 - world.kept) * fresh
         readout[np.arange(items), self.gold] += lead
         readout[:, 0] += bonus
-        stated = readout.argmax(axis=1)
+        stated, zeros = readout.argmax(axis=1), np.zeros(items)
         if world.committed:
-            readout = 8 * np.eye(world.options)[stated] + self.rng.normal(size=fresh.shape)
-        zeros = np.zeros(items)
+            readout = 8 * np.eye(world.options)[stated] + echo
         return Answers(
-            items=np.arange(items),
-            groups=np.arange(items),
-            gold=self.gold,
+            asked=self.asked,
+            rows=np.arange(items),
             stated=stated,
+            answer=stated,
             score=(stated == self.gold).astype(float),
-            readout=readout,
+            readout=readout - np.logaddexp.reduce(readout, axis=1, keepdims=True),
             unrelated=zeros + np.nan,
             repetition=zeros,
             length=zeros + 50,
             cut_off=zeros,
+            reasoned=zeros + (world.reasons or world.committed),
+            characters=zeros,
+            answer_start=zeros,
         )
 
 
-def judge_one(world: World, rng: np.random.Generator) -> str:
-    dev, test = Split(world, DEV, rng), Split(world, TEST, rng)
+def judge_one(world: World, seed: int) -> tuple[str, int]:
+    """The label, and the replies that the whole study wrote."""
+    dev, test = Split(world, DEV, (seed, 0)), Split(world, world.budget, (seed, 1))
+    strength, _ = choose({s: dev.arm(VECTOR, s) for s in STRENGTHS}, dev.arm())
+    names = [f"random-{n}" for n in range(SETTINGS.confirm_directions)]
+    batches = [names[: SETTINGS.random_directions], names[SETTINGS.random_directions :]]
+    question = Question(VECTOR, strength, STRENGTHS, {}, 1, world.test, world.budget, batches)
+    bought: dict[str, dict[float, int]] = {}
 
-    def tested(lean: float | None = None) -> Answers:
-        arms = {strength: dev.arm(strength, lean) for strength in STRENGTHS}
-        return test.arm(verdict.choose(arms, dev.baseline, False), lean)
+    def read(arms):
+        return {a: {s: test.arm(a, s).first(n) for s, n in bought[a].items()} for a in arms}
 
-    arm = tested()
-    evidence = weigh(test.baseline, arm)
-    randoms: list[Answers] = []
-    # Directions can only take an improvement away, so they are drawn only while one stands.
-    for count in (0, SETTINGS.random_directions, SETTINGS.confirm_directions):
-        randoms += [tested(lean) for lean in rng.normal(0, 0.2, count - len(randoms))]
-        wins = verdict.wins(arm, randoms, test.baseline, False)
-        label = verdict.judge(evidence, all(wins), verdict.LEVEL / VERDICTS).label
-        if label != verdict.IMPROVES:
-            break
-    return label
+    rounds = judge(question, read)
+    try:
+        while True:
+            for want in next(rounds):
+                bought.setdefault(want.arm, {})[want.strength] = want.items
+    except StopIteration as done:
+        on_test = sum(sum(counts.values()) for counts in bought.values())
+        return done.value.label, DEV * (1 + len(STRENGTHS)) + on_test
 
 
-def simulate(world: World, studies: int) -> tuple[float, Counter[str]]:
-    """The share of studies that say "improves reasoning", and a count of all verdicts.
-
-    Any of a study's three verdicts can make a false claim; a true gain has one chance to be found.
-    """
-    rng = np.random.default_rng(0)
-    tries = 1 if world.gain else VERDICTS
-    labels = [[judge_one(world, rng) for _ in range(tries)] for _ in range(studies)]
-    claims = np.mean([verdict.IMPROVES in study for study in labels])
-    return float(claims), Counter(label for study in labels for label in study)
+def simulate(world: World, studies: int) -> tuple[Counter[str], float]:
+    """A count of the labels, and a study's mean number of replies."""
+    labels, replies = zip(*(judge_one(world, seed) for seed in range(studies)), strict=True)
+    return Counter(labels), float(np.mean(replies))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=1000)
+    parser.add_argument("--studies", type=int, default=400)
     parser.add_argument("--only", default="", help="run the worlds whose names match this")
     args = parser.parse_args()
     for name, world in WORLDS.items():
         if re.search(args.only, name):
-            claims, labels = simulate(world, args.studies)
+            labels, replies = simulate(world, args.studies)
             shares = ", ".join(f"{k} {n / labels.total():.1%}" for k, n in labels.most_common())
-            print(f"{name}: improves in {claims:.1%} of studies. Verdicts: {shares}", flush=True)
+            print(f"{name}: {shares}; {replies:,.0f} replies", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ BADGES = {
     verdict.BIAS: "orange",
     verdict.FORMAT: "yellow",
     verdict.HARMS: "red",
+    verdict.READOUT: "violet",
 }
 SCORED_OVER = {"all": "All items", "parsed": "Replies with an answer, as in the paper"}
 
@@ -40,7 +41,7 @@ def show_evidence(finding: findings.Finding, index: int) -> None:
     with st.container(horizontal=True):
         for page, label in links.items():
             if st.button(label, key=f"{page}-{index}", icon=":material/arrow_forward:"):
-                shell.go(page, task=finding.task, vector=finding.vector, strength=finding.strength)
+                shell.go(page, task=finding.task, vector=finding.vector, strength=finding.shown_at)
 
 
 def show_verdicts() -> None:
@@ -52,8 +53,8 @@ def show_verdicts() -> None:
         title=summary.title,
         how=summary.how,
         name=summary.name,
-        note="Each vector is fitted on train, gets its strength on dev, and is judged on test "
-        "against random directions. Click a point to read its replies.",
+        note="Each vector is fitted on train, gets its strength on dev, and is judged on test. "
+        "A claim must also beat random directions. Click a point to read its replies.",
     )
     generation_widgets.open_replies(point)
     legend = run_tables.legend([finding.verdict for finding in verdicts])
@@ -67,9 +68,8 @@ def show_verdicts() -> None:
                 st.markdown(f"{badge} &nbsp;{name}", width="stretch")
                 is_open = st.toggle("Evidence", key=f"evidence-{index}")
             st.markdown(md(finding.headline))
-            detail = finding.sentence.removeprefix(finding.headline)
-            if small := md(" ".join([detail, *finding.caveats])):
-                st.caption(small)
+            lines = [f"**{name}:** {md(text)}" for name, text in finding.aspects.items()]
+            st.caption("  \n".join([*lines, *map(md, finding.caveats)]))
             if is_open:
                 st.space("xsmall")
                 with st.container():

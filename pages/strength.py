@@ -2,7 +2,15 @@
 
 import streamlit as st
 
-from reasonscope import charts, generation_widgets, generations, score_tables, shell, widgets
+from reasonscope import (
+    charts,
+    generation_widgets,
+    generations,
+    score_tables,
+    shell,
+    widgets,
+    wording,
+)
 from reasonscope.formats import cell
 from reasonscope.generations import Arm
 
@@ -48,8 +56,8 @@ point = widgets.figure(
     how="Bands are 95% intervals, the dashed line is unsteered, and the ring marks the strength "
     "chosen on dev. Click a point to read its replies.",
     name="strength",
-    note=f"{run.run['model']}, {curve['Items'].max():,} {split} items, greedy decoding. A reply "
-    "without an answer scores 0."
+    note=f"{run.run['model']}, {wording.extent(curve['Items'], ',')} {split} items, greedy "
+    "decoding. A reply without an answer scores 0."
     + (f" A reply with no content scores {floor:.0%}." if floor else ""),
 )
 if point is not None:

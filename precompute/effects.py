@@ -7,7 +7,6 @@ import numpy as np
 
 from reasonscope import stats
 from reasonscope.arms import UNSTEERED, Vector
-from reasonscope.measures import CUT_OFF_ADVICE, CUT_OFF_SHARE
 from reasonscope.precompute.stage import card_of
 from reasonscope.precompute.tasks.task import Task
 from reasonscope.store import Tables
@@ -23,6 +22,9 @@ WITH by_item AS (
     SELECT {_ARM}, item_id, avg(score::DECIMAL(18, 12)) AS score, count(*) AS replies,
         count(answer) AS parsed, count(*) FILTER (finish = 'length') AS cut
     FROM generations WHERE task = ? AND split <> 'train' GROUP BY ALL
+), grown AS (
+    SELECT {_ARM}, count(*) AS items FROM by_item GROUP BY ALL
+    EXCEPT SELECT {_ARM}, items FROM effects
 )
 SELECT a.task, a.split, a.variant, a.arm, a.strength, a.decoding,
     (a.task, a.arm, a.strength) IN (SELECT task, arm, strength FROM choices) AS chosen,
@@ -31,7 +33,7 @@ SELECT a.task, a.split, a.variant, a.arm, a.strength, a.decoding,
     list(a.score ORDER BY position) AS scores,
     list(b.score ORDER BY position) AS baseline,
     list(group_id ORDER BY position) AS groups
-FROM (FROM by_item ANTI JOIN effects USING ({_ARM})) a
+FROM (FROM by_item SEMI JOIN grown USING ({_ARM})) a
 JOIN items USING (task, item_id)
 LEFT JOIN (FROM by_item WHERE arm = '{UNSTEERED}') b
     ON (b.task, b.item_id, b.decoding) = (a.task, a.item_id, a.decoding)
@@ -41,21 +43,9 @@ ORDER BY a.task, a.split, a.variant, a.arm, a.strength, a.decoding
 """
 
 
-def effect_rows(results: Tables, task: str) -> tuple[list[dict[str, Any]], list[dict[str, str]]]:
-    """Effects and notes, for the arms that have replies on dev or test and no effects yet."""
-    effects = [_effect(**arm) for arm in results.rows(_NEW_ARMS, [task])]
-    # Controls, variants and transfers are many, and their `cut_off` column is flag enough.
-    main = results.rows(
-        "SELECT name, task FROM vectors WHERE control_of IS NULL AND kind <> 'variant'"
-    )
-    homes = {UNSTEERED: None} | {vector["name"]: vector["task"] for vector in main}
-    cut: dict[str, list[dict[str, Any]]] = {}
-    for effect in effects:
-        arm = effect["arm"]
-        at_home = arm in homes and homes[arm] in (None, task) and effect["variant"] != "swapped"
-        if at_home and effect["split"] == "test" and effect["cut_off"] > CUT_OFF_SHARE:
-            cut.setdefault(arm, []).append(effect)
-    return effects, [_cut_off_note(task, *each) for each in cut.items()]
+def effect_rows(results: Tables, task: str) -> list[dict[str, Any]]:
+    """For the arms that have gained items, outside train, since their effects were measured."""
+    return [_effect(**arm) for arm in results.rows(_NEW_ARMS, [task])]
 
 
 def _effect(
@@ -72,21 +62,6 @@ def _effect(
     delta = stats.difference(new, old, groups, stats.SHARE)
     arm |= {"delta": delta.value, "delta_low": delta.low, "delta_high": delta.high, "p": delta.p()}
     return arm | {"fixed": int((new > old).sum()), "broken": int((new < old).sum())}
-
-
-def _cut_off_note(task: str, arm: str, effects: list[dict[str, Any]]) -> dict[str, str]:
-    if arm == UNSTEERED:
-        where = "with the " + " and ".join(sorted({e["variant"] for e in effects})) + " prompt"
-    else:
-        where = "at strength " + ", ".join(
-            f"{s:g}" for s in sorted({e["strength"] for e in effects})
-        )
-    worst = max(effect["cut_off"] for effect in effects)
-    message = (
-        f"On {task}, up to {worst:.0%} of test replies hit the token limit ({arm}, {where}). "
-        f"{CUT_OFF_ADVICE}"
-    )
-    return {"task": task, "arm": arm, "kind": "cut_off", "message": message}
 
 
 def first_token_share(study: Study, results: Tables, task: str) -> float:

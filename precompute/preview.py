@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Table
 
 from reasonscope.backend.model import ModelCard
+from reasonscope.evidence.questions import describe
+from reasonscope.evidence.rounds import CURVE_ITEMS, FIRST_HEAT
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.replies import conversation
 from reasonscope.precompute.runner import resolve
@@ -35,31 +37,37 @@ def preview(study: Study, console: Console) -> None:
 
 
 def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
-    """The replies of extraction and the sweep, of the controls, and of each further vector."""
-    train, dev, test = (len(task.split(split)) for split in SPLITS)
+    """The replies of extraction and the sweep, of the swap, and the fewest that confirm a claim."""
+    train, dev, test = (task.split(split) for split in SPLITS)
     imported = imports.imported_trials(study, [imports.load(study, name) for name in study.vectors])
     given = [c.strengths for c in study.contrasts.values() if task.name in c.tasks]
     given += [tuple(trial.strengths or ()) for trial in imported if trial.task == task.name]
     grids = [len(strengths or study.strengths) for strengths in given]
-    strong = sum(item.strong is not None for item in task.split("test"))
-    replies, further = dev + test * (1 + study.samples) + strong, dev * len(study.strengths) + test
-    controls, settings = 0, study.verdict
+    strong = sum(item.strong is not None for item in test)
+    replies, settings = len(dev) + len(test) * (1 + study.samples) + strong, study.verdict
+    directions = max(settings.random_directions, settings.confirm_directions)
+    claim = 2 * directions * min(FIRST_HEAT, len(test))
     if task.extracts:
         grids.append(len(study.strengths))
-        replies += 2 * train * (1 + study.extraction.samples)
+        replies += 2 * len(train) * (1 + study.extraction.samples)
         if len(study.layers) > 1:
-            replies += len(study.layers) * dev * len(study.strengths)
+            replies += len(study.layers) * len(dev) * len(study.strengths)
         baseline = settings.mean_difference and study.extraction.method == "probe"
-        controls += (settings.shuffled_probes + baseline) * further
-    replies += sum((dev + test) * grid + test * study.samples for grid in grids)
-    controls += settings.random_directions * sum(dev * grid + test for grid in grids)
+        claim += (settings.shuffled_probes + baseline) * (len(dev) * grids[-1] + len(test))
+    for grid in grids:
+        curve = (grid - 1) * min(len(test), CURVE_ITEMS)
+        replies += len(dev) * grid + curve + len(test) * (1 + study.samples)
+    swaps = 0
     if grids and settings.swap:
-        controls += (1 + len(grids)) * sum(item.swapped is not None for item in task.split("test"))
-    return replies, controls, further
+        swaps = (1 + len(grids)) * sum(item.swapped is not None for item in test)
+        for items, arms in ((dev, 1 + sum(grids)), (test[:CURVE_ITEMS], sum(grids) - len(grids))):
+            if describe([item.model_dump() for item in items]).lopsided:
+                swaps += arms * sum(item.swapped is not None for item in items)
+    return replies, swaps, claim
 
 
 def _tasks(study: Study, card: ModelCard, console: Console) -> None:
-    headings = "Train", "Dev", "Test", "Prompt", "Replies", "Controls", "Tokens", "Further"
+    headings = "Train", "Dev", "Test", "Prompt", "Replies", "Swapped", "Tokens", "Claim"
     table = Table("Task", *headings, box=None)
     for column in table.columns[1:]:
         column.justify = "right"
@@ -73,16 +81,17 @@ def _tasks(study: Study, card: ModelCard, console: Console) -> None:
             if messages := conversation(item, variant):
                 console.print(f"--- {name}, item {item.id}, {variant} prompt (gold: {item.gold})")
                 console.print(card.render(messages, **study.chat_template))
-        replies, controls, further = count_replies(study, task)
+        replies, swaps, claim = count_replies(study, task)
         figures = [len(task.split(split)) for split in SPLITS]
-        figures += [round(fmean(lengths.values())), replies, controls]
-        figures += [(replies + controls) * reply, further * reply]
+        figures += [round(fmean(lengths.values())), replies, swaps]
+        figures += [(replies + swaps) * reply, claim]
         table.add_row(name, *(f"{figure:,}" for figure in figures))
     console.print(table)
     console.print(
-        "Prompt: its mean tokens. Replies: those of extraction and the sweep. Controls: theirs. "
-        "Tokens: the most that both write. Further: about what each refined or transferred vector "
-        "adds, and each extra random direction that a claim must beat."
+        "Prompt: its mean tokens. Replies: those of extraction and the sweep. Swapped: those with "
+        "the options moved. Tokens: the most that both write. Claim: the fewest replies that a "
+        "claim's controls add; a small gain takes several times as many. Refinement, transfer and "
+        "extra puzzles come on top."
     )
     for dtype, size in {"float32": 4, "bfloat16": 2, "float16": 2}.items():
         if dtype == study.dtype or (study.dtype == "auto" and dtype != "float16"):

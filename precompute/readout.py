@@ -8,18 +8,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from reasonscope.arms import UNSTEERED, Vector
+from reasonscope.arms import Vector
 from reasonscope.backend.likelihood import option_logprobs
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
-from reasonscope.measures import repetition
-from reasonscope.precompute.replies import GRADING, as_asked, conversation
+from reasonscope.evidence.answers import repetition
+from reasonscope.precompute.replies import as_asked, conversation
 from reasonscope.precompute.stage import PREPARING_TURN, Output, Part, Worker, card_of
 from reasonscope.precompute.stages.items import starts_in_thought
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
@@ -30,16 +31,12 @@ from reasonscope.study import Study
 
 IMPOSSIBLE = -1e4  # stands in for a log-probability that overflowed
 
-# On test, no verdict reads the rest of a curve, or a variant that took a given strength.
-_UNREAD = f"""
+_UNREAD = """
 SELECT task, variant, place // $size AS block, arm, item_id, reply_id, strength,
     text, tokens, thought_tokens, finish, answer, first_answer
 FROM generations ANTI JOIN readouts USING (reply_id)
 JOIN (SELECT unnest($items) AS item_id, unnest(range(len($items))) AS place) USING (item_id)
-WHERE task = $task AND arm IN $arms AND sample = 0 AND (
-    split = 'dev' OR arm = '{UNSTEERED}' OR (task, arm, strength) IN (
-        SELECT c.task, arm, strength FROM choices c JOIN vectors ON name = arm
-        WHERE criterion <> 'given' OR control_of IS NOT NULL))
+WHERE task = $task AND arm IN $arms AND sample = 0
 ORDER BY variant, block, arm, place, strength
 """
 
@@ -56,7 +53,6 @@ class Reading:
     chat_template: dict[str, Any]
     steered_part: str
     thinking: bool  # the prompt opens a thought
-    grading: int = GRADING
 
 
 def readout_parts(
@@ -72,7 +68,7 @@ def readout_parts(
         _UNREAD,
         {"task": task.name, "arms": list(arms), "items": list(items), "size": len(blocks[0])},
     )
-    references = _unrelated_references(task)
+    references = unrelated_references(task)
     asking = study.chat_template, study.thinking.steer, starts_in_thought(card_of(study), study)
     as_shown = cache(lambda id, variant: _asked(items[id], variant))
     parts, start = [], 0
@@ -99,13 +95,15 @@ def read_out(readings: Sequence[Reading], worker: Worker) -> list[Output]:
     rows, options = [each.row for each in asked], [each.options for each in asked]
     scores = option_logprobs(worker.engine, rows, options) if rows else []
     for each, logprobs in zip(asked, scores, strict=True):
-        each.readout["logprobs"] = exclusive(logprobs.numpy().astype(float), each.options)
+        spelt = exclusive(logprobs.numpy().astype(float), each.options).reshape(-1, each.n_options)
+        each.readout["logprobs"] = np.logaddexp.reduce(spelt)
     return [{"readouts": readouts} for readouts, _ in prepared]
 
 
 class _Question(NamedTuple):
     row: Row
-    options: list[Tokens]
+    options: list[Tokens]  # all of them in one spelling, then in the next
+    n_options: int
     readout: dict[str, Any]  # where their log-probabilities go
 
 
@@ -124,23 +122,30 @@ def _prepare(
             kept, cue, options = cut(card, reading, reply, len(tokens))
             thought = None if thought is None else min(thought, len(kept))
             steering = edits(reply["strength"], reading.steered_part, thought)
-            questions.append(
-                _Question(Row(tokens, [*kept, *cue], edits=steering), options, readouts[-1])
-            )
+            row = Row(tokens, [*kept, *cue], edits=steering)
+            questions.append(_Question(row, options, len(item.options), readouts[-1]))
     return readouts, questions
 
 
 def cut(
     card: ModelCard, reading: Reading, reply: dict[str, Any], prompt_length: int
 ) -> tuple[Tokens, Tokens, list[Tokens]]:
-    """The reply's own tokens before its first answer, the cue's, and each option's."""
+    """The reply's own tokens before its first answer, the cue's, and each spelling's."""
     kept = reply["tokens"]
     if (first := reply["first_answer"]) is not None:
         kept = tokens_before(card, kept, first)
     lead_in = reading.scorer.lead_in(card.decode(kept), reading.thinking)
-    cue, options = _cued(card, lead_in, reading.items[reply["item_id"]].options)
+    cue, options = _cued(card, lead_in, _spellings(reading.items[reply["item_id"]]))
     room = card.context - prompt_length - len(cue) - max(map(len, options))
     return kept[: max(room, 0)], cue, options
+
+
+def _spellings(item: Item) -> tuple[str, ...]:
+    """Where the question writes "(A)", a model may well answer "(A" and not "A"."""
+    bare = tuple(option.strip("()") for option in item.options)
+    if item.texts and f"({bare[0]})" in item.weak[-1]["content"]:
+        return (*bare, *(f"({label}" for label in bare))
+    return item.options
 
 
 @lru_cache(maxsize=1024)
@@ -176,7 +181,7 @@ def _describe(reading: Reading, reply: dict[str, Any]) -> dict[str, Any]:
         "unrelated_score": None,
     }
     if item.id in reading.references:
-        other = item.model_copy(update={"gold": reading.references[item.id]})
+        other = item.model_copy(update={"gold": reading.references[item.id], "aliases": ()})
         cut_off = reply["finish"] == "length"
         grade = reading.scorer.grade(reply["text"], other, reading.thinking, cut_off)
         row["unrelated_score"] = grade.score
@@ -188,11 +193,12 @@ def _asked(item: Item, variant: str) -> Item:
     return as_asked(item, variant).model_copy(update=update)
 
 
-def _unrelated_references(task: Task) -> dict[str, str]:
+def unrelated_references(task: Task) -> dict[str, str]:
     """For each open test question, the reference of one item of the next group."""
     golds = {item.group: item.gold for item in task.split("test")}
     if task.behaviour or task.scorer.kind == "choice" or len(golds) < 2:
         return {}
     references = list(golds.values())
     following = dict(zip(golds, references[1:] + references[:1], strict=True))
-    return {item.id: following[item.group] for item in task.split("test")}
+    extra = zip((item.id for item in task.split("extra")), cycle(references))
+    return {item.id: following[item.group] for item in task.split("test")} | dict(extra)

@@ -8,13 +8,16 @@ lane, and so has each share of its items or, where those are few, of its vectors
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, product
 from operator import itemgetter
+from typing import Any
 
 from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.backend.rows import Sampling
-from reasonscope.choice import choose_strengths
+from reasonscope.evidence.answers import Replies
+from reasonscope.evidence.claims import choose
+from reasonscope.evidence.rounds import CURVE_ITEMS
 from reasonscope.precompute.effects import effect_rows, first_token_notes
 from reasonscope.precompute.readout import readout_parts
 from reasonscope.precompute.replies import (
@@ -33,7 +36,7 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.core import Thinking
 
-ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32}
+ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32, "extra": 32}
 SCORES_A_PART = 2048
 LANES = 4  # for a split. Each costs a few queries, and only the last one's grading holds up the GPU
 LANE_ROWS = 256  # fewer are graded in less time than another lane's queries take
@@ -64,6 +67,7 @@ class Ask:
     variant: str = "weak"
     samples: Sequence[int] = (0,)
     items: int | None = None
+    read: bool = True  # whether a verdict or a choice needs the readouts of the greedy ones
 
     @property
     def arm(self) -> str:
@@ -81,46 +85,68 @@ def sweep(study: Study, results: Tables, trials: Sequence[Trial], also: Sequence
 
 
 def answer(study: Study, results: Tables, asks: Sequence[Ask], pooling: Pooling) -> Plan:
-    """Write and score replies to the train items."""
+    """Write and score these replies, with no choice of strength and no effects."""
     lanes = []
     for name in dict.fromkeys(ask.task for ask in asks):
-        own = [ask for ask in asks if ask.task == name]
-        lanes += _lanes(study, results, read_task(results, name), own, pooling)
+        task = read_task(results, name)
+        for split in dict.fromkeys(ask.split for ask in asks):
+            own = [ask for ask in asks if (ask.task, ask.split) == (name, split)]
+            lanes += _lanes(study, results, task, own, pooling)
     yield lanes
+
+
+def dev_replies(study: Study, results: Tables, task: str) -> Replies:
+    return Replies(results, task, ["dev"], study.tasks[task].direction)
 
 
 def _sweep_task(
     study: Study, results: Tables, task: Task, trials: Sequence[Trial], also: Sequence[Ask]
 ) -> Plan:
-    to_choose = [trial for trial in trials if trial.at is None]
+    to_choose, replies = [t for t in trials if t.at is None], dev_replies(study, results, task.name)
     dev = [ask for ask in also if ask.split == "dev"]
     for trial in to_choose:
         dev += _with_baseline(trial, "dev", trial.strengths or study.strengths)
+    if study.verdict.swap and replies.asked.lopsided:
+        dev += [replace(ask, variant="swapped") for ask in dev]
     yield _lanes(study, results, task, dev, Pooling())
 
     chosen = _choices(results)
-    wanted = [(t.task, t.vector.name) for t in to_choose if (t.task, t.vector.name) not in chosen]
-    given = [
-        {"task": t.task, "arm": t.vector.name, "strength": t.at, "criterion": "given"}
-        for t in trials
-        if t.at is not None and (t.task, t.vector.name) not in chosen
-    ]
-    yield [ready({"choices": [*choose_strengths(results, wanted), *given]})]
+    new = [trial for trial in trials if (trial.task, trial.vector.name) not in chosen]
+    yield [ready({"choices": _choose(replies, new)})]
 
     chosen = _choices(results)
     test = [ask for ask in also if ask.split == "test"]
     for trial in trials:
         strength = chosen.get((trial.task, trial.vector.name)) if trial.at is None else trial.at
         if trial.test and strength is not None:
-            curve = trial.strengths or study.strengths
-            test += _with_baseline(trial, "test", curve if trial.curve else [strength])
+            if trial.curve:
+                curve = trial.strengths or study.strengths
+                test += _with_baseline(replace(trial, items=CURVE_ITEMS), "test", curve)
+            test += _with_baseline(trial, "test", [strength])
             if trial.sampled:
                 test += _with_baseline(trial, "test", [strength], range(1, study.samples + 1))
     yield _lanes(study, results, task, test, Pooling())
 
-    effects, notes = effect_rows(results, task.name)
-    notes += first_token_notes(study, results, task, [trial.vector for trial in trials])
-    yield [ready({"effects": effects, "notes": notes})]
+    notes = first_token_notes(study, results, task, [trial.vector for trial in trials])
+    yield [ready({"effects": effect_rows(results, task.name), "notes": notes})]
+
+
+def _choose(replies: Replies, trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Rows of `choices`."""
+    arms = replies.read([UNSTEERED, *(trial.vector.name for trial in trials)])
+    rows = []
+    for trial in trials:
+        row = {"task": trial.task, "arm": trial.vector.name}
+        if trial.at is None:
+            strength, measures = choose(arms[trial.vector.name], arms[UNSTEERED][0.0])
+            main = measures.main
+            value = abs(main.change.value) if replies.asked.behaviour else main.after.value
+            rows.append(
+                row | {"strength": strength, "criterion": measures.criterion, "value": value}
+            )
+        else:
+            rows.append(row | {"strength": trial.at, "criterion": "given"})
+    return rows
 
 
 def _choices(results: Tables) -> dict[tuple[str, str], float]:
@@ -130,10 +156,9 @@ def _choices(results: Tables) -> dict[tuple[str, str], float]:
 def _with_baseline(
     trial: Trial, split: Split, strengths: Sequence[float], samples: Sequence[int] = (0,)
 ) -> list[Ask]:
-    return [
-        Ask(trial.task, split, samples=samples, items=trial.items),
-        Ask(trial.task, split, trial.vector, strengths, samples=samples, items=trial.items),
-    ]
+    unsteered = Ask(trial.task, split, samples=samples, items=trial.items)
+    read = split == "dev" or trial.curve or bool(trial.vector.control_of)
+    return [unsteered, replace(unsteered, vector=trial.vector, strengths=strengths, read=read)]
 
 
 def _lanes(
@@ -142,9 +167,11 @@ def _lanes(
     """The asks share one split. A block is the items of a part."""
     if not asks:
         return []
-    blocks = chunks(task.split(asks[0].split), ITEMS_A_PART[asks[0].split])
+    items = task.split(asks[0].split)
+    items = items[: max(ask.items or len(items) for ask in asks)]
+    blocks = chunks(items, ITEMS_A_PART[asks[0].split])
     shares = chunks(blocks, max(1, math.ceil(len(blocks) / LANES)))
-    teams = _teams(asks, sum(map(len, blocks)), LANES // max(1, len(shares)))
+    teams = _teams(asks, len(items), LANES // max(1, len(shares)))
     return [_measure(study, results, task, *each, pooling) for each in product(shares, teams)]
 
 
@@ -171,7 +198,8 @@ def _measure(
     yield _reply_parts(study, results, task, blocks, asks, pooling)
     yield _score_parts(study, results, task)
     if asks[0].split != "train":
-        yield readout_parts(study, results, task, blocks, {ask.arm: ask.vector for ask in asks})
+        arms = {ask.arm: ask.vector for ask in asks if ask.read}
+        yield readout_parts(study, results, task, blocks, arms) if arms else []
 
 
 def _reply_parts(

@@ -1,5 +1,6 @@
 """The tables and charts behind a verdict, and how each measure is named and written."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,9 +9,11 @@ from typing import Any
 import pandas as pd
 
 from reasonscope import charts, run_tables
+from reasonscope.evidence.claims import COLLAPSE, SHIFT
 from reasonscope.formats import Formats, cell
 from reasonscope.score_tables import trial_name
 from reasonscope.store import Results
+from reasonscope.verdict import BIAS, FORMAT, HARMS
 
 Row = dict[str, Any]
 
@@ -19,18 +22,22 @@ PERCENT = ".1%"
 _MEASURES: dict[str, dict[str, tuple[str, str | None]]] = {
     "outcome": {
         "score": ("{score}", None),
-        "parse_rate": ("the parse rate", PERCENT),
+        "parse_rate": ("the share of replies with an answer", PERCENT),
         "parsed_score": ("{score} over parsed replies", None),
-        "shared_score": ("{score} on items parsed both times", None),
+        "shared_score": ("{score} on items answered both times", None),
+        "score_where": ("{score} where the {goal} is {option}", None),
         "unrelated_score": ("the score against unrelated references", None),
         "own_score": ("the score beyond unrelated references", None),
-        "cost": ("the score on {option}", PERCENT),
+        "cost": ("the score on {other}", PERCENT),
     },
     "readout": {
         "discrimination": ("discrimination (AUC)", ".3f"),
-        "dprime": ("the d′ of forced choices", ".2f"),
-        "stated_share": ("the share of stated answers for “{option}”", PERCENT),
-        "forced_share": ("the share of forced choices for “{option}”", PERCENT),
+        "placed_discrimination": ("discrimination, position taken out too", ".3f"),
+        "dprime": ("the d′ of choices", ".2f"),
+        "stated_share": ("the share of answers for {option}", PERCENT),
+        "forced_share": ("the share of forced choices for {option}", PERCENT),
+        "readout_mass": ("the options' share of the readout's probability", PERCENT),
+        "readout_agreement": ("the readout's agreement with the reply", PERCENT),
     },
     "swap": {
         "swapped_score": ("{score}", None),
@@ -66,7 +73,17 @@ _CONTROLS = {
     "shuffled": "Shuffled labels",
     "random": "Random direction",
 }
-_BIAS, _FORMAT = "Bias (share of one option)", "Format (parse rate)"
+_TRAITS = {
+    "position": "the option shown {}",
+    "length": "the {} option",
+    "word": "options with the word “{}”",
+}
+_SIDES = {"bias": "Bias (share of one option)", "format": "Format (parse rate)"}
+_VERDICTS = """
+SELECT v.*, scoring, behaviour, mode, steer_from
+FROM verdicts v JOIN tasks USING (task)
+JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm ORDER BY v.position
+"""
 _MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
 
 
@@ -80,11 +97,73 @@ class Exhibit:
     chart: Callable[[], charts.Chart | None] = lambda: None
 
 
+@dataclass(frozen=True)
+class Figures:
+    """A row of `verdicts`, with its task's `scoring` and `behaviour`, and the rows behind it."""
+
+    verdict: Row
+    evidence: list[Row]
+    side_effects: dict[str, Row]  # by aspect
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.verdict["task"], self.verdict["arm"]
+
+    @property
+    def cause(self) -> Row | None:
+        """The side effect that gave the verdict its label."""
+        return next((row for row in self.side_effects.values() if row["decides"]), None)
+
+    def get(self, measure: str) -> Row:
+        """Empty where the measure does not apply."""
+        return next((row for row in self.evidence if row["measure"] == measure), {})
+
+
+def read(results: Results) -> list[Figures]:
+    """Those of every verdict."""
+    rows: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for table in ("evidence", "side_effects"):
+        for row in results.rows(f"FROM {table}"):
+            rows[table, row["task"], row["arm"]].append(row)
+    found = []
+    for verdict in results.rows(_VERDICTS):
+        key = verdict["task"], verdict["arm"]
+        evidence = rows["evidence", *key]
+        sides = {row["aspect"]: row for row in rows["side_effects", *key]}
+        found.append(Figures(verdict, evidence, sides or _at_one_strength(verdict, evidence)))
+    return found
+
+
+def _at_one_strength(verdict: Row, evidence: list[Row]) -> dict[str, Row]:
+    """Format 1 has no `side_effects`, so they are taken from the chosen strength's evidence."""
+    aspects = dict.fromkeys(["stated_share", "forced_share"], "bias")
+    aspects |= {"parse_rate": "format", "collapsed": "fluency"}
+    aspect = {BIAS: "bias", FORMAT: "format", HARMS: "harm"}.get(verdict["verdict"])
+    sides: dict[str, Row] = {}
+    for row in sorted(evidence, key=lambda row: row["change"] or 0):
+        decides = (row["measure"], row["option"]) == (verdict["measure"], verdict["option"])
+        decides = decides and aspect is not None
+        own = "fluency" if row["measure"] == "kl" and decides else aspects.get(row["measure"])
+        own = own or (aspect if decides else None)
+        if own and not sides.get(own, {}).get("decides"):
+            least = COLLAPSE if own == "fluency" else SHIFT
+            clear = row["p"] < verdict["alpha"] and abs(row["change"]) >= least
+            sides[own] = row | {"found": decides or clear, "decides": decides, "start": 0.0}
+            sides[own] |= {"strength": verdict["strength"]}
+    return sides
+
+
+def favourite(figure: Row) -> str:
+    """The options whose share a figure is."""
+    return _TRAITS.get(figure.get("trait", ""), "“{}”").format(figure.get("option"))
+
+
 def name(verdict: Row, figure: Row) -> str:
-    """What a row of `evidence` measures, to stand inside a sentence."""
+    """What a row of `evidence` or `side_effects` measures, to stand inside a sentence."""
     score = "METEOR" if verdict["scoring"] == "meteor" else "accuracy"
-    score = "the behaviour's rate" if verdict["behaviour"] else score
-    return _ALL[figure["measure"]][0].format(score=score, option=figure.get("option"))
+    score, goal = ("the behaviour's rate", "target") if verdict["behaviour"] else (score, "answer")
+    names = {"option": favourite(figure), "other": figure.get("option")}
+    return _ALL[figure["measure"]][0].format(score=score, goal=goal, **names)
 
 
 def spec(verdict: Row, measure: str) -> str:
@@ -102,36 +181,34 @@ def change(figure: Row, spec: str) -> str:
     return f"{size(figure['change'], spec, '+')} [{low}, {high}]"
 
 
-def summary(results: Results, verdicts: list[Row]) -> Exhibit:
-    """For each row of `verdicts`, the changes that tell reasoning from bias and from format."""
-    figures, rows = results.rows("FROM evidence"), []
-    for verdict in verdicts:
-        task, arm, main = verdict["task"], verdict["arm"], verdict["criterion"]
-        own = [f for f in figures if (f["task"], f["arm"]) == (task, arm)]
-        by_key = {(f["measure"], f["option"]): f for f in own}
-        shares = [f for f in own if f["measure"].endswith("_share") and f["change"] is not None]
-        largest = max(shares, key=lambda figure: figure["change"], default=None)
-        decisive = by_key.get((verdict["measure"], verdict["option"]))
-        shown = {
-            _MAIN[main]: by_key[main, None],
-            _BIAS: decisive if decisive in shares else largest,
-            _FORMAT: None if verdict["scoring"] == "pattern" else by_key["parse_rate", None],
-        }
+def summary(verdicts: list[Figures]) -> Exhibit:
+    """For each verdict, the changes that tell reasoning from bias and from format."""
+    rows = []
+    for figures in verdicts:
+        verdict, (task, arm) = figures.verdict, figures.key
+        shown = {_MAIN[verdict["criterion"]]: figures.get(verdict["criterion"])}
+        for aspect, kind in _SIDES.items():
+            side = figures.side_effects.get(aspect)
+            if (
+                side
+                and spec(verdict, side["measure"]) == PERCENT
+                and verdict["scoring"] != "pattern"
+            ):
+                shown[kind] = side
         rows += [
             {"Verdict": f"{trial_name(arm, task)}: {verdict['verdict']}", "Kind": kind}
             | {"Measure": name(verdict, f), "Change": f["change"]}
             | {"From": f["change_low"], "To": f["change_high"], "Items": verdict["items"]}
-            | {"Task": task, "Vector": arm, "Strength": verdict["strength"]}
+            | {"Task": task, "Vector": arm, "Strength": f.get("strength", verdict["strength"])}
             for kind, f in shown.items()
-            if f
         ]
     table = pd.DataFrame(rows).astype(dict.fromkeys(["Change", "From", "To"], float))
     return Exhibit(
         "verdicts",
-        run_tables.tally([verdict["verdict"] for verdict in verdicts]),
-        "Steered minus unsteered on test, with paired 95% intervals. Better reasoning raises the "
-        "AUC, which is how well the model tells right options from wrong; a bias only moves the "
-        "share of one option. Ten points of AUC are 0.1.",
+        run_tables.tally([figures.verdict["verdict"] for figures in verdicts]),
+        "Changes on test, with paired 95% intervals. Better reasoning raises the AUC, which is how "
+        "well the model tells right options from wrong; a bias only moves the share of one option. "
+        "Bias and format are shown where they moved most clearly. Ten points of AUC are 0.1.",
         table,
         chart=partial(_changes, table, "Verdict", "+.0%", pick=True),
     )
@@ -142,12 +219,12 @@ def _changes(table: pd.DataFrame, label: str, spec: str, pick: bool = False) -> 
     return charts.intervals(table, label, *interval, colour="Kind", value_format=spec, pick=pick)
 
 
-def behind(results: Results, verdict: Row) -> list[Exhibit]:
-    """For a row of `verdicts`, with its task's `scoring` and `behaviour`."""
-    key = [verdict["task"], verdict["arm"]]
-    figures = results.rows("FROM evidence WHERE task = ? AND arm = ?", key)
-    controls = results.rows("FROM controls WHERE task = ? AND arm = ? ORDER BY position", key)
-    level = f"Significant means p < {verdict['alpha']:.2g}, which is 0.05 shared among verdicts."
+def behind(results: Results, judged: Figures) -> list[Exhibit]:
+    """The tables of one verdict's evidence."""
+    verdict, figures, where = judged.verdict, judged.evidence, "WHERE task = ? AND arm = ?"
+    controls = results.rows(f"FROM controls {where} ORDER BY position", list(judged.key))
+    curve = results.rows(f"FROM verdict_curves {where} ORDER BY strength", list(judged.key))
+    level = f"At the chosen strength. Significant means p < {verdict['alpha']:.2g}."
     found = []
     for group, measures in _MEASURES.items():
         rows = [
@@ -158,7 +235,24 @@ def behind(results: Results, verdict: Row) -> list[Exhibit]:
             found.append(Exhibit(group, title, f"{how} {level}", pd.DataFrame(rows), {"P": ".2g"}))
     if controls:
         found.insert(0, _controls(verdict, figures, controls))
-    return found
+    return [_curve(verdict, curve), *found] if curve else found
+
+
+def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
+    changes = {"score": "Score", "discrimination": "AUC", "bias": "Bias"}
+    changes |= {"parse_rate": "Answer found", "collapsed": "Looping or empty"}
+    names = {"strength": "Strength", "items": "Items", **changes, "fluent": "Fluent"}
+    table = pd.DataFrame(curve)[list(names)].rename(columns=names).dropna(axis=1, how="all")
+    return Exhibit(
+        "curve",
+        "At every strength",
+        "Steered minus unsteered, on test. Bias is the size of the clearest move of a preference. "
+        "A bias, a change of format or harm counts at any strength where the text is fluent.",
+        table,
+        dict.fromkeys(changes.values(), "+.1%")
+        | {"Strength": "+g", "AUC": "+.3f", "Bias": PERCENT}
+        | {"Score": f"+{spec(verdict, 'score')}"},
+    )
 
 
 def _row(verdict: Row, figure: Row) -> dict[str, Any]:
@@ -176,8 +270,8 @@ def _row(verdict: Row, figure: Row) -> dict[str, Any]:
 
 def _controls(verdict: Row, figures: list[Row], controls: list[Row]) -> Exhibit:
     by_measure = {figure["measure"]: figure for figure in figures}
-    main = by_measure[verdict["criterion"]]
-    own = {**verdict, **main, "score": by_measure["score"]["after"]}
+    main, score = by_measure[verdict["criterion"]], by_measure["score"]
+    own = {**verdict, **main, "score": score["after"], "score_change": score["change"]}
     arms = [(verdict["arm"], "This vector", own)]
     for control in controls:
         kind = _CONTROLS[control["kind"]]
@@ -185,19 +279,20 @@ def _controls(verdict: Row, figures: list[Row], controls: list[Row]) -> Exhibit:
         arms.append((f"{kind} {number}" if number.isdigit() else kind, kind, control))
     table = pd.DataFrame(
         {"Arm": label, "Kind": kind, "Strength": row["strength"], "Items": row["items"]}
-        | {"Score": row["score"], "Change": row["change"]}
+        | {"Score": row["score"], "Score change": row["score_change"], "Change": row["change"]}
         | {"From": row["change_low"], "To": row["change_high"]}
         for label, kind, row in arms
-    ).astype(dict.fromkeys(["Change", "From", "To"], float))
-    style = spec(verdict, verdict["criterion"])
+    ).astype(dict.fromkeys(["Score change", "Change", "From", "To"], float))
+    style, early = spec(verdict, verdict["criterion"]), int(table["Change"].isna().sum())
     title = f"It beat {verdict['beaten']} of {verdict['directions']} random directions"
     return Exhibit(
         "controls",
         title if verdict["directions"] else "Beside its controls",
-        f"The change in {name(verdict, main)} on test, with paired 95% intervals. Each control "
-        "chose its own strength on dev.",
+        f"The change in {name(verdict, main)} on test, with paired 95% intervals."
+        + f" Not drawn: {early} that stopped early, as their scores fell behind." * bool(early),
         table,
         {"Strength": "+g", "Score": spec(verdict, "score")}
+        | {"Score change": f"+{spec(verdict, 'score')}"}
         | dict.fromkeys(["Change", "From", "To"], f"+{style}"),
-        partial(_changes, table, "Arm", f"+{style}"),
+        partial(_changes, table.dropna(subset="Change"), "Arm", f"+{style}"),
     )

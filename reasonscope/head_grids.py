@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reasonscope import stats
+from reasonscope import exhibits, stats
 from reasonscope.store import Results
 
 LOGITS, COSINE = "logit difference", "cosine distance"
@@ -49,24 +49,32 @@ def about(run: Results, task: str, vector: str) -> dict[str, Any]:
 
 
 def bias(run: Results, task: str, vector: str) -> dict[str, Any] | None:
-    """The vector's row of `verdicts`, if that says that it shifts a bias."""
-    sql = "FROM verdicts WHERE task = ? AND arm = ? AND verdict = ?"
-    return next(iter(run.rows(sql, [task, vector, BIAS])), None)
+    """The side effect that decided the vector's verdict, if that is a bias."""
+    figures = next((each for each in exhibits.read(run) if each.key == (task, vector)), None)
+    return figures.cause if figures and figures.verdict["verdict"] == BIAS else None
+
+
+def _preference(bias: dict[str, Any]) -> str:
+    """A verdict's trait, named as patching names preferences."""
+    trait, option = bias.get("trait", "label"), bias["option"]
+    if trait == "position":
+        return f"place {option.replace('first', '1').removeprefix('number ')}"
+    return f"{'text' if trait == 'word' else trait} {option}"
 
 
 def questions(run: Results, task: str, vector: str) -> tuple[Question, list[Question]]:
     """The task's own question, and the preferences.
 
-    The label that the verdict names comes first, then those that the vector favours most.
+    The one that the verdict names comes first, then those that the vector favours most.
     """
     behaviour = run.value("SELECT behaviour FROM tasks WHERE task = ?", [task])
     own = Question(task, about(run, task, vector)["measure"] == LOGITS, behaviour)
     verdict = bias(run, task, vector)
-    named = verdict["option"] if verdict and verdict["measure"] == "stated_share" else None
+    named = _preference(verdict) if verdict else None
     preferences = run.column(
         """SELECT preference FROM head_questions
         WHERE task = ? AND arm = ? AND preference IS NOT NULL
-        ORDER BY preference IS DISTINCT FROM 'label ' || ?::VARCHAR, no_steering, preference""",
+        ORDER BY lower(preference) IS DISTINCT FROM lower(?::VARCHAR), no_steering, preference""",
         [task, vector, named],
     )
     return own, [replace(own, preference=preference) for preference in preferences]

@@ -7,15 +7,6 @@ import pandas as pd
 from reasonscope import verdict
 from reasonscope.store import Results
 
-_MEANINGS = {
-    verdict.IMPROVES: "more is right, beyond chance, preference and every random direction",
-    verdict.MOVES: "its rate changes, and by more than under every random direction",
-    verdict.BIAS: "the preference for one option moves, with no gain shown in reasoning",
-    verdict.FORMAT: "how replies are written changes, with no gain shown in reasoning",
-    verdict.HARMS: "the answers get worse, or the text breaks down",
-    verdict.NO_EVIDENCE: "no change passed the tests, which does not show that there is none",
-}
-
 
 def tally(verdicts: list[str]) -> str:
     counts = Counter(verdicts).most_common()
@@ -28,8 +19,8 @@ def tally(verdicts: list[str]) -> str:
 
 def legend(verdicts: list[str]) -> str:
     """What the verdicts that occur mean."""
-    found = [label for label in _MEANINGS if label in verdicts]
-    return " ".join(f"{label.capitalize()}: {_MEANINGS[label]}." for label in found)
+    found = [label for label in verdict.MEANINGS if label in verdicts]
+    return " ".join(f"{label.capitalize()}: {verdict.MEANINGS[label]}." for label in found)
 
 
 def stages(run: Results) -> pd.DataFrame:
@@ -43,6 +34,7 @@ def splits(run: Results) -> pd.DataFrame:
     return run.frame(
         """SELECT task AS "Task", source AS "Source", count(*) FILTER (split = 'train') AS "Train",
             count(*) FILTER (split = 'dev') AS "Dev", count(*) FILTER (split = 'test') AS "Test",
+            count(*) FILTER (split = 'extra') AS "Extra",
             split_note AS "Splits"
         FROM tasks t JOIN items USING (task) GROUP BY task, source, split_note, t.position
         ORDER BY t.position"""

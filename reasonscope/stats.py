@@ -160,18 +160,6 @@ def auc(weights: Array, scores: Array, positive: Array) -> Array:
         return np.einsum("rd,rd->d", counts, beaten) / (counts.sum(0) * below[-1])
 
 
-def dprime(weights: Array, chosen: Array, positive: Array) -> Array:
-    """For `interval`: z(hits) - z(false alarms), from choices of 1, 0 or NaN to leave a row out."""
-    cells = [(chosen == choice) & truth for truth in (positive, ~positive) for choice in (1, 0)]
-    counts = (weights @ np.stack(cells, axis=1).astype(float)).T  # [cell, draw]
-    # Half a count keeps an empty cell finite. Drawing it anew keeps that cell from looking certain.
-    halves = np.random.default_rng(0).gamma(0.5, size=counts.shape).clip(1e-6)
-    halves[:, 0] = 0.5
-    hits, misses, alarms, rejections = counts + halves
-    z = special.ndtri(hits / (hits + misses)) - special.ndtri(alarms / (alarms + rejections))
-    return np.where(counts[:2].any(axis=0) & counts[2:].any(axis=0), z, np.nan)
-
-
 def _summarise(draws: Array, n: int, bounds: Bounds) -> Estimate:
     value, resampled = np.asarray(draws[0]), draws[1:]
     defined = np.isfinite(resampled)

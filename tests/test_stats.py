@@ -67,15 +67,6 @@ def test_auc_equals_scikit_learn_with_ties_and_weights():
     np.testing.assert_allclose(stats.auc(weights, scores, positive), expected)
 
 
-def test_dprime_recovers_a_planted_distance_whatever_the_criterion():
-    rng = np.random.default_rng(0)
-    positive = rng.random(50_000) < 0.5
-    evidence = rng.normal(size=50_000) + 1.2 * positive
-    for criterion in (0.0, 1.5):
-        found = stats.dprime(np.ones((1, 50_000)), evidence > criterion, positive)
-        assert found[0] == pytest.approx(1.2, abs=0.05)
-
-
 def test_false_discovery_treats_a_missing_test_as_failed():
     expected = reference.false_discovery_control([0.01, 0.04, 1.0])
     np.testing.assert_allclose(stats.false_discovery([0.01, 0.04, np.nan]), expected)

@@ -267,7 +267,6 @@ def test_answers_in_the_first_token_are_noted_unless_steering_reaches_it(
     results = run(small(talker, tasks={"talk": task}, steer_from=steer_from), tmp_path)
     kinds = results.column("SELECT kind FROM notes")
     assert ("first_token" in kinds) == (steer_from == "generated")
-    assert "cut_off" in kinds
 
 
 @pytest.mark.parametrize("part", ["thought", "answer"])

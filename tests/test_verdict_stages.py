@@ -17,6 +17,7 @@ from planted import direction
 from reasonscope import findings, report, verdict
 from reasonscope.arms import Vector
 from reasonscope.errors import UserError
+from reasonscope.evidence import claims
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.preview import count_replies
 from reasonscope.precompute.runner import run_study
@@ -97,26 +98,32 @@ def test_each_planted_direction_gets_its_verdict(imported):
 def test_only_a_claim_meets_all_59_directions(imported):
     rows = {row["arm"]: row for row in imported.rows("FROM verdicts")}
     assert (rows["helps"]["strength"], rows["helps"]["beaten"]) == (1, 59)
-    assert {arm: row["directions"] for arm, row in rows.items() if arm != "helps"} == dict.fromkeys(
-        ["leans", "shrugs", "loops", "idle"], 1
-    )
+    assert [arm for arm, row in rows.items() if row["directions"]] == ["helps"]
+    tried = imported.column("SELECT DISTINCT arm FROM replies WHERE arm LIKE '%random%'")
+    assert sorted(tried) == list(imported.vectors("random")) and len(tried) == 59
     assert imported.value("SELECT count(*) - count(DISTINCT reply_id) FROM replies") == 0
 
 
 def test_a_dry_run_counts_the_imported_vectors_and_their_controls(home, imported):
     study = load_study(home / "imported.toml")
-    replies, controls, _ = count_replies(study, load_tasks(study)["clue"])
-    confirming = 58 * (2 * 30 + 80)
-    assert replies + controls + confirming == imported.value("SELECT count(*) FROM replies")
+    sweep, swaps, claim = count_replies(study, load_tasks(study)["clue"])
+    count = "SELECT count(*) FROM replies WHERE (arm LIKE '%random%') = ?"
+    assert sweep + swaps == imported.value(count, [False])
+    assert claim <= imported.value(count, [True]) < 1.5 * claim
 
 
-def test_sentences_give_the_reason(imported):
-    told = {finding.vector: finding.sentence for finding in findings.verdicts(imported)}
-    assert "No random direction of the 59" in told["helps"]
-    assert "stated answers for “B”" in told["leans"]
-    assert "The parse rate went from 100.0%" in told["shrugs"]
-    assert "looping or empty replies went from 0.0% to 100.0%" in told["loops"]
-    assert "could have found a change of" in told["idle"]
+def test_a_finding_starts_with_its_label_and_then_tells_the_whole_story(imported):
+    found = {finding.vector: finding for finding in findings.verdicts(imported)}
+    for finding in found.values():
+        assert finding.verdict in finding.headline[:32] and ". " not in finding.headline
+        assert not re.search(r"AUC|\[|signific", finding.headline)
+        assert finding.sentence.startswith(f"{finding.headline} Reasoning: at strength +1, ")
+    assert list(found["helps"].aspects) == ["Reasoning", "Bias", "Format", "Fluency"]
+    assert "No random direction of the 59" in found["helps"].aspects["Reasoning"]
+    assert "pushes answers towards “B”" in found["leans"].headline
+    assert "replies with an answer went from 100.0%" in found["shrugs"].aspects["Format"]
+    assert "empty replies went from 0.0% to 100.0%" in found["loops"].aspects["Fluency"]
+    assert "could have found a change of" in found["idle"].sentence
     assert any("random_directions = 1 (usually 8)" in note for note in findings.notes(imported))
 
 
@@ -135,6 +142,82 @@ def test_the_readout_equals_a_plain_forward_pass(home, imported):
         logprobs = network(torch.tensor([tokenizer.encode(text)])).logits[0, -1].log_softmax(-1)
         expected = logprobs[tokenizer.convert_tokens_to_ids(["A", "B"])].detach()
         np.testing.assert_allclose(row["logprobs"], expected, atol=1e-4)
+
+
+def test_a_gain_that_stops_the_model_answering_is_no_improvement(home):
+    np.save(home / "mute.npy", direction(planted.ATTEND, 0.05) + direction(planted.SHRUG, 0.065))
+    with run(home, "mute", CHOICE + own("mute", "strengths = [1]")) as results:
+        assert labels(results) == {"mute": verdict.FORMAT}
+        assert results.value("SELECT doubt FROM verdicts") == "parse_rate"
+
+
+def test_a_gain_that_no_reply_shows_has_its_own_label(home):
+    study = CHOICE + own("helps", "strengths = [1]", 'steer_from = "generated"')
+    with run(home, "unreached", study) as results:
+        (finding,) = findings.verdicts(results)
+        assert finding.verdict == verdict.READOUT and "first token" in finding.caveats[0]
+
+
+def test_an_unrelated_vector_or_another_batch_size_changes_no_verdict(home, imported):
+    study = "max_rows = 7\n" + CHOICE + own("helps", "strengths = [-1, 1]")
+    with run(home, "alone", study + "[verdict]\nrandom_directions = 1\n") as alone:
+        sql = "SELECT verdict, alpha, items, fixed, beaten FROM verdicts WHERE arm = 'helps'"
+        assert alone.rows(sql) == imported.rows(sql)
+
+
+@pytest.fixture(scope="module")
+def large(home):
+    """200 dev and 500 test items, at the default strengths and controls."""
+    planted.save_questions(home / "large.csv", dev=200, test=500)
+    np.save(home / "faint.npy", direction(planted.LEAN, -0.008))
+    vectors = own("helps") + own("idle") + own("faint")
+    with run(home, "large", CHOICE.replace("questions.csv", "large.csv") + vectors) as results:
+        yield results
+
+
+@pytest.mark.slow
+def test_a_faint_bias_is_named_whichever_strength_dev_chose(large):
+    assert labels(large)["faint"] == verdict.BIAS
+    (bias,) = large.rows("FROM side_effects WHERE arm = 'faint' AND decides")
+    assert 0.1 < bias["change"] < 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("vector", "label", "most"),
+    [("helps", verdict.IMPROVES, 15_750), ("idle", verdict.NO_EVIDENCE, 7_400)],
+)
+def test_a_verdict_buys_few_replies(large, vector, label, most):
+    sql = "SELECT count(*) FROM replies WHERE arm = 'unsteered' OR starts_with(arm, ?)"
+    assert labels(large)[vector] == label and large.value(sql, [vector]) <= most
+
+
+def test_generated_puzzles_are_drawn_until_the_budget_ends(home, talker):
+    np.save(home / "any.npy", np.random.default_rng(0).normal(size=48) / 30)
+    study = '[tasks.talk]\npuzzles = "abductive"\nextract = false\ndev = 4\ntest = 8\n'
+    study += "test_budget = 30\n" + own("any", "strengths = [1]")
+    (home / "talker").symlink_to(talker)
+    with run(home, "budget", study, "talker") as results:
+        (row,) = results.rows("FROM verdicts")
+        assert (row["items"], row["settled"], row["alpha"]) == (30, False, claims.LEVEL / 3)
+        sql = "SELECT split, items FROM effects WHERE arm = 'any' AND variant = 'weak' ORDER BY ALL"
+        assert [tuple(r.values()) for r in results.rows(sql)] == [
+            ("dev", 4),
+            ("extra", 22),
+            ("test", 8),
+        ]
+        assert results.value("SELECT count(DISTINCT prompt) FROM items") == 34
+
+
+def test_an_arm_that_gains_items_gets_the_effect_of_them_all(home):
+    study = "layer = 1\nstrengths = [0.1]\n" + CHOICE
+    study += f'[tasks.right]\n{TABLE}target = "label"\noptions = ["A", "B"]\n'
+    study += 'strong_prompt = "{question}!"\n[refine]\nitems = 5\n'
+    study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 1\nshuffled_probes = 0\n"
+    with run(home, "grown", study) as results:
+        assert labels(results) == {"right": verdict.MOVES}
+        sql = "SELECT items FROM effects WHERE (task, arm, split) = ('clue', 'right', 'test')"
+        assert results.column(sql) == [80]
 
 
 def test_the_layer_sweep_finds_the_only_layer_that_works(home):
@@ -184,7 +267,7 @@ def test_open_answers_and_behaviours_get_verdicts(home):
         found = {(f.vector, f.task): f for f in findings.verdicts(results)}
         assert {key: finding.verdict for key, finding in found.items()} == {
             ("helps", "open"): verdict.IMPROVES,
-            ("leans", "open"): verdict.NO_EVIDENCE,
+            ("leans", "open"): verdict.BIAS,
             ("leans", "says_b"): verdict.MOVES,
         }
         assert "The score on clue" in found["leans", "says_b"].sentence
@@ -197,7 +280,7 @@ def test_numbers_and_meteor_get_verdicts(home, imported, scorer, gold, answers):
     planted.save(home / f"{scorer}-model", answers)
     study = f'[tasks.open]\n{TABLE}gold = "{gold}"\nscorer = "{scorer}"\n' + TWO_VECTORS
     with run(home, scorer, study, f"{scorer}-model") as results:
-        assert labels(results) == {"helps": verdict.IMPROVES, "leans": verdict.NO_EVIDENCE}
+        assert labels(results) == {"helps": verdict.IMPROVES, "leans": verdict.BIAS}
         sql = "SELECT after FROM evidence WHERE arm = 'helps' AND measure = ?"
         full = 0.5 if scorer == "meteor" else 1  # METEOR halves a match of one word
         as_choice = imported.value(sql, ["score"])
@@ -223,7 +306,7 @@ def test_ablation_takes_the_gain_of_a_prompt_away(home):
     with run(home, "ablate", study + "[verdict]\nrandom_directions = 1\n") as results:
         vector, (finding,) = results.vectors()["blind"], findings.verdicts(results)
         assert (list(vector.weights), vector.steer_from) == ([0, 1, 2], "prompt")
-        assert finding.verdict == verdict.HARMS and finding.sentence.startswith("Projected out")
+        assert finding.verdict == verdict.HARMS and "with it projected out" in finding.headline
 
 
 def test_a_vector_that_overflows_half_precision_harms(home):
@@ -254,9 +337,7 @@ def test_a_vector_that_does_not_fit_is_refused_before_any_work(home, values, lin
 def test_a_random_direction_keeps_norms_and_angles_but_nothing_else():
     rows = np.random.default_rng(0).normal(size=(3, 400)).astype(np.float32).cumsum(axis=0)
     vector = Vector("v", "imported", dict(zip((2, 5, 6), rows, strict=True)))
-    first, second = (
-        np.stack(list(random_direction(vector, n, 0).weights.values())) for n in (0, 1)
-    )
+    first, second = (np.stack(list(random_direction(vector, n, 0).weights.values())) for n in "ab")
     np.testing.assert_allclose(first @ first.T, rows @ rows.T, rtol=1e-4)
     for other in (rows, second):
         assert abs(first[0] @ other[0]) < 0.2 * first[0] @ first[0]
@@ -281,7 +362,7 @@ def test_reports_keep_hostile_text_as_text(imported, tmp_path):
         con.execute("UPDATE run SET name = ?, model = ?", [hostile, hostile])
         con.execute("INSERT INTO notes VALUES (NULL, NULL, 'x', ?)", [hostile])
         con.execute("UPDATE vectors SET name = ? WHERE name = 'leans'", [hostile[:-4]])
-        for table in ("verdicts", "evidence", "controls"):
+        for table in ("verdicts", "evidence", "controls", "side_effects", "verdict_curves"):
             con.execute(f"UPDATE {table} SET arm = ? WHERE arm = 'leans'", [hostile[:-4]])
     report.write_report(copy, html=tmp_path / "report.html")
     page, tags = (tmp_path / "report.html").read_text("utf-8"), {}

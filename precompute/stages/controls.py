@@ -1,4 +1,4 @@
-"""What a verdict needs beyond the sweep: control vectors, swapped options, cost and divergence."""
+"""What a verdict needs besides replies: control vectors, and the divergence on neutral text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from reasonscope.arms import Floats, Vector, vector_rows
+from reasonscope.arms import Floats, Vector
 from reasonscope.backend.likelihood import reply_kl
 from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute.neutral import neutral_rows
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, number, ready
+from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, number
 from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
-from reasonscope.precompute.sweep import Ask, Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
@@ -38,50 +37,35 @@ class Case:
     behaviour: bool
     vector: Vector
     strength: float
-    strengths: list[float]  # what it chose among, and so do its controls
-    model: Vector  # its random directions are this one's, which may be itself
-
-    def trial(self, control: Vector) -> Trial:
-        return Trial(control, self.task, self.strengths)
+    strengths: list[float]  # what dev chose among
+    parent: Vector  # the vector that its controls are made from, which may be itself
 
 
 def cases(results: Tables) -> list[Case]:
-    """A task's naive and refined vectors push equally hard, so they share random directions."""
+    """A task's naive and refined vectors push equally hard, so they share their controls."""
     vectors, found = results.vectors(*JUDGED), []
     for row in results.rows(_CASES, [JUDGED]):
         vector = vectors[row["arm"]]
-        model = vectors[row["task"]] if vector.kind == "complementary" else vector
+        parent = vectors[row["task"]] if vector.kind == "complementary" else vector
         found.append(
-            Case(row["task"], row["behaviour"], vector, row["strength"], row["strengths"], model)
+            Case(row["task"], row["behaviour"], vector, row["strength"], row["strengths"], parent)
         )
     return found
 
 
-def random_direction(model: Vector, index: int, seed: int) -> Vector:
+def random_name(parent: Vector, index: int) -> str:
+    return f"{parent.name}/random-{index + 1}"
+
+
+def random_direction(parent: Vector, name: str, seed: int) -> Vector:
     """The vector turned at random. Its layers keep their norms and the angles between them."""
-    name = f"{model.name}/random-{index + 1}"
-    weights = np.stack(list(model.weights.values()), axis=1)  # [d_model, layer]
+    weights = np.stack(list(parent.weights.values()), axis=1)  # [d_model, layer]
     _, shape = np.linalg.qr(weights)  # [axis, layer]
     noise = np.random.default_rng(number(seed, name)).normal(size=(len(weights), len(shape)))
     axes, signs = np.linalg.qr(noise)
     turned = (axes * np.sign(np.diag(signs)) @ shape).astype(np.float32)
-    by_layer = dict(zip(model.weights, np.ascontiguousarray(turned.T), strict=True))
-    return replace(model, name=name, kind="random", weights=by_layer, control_of=model.name)
-
-
-def add_random(
-    study: Study, results: Tables, judged: Sequence[Case], count: int
-) -> tuple[Part, list[Trial]]:
-    """The part that stores the directions not yet stored, and the trials of all `count`."""
-    models = {case.model.name: case.model for case in judged}
-    made = {
-        name: [random_direction(model, index, study.seed) for index in range(count)]
-        for name, model in models.items()
-    }
-    stored = set(results.column("SELECT name FROM vectors"))
-    new = [vector for vectors in made.values() for vector in vectors if vector.name not in stored]
-    trials = {(c.task, v.name): c.trial(v) for c in judged for v in made[c.model.name]}
-    return ready({"vectors": vector_rows(new)}), list(trials.values())
+    by_layer = dict(zip(parent.weights, np.ascontiguousarray(turned.T), strict=True))
+    return replace(parent, name=name, kind="random", weights=by_layer, control_of=parent.name)
 
 
 def cost_task(study: Study, results: Tables) -> str | None:
@@ -133,27 +117,16 @@ def diverge(arms: Sequence[tuple[Vector, float, dict[str, Any]]], worker: Worker
 
 def plan(study: Study, results: Tables) -> Plan:
     judged = cases(results)
-    naive = {case.vector.name: case for case in judged if case.vector.kind == "naive"}
-    store, trials = add_random(study, results, judged, study.verdict.random_directions)
-    yield [store, *(part for c in naive.values() for part in _extractors(study, results, c.vector))]
-    fitted = results.vectors("shuffled", "mean_difference").values()
-    trials += [naive[vector.control_of].trial(vector) for vector in fitted if vector.control_of]
-
-    also, other = [], cost_task(study, results)
-    for case in judged:
-        if study.verdict.swap:
-            also.append(Ask(case.task, "test", variant="swapped"))
-            also.append(Ask(case.task, "test", case.vector, [case.strength], "swapped"))
-        if case.behaviour and other not in (None, case.task):
-            also.append(Ask(str(other), "test", case.vector, [case.strength]))
-
-    arms = {(case.vector.name, case.strength): case.vector for case in judged}
-    divergences = [
-        Part(diverge, (vector, strength, study.chat_template), study.model, 8, packed=True)
-        for (_, strength), vector in arms.items()
+    naive = [case.vector for case in judged if case.vector.kind == "naive"]
+    arms = {(case.vector.name, s): case.vector for case in judged for s in case.strengths}
+    yield [
+        *(part for vector in naive for part in _extractors(study, results, vector)),
+        *(
+            Part(diverge, (vector, strength, study.chat_template), study.model, 8, packed=True)
+            for (_, strength), vector in arms.items()
+        ),
     ]
-    yield [sweep(study, results, trials, also), *divergences]
 
 
-# It follows every stage that sweeps, so that none of their replies is written twice.
+# It follows every stage that sweeps, so that the verdicts write none of their replies twice.
 STAGE = Stage("controls", plan, needs=("sweep",), uses=("refine", "ablations", "transfer"))

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from reasonscope import verdict
 from reasonscope.arms import UNSTEERED, Vector
-from reasonscope.choice import is_behaviour, read_answers
+from reasonscope.evidence import claims
 from reasonscope.precompute.stage import Part, Plan, Stage, ready
 from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
-from reasonscope.precompute.sweep import Trial, sweep
+from reasonscope.precompute.sweep import Trial, dev_replies, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
@@ -20,13 +19,11 @@ def _candidate(study: Study, task: str, layer: int, pairs: Pairs) -> Part:
     return Part(fill_in, ([blank], layer, study.extraction, pairs.x, pairs.y[None]))
 
 
-def _gain(results: Tables, task: str, name: str) -> float:
+def _gain(study: Study, results: Tables, task: str, name: str) -> float:
     """On dev, at the candidate's best strength. Text that collapses is worse than any loss."""
-    arms, behaviour = read_answers(results, task, "dev", [name]), is_behaviour(results, task)
-    baseline = arms[UNSTEERED][0.0]
-    best = arms[name][verdict.choose(arms[name], baseline, behaviour)]
-    after, before = (verdict.merit(arm, baseline, behaviour) for arm in (best, baseline))
-    return after - before if verdict.fluent(best, baseline) else -1.0
+    arms = dev_replies(study, results, task).read([UNSTEERED, name])
+    _, best = claims.choose(arms[name], arms[UNSTEERED][0.0])
+    return claims.merit(best) if claims.holds_together(best) else -1.0
 
 
 def plan(study: Study, results: Tables) -> Plan:
@@ -43,7 +40,7 @@ def plan(study: Study, results: Tables) -> Plan:
     gains: dict[int, list[float]] = {}
     for trial in trials:
         (layer,) = trial.vector.weights
-        gains.setdefault(layer, []).append(_gain(results, trial.task, trial.vector.name))
+        gains.setdefault(layer, []).append(_gain(study, results, trial.task, trial.vector.name))
     means = {layer: float(np.mean(gains[layer])) for layer in sorted(gains)}
     best = max(means, key=means.__getitem__, default=None)
     rows = [

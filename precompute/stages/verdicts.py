@@ -1,26 +1,41 @@
-"""Weigh each vector's evidence, try more random directions where a claim is near, and judge."""
+"""Judge each vector on each of its tasks, writing the replies that the verdicts ask for."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from reasonscope import measures, verdict
-from reasonscope.arms import UNSTEERED
-from reasonscope.choice import read_answers
-from reasonscope.measures import Answers, Evidence
-from reasonscope.precompute.stage import Output, Plan, Stage, ready
-from reasonscope.precompute.stages.controls import Case, add_random, cases, cost_task
-from reasonscope.precompute.sweep import sweep
+from reasonscope import verdict
+from reasonscope.arms import UNSTEERED, Vector, vector_rows
+from reasonscope.evidence import tables
+from reasonscope.evidence.answers import TEST, Curve, Replies
+from reasonscope.evidence.measures import Measures, paired
+from reasonscope.evidence.rounds import Judgement, Question, Want, judge
+from reasonscope.precompute.effects import effect_rows
+from reasonscope.precompute.replies import Pooling
+from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, ready
+from reasonscope.precompute.stages.controls import (
+    Case,
+    cases,
+    cost_task,
+    random_direction,
+    random_name,
+)
+from reasonscope.precompute.stages.items import read_task, reply_room, store_task
+from reasonscope.precompute.sweep import Ask, Trial, answer, sweep
+from reasonscope.precompute.tasks.load import load_task
+from reasonscope.precompute.tasks.task import Split, Task
 from reasonscope.stats import Comparison
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
+TEST_BUDGET = 2000
+
 _CONTROLS = """
 SELECT DISTINCT arm, kind, strength FROM choices JOIN vectors ON name = arm
-WHERE choices.task = ? AND control_of IN ? AND kind <> 'layer_candidate'
-ORDER BY kind = 'random', kind, length(arm), arm
+WHERE choices.task = ? AND control_of IN ? AND kind <> 'layer_candidate' ORDER BY kind, arm
 """
 
 _COST = f"""
@@ -33,148 +48,168 @@ ORDER BY position
 """
 
 
-@dataclass(frozen=True)
-class Control:
-    name: str
-    kind: str
-    strength: float
-    answers: Answers
+def most_items(study: Study, task: str, planned: int) -> int:
+    """The most test items that a verdict on this task may use."""
+    spec = study.tasks[task]
+    if not spec.puzzles:
+        return planned
+    budget = spec.test_budget or spec.test or TEST_BUDGET
+    return max(planned, min(budget, study.limit or budget))
 
 
-class Hearing:
-    """One case's evidence on test."""
+class TaskVerdicts:
+    """A task's verdicts go through their rounds together, so that they share their batches."""
 
-    def __init__(self, study: Study, results: Tables, case: Case, alpha: float) -> None:
-        self.study, self.results, self.case, self.alpha = study, results, case, alpha
-        pair = self._pair("weak")
-        assert pair is not None
-        self.before, self.after = pair
-        self.criterion = verdict.criterion(self.before, case.behaviour)
-        self.evidence = measures.weigh(*pair) | self._damage()
-        if swapped := self._pair("swapped"):
-            self.evidence |= measures.weigh_swap(pair, swapped)
-        self.controls = self.read_controls()
+    def __init__(self, study: Study, results: Tables, task: str, judged: Sequence[Case]) -> None:
+        self.study, self.results, self.task, self.cases = study, results, task, judged
+        self.replies = Replies(results, task, TEST, study.tasks[task].direction)
+        self.planned = self.drawn = self.replies.asked.items
+        self.vectors = {case.vector.name: case.vector for case in judged}
+        self.questions = {case.vector.name: self._question(case) for case in judged}
+        self.judgements: dict[str, Judgement] = {}
 
-    def _pair(self, variant: str) -> tuple[Answers, Answers] | None:
-        case = self.case
-        arms = read_answers(self.results, case.task, "test", [case.vector.name], variant)
-        return (arms[UNSTEERED][0.0], arms[case.vector.name][case.strength]) if arms else None
+    def plan(self) -> Plan:
+        rounds = {name: judge(question, self._read) for name, question in self.questions.items()}
+        while rounds:
+            wants: list[Want] = []
+            for name, verdict_rounds in list(rounds.items()):
+                try:
+                    wants += next(verdict_rounds)
+                except StopIteration as done:
+                    self.judgements[name] = done.value
+                    del rounds[name]
+            yield from self._draw(max((want.items for want in wants), default=0))
+            yield from answer(self.study, self.results, list(self._asks(wants)), Pooling())
+        yield [ready({"effects": effect_rows(self.results, self.task)})]
 
-    def _damage(self) -> Evidence:
-        arm = [self.case.vector.name, self.case.strength]
-        sql = "SELECT kl FROM divergences WHERE arm = ? AND strength = ? ORDER BY passage"
-        kl = np.array(self.results.column(sql, arm))
-        evidence = {"kl": measures.paired(np.zeros(len(kl)), kl, np.arange(len(kl)), (0, np.inf))}
-        other = cost_task(self.study, self.results)
-        if self.case.behaviour and other not in (None, self.case.task):
-            columns = self.results.arrow(_COST, [other, *arm]).columns
-            old, new, groups = (column.to_numpy() for column in columns)
-            evidence["cost"] = measures.paired(old, new, groups)
-        return evidence
+    def _read(self, arms: Sequence[str]) -> Mapping[str, Curve]:
+        return self.replies.read(arms)
 
-    def read_controls(self) -> list[Control]:
-        case, results = self.case, self.results
-        rows = results.rows(_CONTROLS, [case.task, [case.vector.name, case.model.name]])
-        arms = read_answers(results, case.task, "test", [row["arm"] for row in rows])
-        strong = read_answers(results, case.task, "test", [], "strong").get(UNSTEERED, {})
-        prompted = [Control(UNSTEERED, "strong_prompt", 0.0, each) for each in strong.values()]
-        return prompted + [
-            Control(row["arm"], row["kind"], row["strength"], arms[row["arm"]][row["strength"]])
-            for row in rows
+    def _question(self, case: Case) -> Question:
+        settings = self.study.verdict
+        count = max(settings.random_directions, settings.confirm_directions)
+        names = [random_name(case.parent, index) for index in range(count)]
+        return Question(
+            vector=case.vector.name,
+            strength=case.strength,
+            strengths=case.strengths,
+            kl=_divergences(self.results, case.vector.name),
+            max_kl=settings.max_kl,
+            items=self.planned,
+            budget=most_items(self.study, self.task, self.planned),
+            directions=[names[: settings.random_directions], names[settings.random_directions :]],
+            swap=settings.swap,
+            lopsided=settings.swap and self.replies.asked.lopsided,
+        )
+
+    def _draw(self, items: int) -> Plan:
+        """More puzzles. They have their own split, so that every arm's test items stay the same."""
+        if items <= self.drawn:
+            return
+        study, spec = self.study, self.study.tasks[self.task]
+        longer = spec.model_copy(update={"train": 0, "dev": 1, "test": items})
+        puzzles = load_task(self.task, longer, study.seed).split("test")[self.drawn :]
+        task = read_task(self.results, self.task)
+        extra = replace(
+            task, items=[each.model_copy(update={"split": "extra"}) for each in puzzles]
+        )
+        inputs = len(task.items), extra, study.chat_template, reply_room(study, self.task)
+        yield [Part(store_extra, inputs, study.model)]
+        self.drawn, self.replies = items, Replies(self.results, self.task, TEST, spec.direction)
+
+    def _asks(self, wants: Sequence[Want]) -> Iterator[Ask]:
+        strengths: dict[tuple[str, int, bool], list[float]] = defaultdict(list)
+        for want in wants:
+            strengths[want.arm, want.items, want.swapped].append(want.strength)
+        for (arm, items, swapped), own in strengths.items():
+            counts: dict[Split, int] = {"test": items, "extra": items - self.planned}
+            for split, count in counts.items():
+                for variant in ("weak", "swapped")[: 1 + swapped] if count > 0 else ():
+                    yield Ask(self.task, split, self._vector(arm), own, variant, items=count)
+
+    def _vector(self, arm: str) -> Vector | None:
+        """A random direction is made when it is first wanted."""
+        if arm != UNSTEERED and arm not in self.vectors:
+            parent = next(
+                case.parent
+                for case in self.cases
+                if any(arm in batch for batch in self.questions[case.vector.name].directions)
+            )
+            self.vectors[arm] = random_direction(parent, arm, self.study.seed)
+        return self.vectors.get(arm)
+
+    def output(self, case: Case, position: int) -> Output:
+        name = case.vector.name
+        judgement = self.judgements[name]
+        others: dict[tuple[str, str | None], Comparison] = {}
+        if (other := cost_on(self.study, self.results, case, judgement)) is not None:
+            columns = self.results.arrow(_COST, [other, name, case.strength]).columns
+            others["cost", other] = paired(*(column.to_numpy() for column in columns))
+        rows = tables.describe(self.questions[name], judgement, others, self._controls(case))
+        rows["verdicts"][0]["position"] = position
+        key = {"task": self.task, "arm": name}
+        return {table: [key | row for row in own] for table, own in rows.items()}
+
+    def _controls(self, case: Case) -> list[tables.Control]:
+        """Those that decide nothing."""
+        rows = self.results.rows(_CONTROLS, [self.task, [case.vector.name, case.parent.name]])
+        arms = self.replies.read([UNSTEERED, *(row["arm"] for row in rows)], ["weak"])
+        strong = self.replies.read([UNSTEERED], ["strong"]).get(UNSTEERED, {})
+        found = [(UNSTEERED, "strong_prompt", 0.0, each) for each in strong.values()]
+        found += [(arm, kind, at, arms[arm][at]) for arm, kind, at in map(dict.values, rows)]
+        return [
+            tables.Control(name, kind, strength, Measures(arms[UNSTEERED][0.0], answers))
+            for name, kind, strength, answers in found
         ]
 
-    def judge(self) -> tuple[verdict.Verdict, list[bool]]:
-        """The verdict, and whether the vector beat each random direction."""
-        behaviour = self.case.behaviour
-        randoms = [control.answers for control in self.controls if control.kind == "random"]
-        wins = verdict.wins(self.after, randoms, self.before, behaviour)
-        max_kl = self.study.verdict.max_kl
-        return verdict.judge(self.evidence, all(wins), self.alpha, behaviour, max_kl), wins
 
-    def tables(self, position: int) -> Output:
-        controls, before, after = self.controls, self.before, self.after
-        found, wins = self.judge()
-        change = self.evidence[self.criterion].change
-        detectable, needed = verdict.sensitivity(change, len(after.items), self.alpha)
-        options = _option_names(self.results, self.case.task, before.readout.shape[1])
-        row = {
-            "position": position,
-            "strength": self.case.strength,
-            "verdict": found.label,
-            "criterion": self.criterion,
-            "measure": found.measure,
-            "option": None if found.option is None else options[found.option],
-            "doubt": found.doubt,
-            "items": len(after.items),
-            "alpha": self.alpha,
-            "directions": len(wins),
-            "beaten": sum(wins),
-            "fixed": int((after.score > before.score).sum()),
-            "broken": int((after.score < before.score).sum()),
-            "detectable": detectable,
-            "items_needed": needed,
-        }
-        tables = {
-            "verdicts": [row],
-            "evidence": list(self._evidence_rows(options)),
-            "controls": [self._control_row(n, control) for n, control in enumerate(controls)],
-        }
-        key = {"task": self.case.task, "arm": self.case.vector.name}
-        return {name: [key | row for row in rows] for name, rows in tables.items()}
-
-    def _evidence_rows(self, options: list[str]) -> Iterator[dict[str, Any]]:
-        for measure, compared in self.evidence.items():
-            if np.ndim(compared.change.value):
-                for index, option in enumerate(options):
-                    yield {"measure": measure, "option": option} | _figures(compared[index])
-            else:
-                other = cost_task(self.study, self.results) if measure == "cost" else None
-                yield {"measure": measure, "option": other} | _figures(compared)
-
-    def _control_row(self, position: int, control: Control) -> dict[str, Any]:
-        answers = control.answers
-        row = {
-            "position": position,
-            "control": control.name,
-            "kind": control.kind,
-            "strength": control.strength,
-            "items": len(answers.items),
-            "score": float(answers.score.mean()),
-        }
-        if self.criterion == "discrimination" and not answers.discriminates:
-            return row  # it was tried on a few items, which share one right answer
-        figures = _figures(
-            measures.weigh_one(self.criterion, self.before.shared_with(answers), answers)
-        )
-        return row | {key: figures[key] for key in ("change", "change_low", "change_high")}
+def store_extra(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) -> Output:
+    """The first input counts the items that the task has so far."""
+    rows = store_task(inputs, worker)["items"]
+    return {"items": [row | {"position": inputs[0] + row["position"]} for row in rows]}
 
 
-def _figures(compared: Comparison) -> dict[str, float | None]:
-    after, change = compared.after, compared.change
-    figures = {"before": compared.before.value, "p": change.p()}
-    figures |= {"after": after.value, "after_low": after.low, "after_high": after.high}
-    figures |= {"change": change.value, "change_low": change.low, "change_high": change.high}
-    return {key: float(value) if np.isfinite(value) else None for key, value in figures.items()}
+def cost_on(study: Study, results: Tables, case: Case, judgement: Judgement) -> str | None:
+    """The task on which the cost of a moved behaviour is measured."""
+    other = cost_task(study, results)
+    return other if judgement.label == verdict.MOVES and other != case.task else None
 
 
-def _option_names(results: Tables, task: str, count: int) -> list[str]:
-    """Where the options differ by row, only their places have a meaning across items."""
-    sql = "SELECT DISTINCT options FROM items WHERE task = ? AND split = 'test'"
-    sets = results.column(sql, [task])
-    labels = [{options[n] for options in sets if n < len(options)} for n in range(count)]
-    return [each.pop() if len(each) == 1 else f"option {n + 1}" for n, each in enumerate(labels)]
+def _divergences(results: Tables, vector: str) -> dict[float, Comparison]:
+    rows = results.rows(
+        """SELECT strength, list(kl ORDER BY passage) AS kl FROM divergences
+        WHERE arm = ? GROUP BY strength""",
+        [vector],
+    )
+    kl = {row["strength"]: np.array(row["kl"]) for row in rows}
+    return {s: paired(0 * x, x, np.arange(len(x)), (0, np.inf)) for s, x in kl.items()}
 
 
 def plan(study: Study, results: Tables) -> Plan:
     judged = cases(results)
-    hearings = [Hearing(study, results, case, verdict.LEVEL / len(judged)) for case in judged]
-    if claims := [each.case for each in hearings if each.judge()[0].label in verdict.CLAIMS]:
-        store, trials = add_random(study, results, claims, study.verdict.confirm_directions)
-        yield [store]
-        yield from sweep(study, results, trials)
-        for hearing in hearings:
-            hearing.controls = hearing.read_controls()
-    yield [ready(hearing.tables(position)) for position, hearing in enumerate(hearings)]
+    tasks = {
+        task: TaskVerdicts(study, results, task, [case for case in judged if case.task == task])
+        for task in dict.fromkeys(case.task for case in judged)
+    }
+    yield [each.plan() for each in tasks.values()]
+
+    # These cannot change a verdict, so they are asked only where there is a claim to explain.
+    fitted, trials, costs = results.vectors("shuffled", "mean_difference").values(), {}, []
+    for case in judged:
+        judgement = tasks[case.task].judgements[case.vector.name]
+        for vector in fitted if judgement.label in verdict.CLAIMS else ():
+            if vector.control_of == case.parent.name:
+                trials[vector.name] = Trial(vector, case.task, case.strengths)
+        if other := cost_on(study, results, case, judgement):
+            costs.append(Ask(other, "test", case.vector, [case.strength], read=False))
+    yield from sweep(study, results, list(trials.values()), costs)
+
+    used = {name: vector for each in tasks.values() for name, vector in each.vectors.items()}
+    randoms = [vector for vector in used.values() if vector.kind == "random"]
+    yield [
+        ready({"vectors": vector_rows(randoms)}),
+        *(ready(tasks[case.task].output(case, position)) for position, case in enumerate(judged)),
+    ]
 
 
 STAGE = Stage("verdicts", plan, needs=("controls",))

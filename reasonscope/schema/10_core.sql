@@ -55,7 +55,7 @@ CREATE TABLE notes (
 COMMENT ON TABLE notes IS 'What a reader must know before trusting a figure.';
 COMMENT ON COLUMN notes.task IS 'The task concerned, if one is.';
 COMMENT ON COLUMN notes.arm IS 'The arm concerned, if one is.';
-COMMENT ON COLUMN notes.kind IS 'Such as too_few_pairs, first_token or cut_off.';
+COMMENT ON COLUMN notes.kind IS 'Such as too_few_pairs or first_token.';
 COMMENT ON COLUMN notes.message IS 'A plain sentence that says what happened and what to change.';
 
 CREATE TABLE tasks (
@@ -96,7 +96,7 @@ CREATE TABLE items (
 COMMENT ON TABLE items IS 'Every question.';
 COMMENT ON COLUMN items.task IS 'Name of the task.';
 COMMENT ON COLUMN items.item_id IS 'Unique within the task.';
-COMMENT ON COLUMN items.split IS 'train, dev or test.';
+COMMENT ON COLUMN items.split IS 'train, dev or test; or extra, for the further test puzzles that a verdict drew.';
 COMMENT ON COLUMN items.gold IS 'The right answer; for a behaviour, the answer that shows it.';
 COMMENT ON COLUMN items.group_id IS 'Items of a group share a split and are resampled together.';
 COMMENT ON COLUMN items.position IS 'Order within the task; the first n of a split are a fair sample.';
@@ -154,7 +154,7 @@ COMMENT ON COLUMN replies.reply_id IS 'Hash of task, item, variant, arm, strengt
 COMMENT ON COLUMN replies.model IS 'The model that wrote it.';
 COMMENT ON COLUMN replies.task IS 'Name of the task.';
 COMMENT ON COLUMN replies.item_id IS 'The item, within its task.';
-COMMENT ON COLUMN replies.split IS 'train, dev or test.';
+COMMENT ON COLUMN replies.split IS 'That of its item.';
 COMMENT ON COLUMN replies.variant IS 'The prompt: weak (which evaluation uses), strong or swapped.';
 COMMENT ON COLUMN replies.arm IS 'Name of the vector, or unsteered.';
 COMMENT ON COLUMN replies.strength IS 'Signed; 0 when unsteered.';
@@ -287,7 +287,7 @@ CREATE TABLE effects (
 );
 COMMENT ON TABLE effects IS 'Each arm''s score on dev and test, and its paired difference from the unsteered weak prompt.';
 COMMENT ON COLUMN effects.task IS 'Name of the task.';
-COMMENT ON COLUMN effects.split IS 'dev or test.';
+COMMENT ON COLUMN effects.split IS 'dev, test or extra.';
 COMMENT ON COLUMN effects.variant IS 'weak, strong or swapped. A swapped arm is compared with the unsteered swapped prompt.';
 COMMENT ON COLUMN effects.arm IS 'Name of the vector, or unsteered.';
 COMMENT ON COLUMN effects.strength IS 'Signed; 0 when unsteered.';

@@ -6,7 +6,7 @@ CREATE TABLE readouts (
     unrelated_score DOUBLE,
     repetition DOUBLE NOT NULL
 );
-COMMENT ON TABLE readouts IS 'What a verdict reads from a greedy reply: every one on dev, and on test those of the baselines and the chosen strengths.';
+COMMENT ON TABLE readouts IS 'What a verdict reads from a greedy reply: every one on dev, and on test those of the baselines, the judged vectors and their controls.';
 COMMENT ON COLUMN readouts.reply_id IS 'The reply.';
 COMMENT ON COLUMN readouts.gold_option IS 'Place of the right answer in items.options, from 0; 0 for an open question. Under the swapped prompt, a place keeps its meaning, not its label.';
 COMMENT ON COLUMN readouts.stated_option IS 'Place of the answer that the reply gave, likewise; NULL if it gave none.';
@@ -32,7 +32,7 @@ CREATE TABLE divergences (
     passage INTEGER NOT NULL,
     kl DOUBLE NOT NULL
 );
-COMMENT ON TABLE divergences IS 'How far each judged vector, at its chosen strengths, moves the model''s predictions on neutral text.';
+COMMENT ON TABLE divergences IS 'How far each judged vector, at each of its strengths, moves the model''s predictions on neutral text.';
 COMMENT ON COLUMN divergences.arm IS 'Name of the vector.';
 COMMENT ON COLUMN divergences.strength IS 'Its strength.';
 COMMENT ON COLUMN divergences.passage IS 'Which of the neutral passages.';
@@ -55,26 +55,28 @@ CREATE TABLE verdicts (
     fixed INTEGER NOT NULL,
     broken INTEGER NOT NULL,
     detectable DOUBLE,
-    items_needed BIGINT
+    items_needed BIGINT,
+    settled BOOLEAN
 );
 COMMENT ON TABLE verdicts IS 'One verdict for each vector on each of its tasks, from the greedy test replies.';
 COMMENT ON COLUMN verdicts.position IS 'Order of display.';
 COMMENT ON COLUMN verdicts.task IS 'Name of the task.';
 COMMENT ON COLUMN verdicts.arm IS 'Name of the vector.';
 COMMENT ON COLUMN verdicts.strength IS 'Chosen on dev.';
-COMMENT ON COLUMN verdicts.verdict IS 'improves reasoning, moves the behaviour, shifts a bias, changes the format, harms or no evidence.';
+COMMENT ON COLUMN verdicts.verdict IS 'improves reasoning, moves the behaviour, shifts a bias, changes the format, harms, changes only the readout or no evidence.';
 COMMENT ON COLUMN verdicts.criterion IS 'The main measure: discrimination, or score for open questions and behaviours.';
-COMMENT ON COLUMN verdicts.measure IS 'The measure in evidence that decided it.';
-COMMENT ON COLUMN verdicts.option IS 'The option whose share moved.';
-COMMENT ON COLUMN verdicts.doubt IS 'Why a significant change of the main measure did not count: dprime, shared_score or own_score did not follow it, it ended at chance, a random direction did as well, or all items have one_answer.';
-COMMENT ON COLUMN verdicts.items IS 'Test items.';
-COMMENT ON COLUMN verdicts.alpha IS 'The level of significance: 0.05 over the number of verdicts.';
+COMMENT ON COLUMN verdicts.measure IS 'The measure that decided it: the criterion, or that of a row of side_effects.';
+COMMENT ON COLUMN verdicts.option IS 'The label, position, word or length whose share moved.';
+COMMENT ON COLUMN verdicts.doubt IS 'The check that a significant change failed, such as position, readout, replies, chance or random. docs/verdicts.md lists them.';
+COMMENT ON COLUMN verdicts.items IS 'Test items, extra ones included.';
+COMMENT ON COLUMN verdicts.alpha IS 'The two-sided level of significance at each look.';
 COMMENT ON COLUMN verdicts.directions IS 'Random directions tried.';
 COMMENT ON COLUMN verdicts.beaten IS 'How many of them the vector beat.';
 COMMENT ON COLUMN verdicts.fixed IS 'Items that score higher than unsteered.';
 COMMENT ON COLUMN verdicts.broken IS 'Items that score lower.';
 COMMENT ON COLUMN verdicts.detectable IS 'The change of the main measure that these items would find four times in five.';
 COMMENT ON COLUMN verdicts.items_needed IS 'Test items that would find a change of 0.05 as often.';
+COMMENT ON COLUMN verdicts.settled IS 'False if the items ran out while more could have changed the verdict. Added in format 2.';
 
 CREATE TABLE evidence (
     task VARCHAR NOT NULL,
@@ -90,11 +92,11 @@ CREATE TABLE evidence (
     change_high DOUBLE,
     p DOUBLE NOT NULL
 );
-COMMENT ON TABLE evidence IS 'Every measure behind a verdict, without and with steering. docs/verdicts.md defines them.';
+COMMENT ON TABLE evidence IS 'Every measure at the chosen strength, without and with steering. docs/verdicts.md defines them.';
 COMMENT ON COLUMN evidence.task IS 'Name of the task.';
 COMMENT ON COLUMN evidence.arm IS 'Name of the vector.';
 COMMENT ON COLUMN evidence.measure IS 'Such as score, discrimination, dprime, stated_share, parse_rate or kl.';
-COMMENT ON COLUMN evidence.option IS 'For a share, its option; for cost, the other task.';
+COMMENT ON COLUMN evidence.option IS 'For a share, its label; for score_where, the label or word of the right answer; for cost, the other task.';
 COMMENT ON COLUMN evidence.before IS 'Unsteered.';
 COMMENT ON COLUMN evidence.after IS 'At the chosen strength.';
 COMMENT ON COLUMN evidence.after_low IS 'Lower end of its 95% interval.';
@@ -115,17 +117,79 @@ CREATE TABLE controls (
     score DOUBLE NOT NULL,
     change DOUBLE,
     change_low DOUBLE,
-    change_high DOUBLE
+    change_high DOUBLE,
+    score_change DOUBLE
 );
-COMMENT ON TABLE controls IS 'What the controls of each verdict did on test, each at its own chosen strength.';
+COMMENT ON TABLE controls IS 'What the controls of each verdict did on test.';
 COMMENT ON COLUMN controls.task IS 'Name of the task.';
 COMMENT ON COLUMN controls.arm IS 'Name of the judged vector.';
 COMMENT ON COLUMN controls.position IS 'Order of display.';
 COMMENT ON COLUMN controls.control IS 'Name of the control''s vector; unsteered for the strong prompt.';
 COMMENT ON COLUMN controls.kind IS 'random, shuffled, mean_difference, random_subspace or strong_prompt.';
-COMMENT ON COLUMN controls.strength IS 'The control''s strength.';
-COMMENT ON COLUMN controls.items IS 'Test items.';
+COMMENT ON COLUMN controls.strength IS 'Its own choice on dev; for a random direction, the vector''s size with the sign that did better.';
+COMMENT ON COLUMN controls.items IS 'Test items. A random direction stops early when it falls behind.';
 COMMENT ON COLUMN controls.score IS 'Its mean score.';
-COMMENT ON COLUMN controls.change IS 'Its change of the verdict''s main measure, from unsteered.';
+COMMENT ON COLUMN controls.change IS 'Its change of the verdict''s main measure, from unsteered. NULL if it stopped early.';
 COMMENT ON COLUMN controls.change_low IS 'Lower end of its paired 95% interval.';
 COMMENT ON COLUMN controls.change_high IS 'Upper end.';
+COMMENT ON COLUMN controls.score_change IS 'Its change of the score, on its own items. Added in format 2.';
+
+CREATE TABLE side_effects (
+    task VARCHAR NOT NULL,
+    arm VARCHAR NOT NULL,
+    aspect VARCHAR NOT NULL,
+    found BOOLEAN NOT NULL,
+    decides BOOLEAN NOT NULL,
+    measure VARCHAR NOT NULL,
+    trait VARCHAR,
+    option VARCHAR,
+    start DOUBLE NOT NULL,
+    strength DOUBLE NOT NULL,
+    before DOUBLE,
+    after DOUBLE,
+    change DOUBLE,
+    change_low DOUBLE,
+    change_high DOUBLE,
+    p DOUBLE NOT NULL
+);
+COMMENT ON TABLE side_effects IS 'For each verdict, the clearest change of each kind anywhere on the test curve. Added in format 2.';
+COMMENT ON COLUMN side_effects.task IS 'Name of the task.';
+COMMENT ON COLUMN side_effects.arm IS 'Name of the vector.';
+COMMENT ON COLUMN side_effects.aspect IS 'bias, format, harm or fluency.';
+COMMENT ON COLUMN side_effects.found IS 'Whether it is significant and large enough to be named.';
+COMMENT ON COLUMN side_effects.decides IS 'Whether it gave the verdict its label.';
+COMMENT ON COLUMN side_effects.measure IS 'As in evidence.';
+COMMENT ON COLUMN side_effects.trait IS 'For a bias: label, position, word or length.';
+COMMENT ON COLUMN side_effects.option IS 'For a bias: which one, such as B, first, never or longest.';
+COMMENT ON COLUMN side_effects.start IS 'The strength that it is measured from; 0 is unsteered.';
+COMMENT ON COLUMN side_effects.strength IS 'The strength that it is measured at.';
+COMMENT ON COLUMN side_effects.before IS 'At the start.';
+COMMENT ON COLUMN side_effects.after IS 'At that strength.';
+COMMENT ON COLUMN side_effects.change IS 'After minus before.';
+COMMENT ON COLUMN side_effects.change_low IS 'Lower end of its paired 95% interval, uncorrected.';
+COMMENT ON COLUMN side_effects.change_high IS 'Upper end.';
+COMMENT ON COLUMN side_effects.p IS 'Paired two-sided p-value, uncorrected.';
+
+CREATE TABLE verdict_curves (
+    task VARCHAR NOT NULL,
+    arm VARCHAR NOT NULL,
+    strength DOUBLE NOT NULL,
+    items INTEGER NOT NULL,
+    fluent BOOLEAN NOT NULL,
+    score DOUBLE NOT NULL,
+    discrimination DOUBLE,
+    bias DOUBLE,
+    parse_rate DOUBLE NOT NULL,
+    collapsed DOUBLE NOT NULL
+);
+COMMENT ON TABLE verdict_curves IS 'What each judged vector changes at every strength, on test: steered minus unsteered. Added in format 2.';
+COMMENT ON COLUMN verdict_curves.task IS 'Name of the task.';
+COMMENT ON COLUMN verdict_curves.arm IS 'Name of the vector.';
+COMMENT ON COLUMN verdict_curves.strength IS 'Its strength.';
+COMMENT ON COLUMN verdict_curves.items IS 'Test items.';
+COMMENT ON COLUMN verdict_curves.fluent IS 'Whether the text holds together.';
+COMMENT ON COLUMN verdict_curves.score IS 'The change of the score.';
+COMMENT ON COLUMN verdict_curves.discrimination IS 'The change of discrimination, where there are options to tell apart.';
+COMMENT ON COLUMN verdict_curves.bias IS 'The size of the clearest move of a preference; NULL if the text is not fluent.';
+COMMENT ON COLUMN verdict_curves.parse_rate IS 'The change of the share of replies with an answer.';
+COMMENT ON COLUMN verdict_curves.collapsed IS 'The change of the share of looping or empty replies.';

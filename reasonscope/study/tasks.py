@@ -51,6 +51,9 @@ class TaskSpec(Section):
     pattern: str | None = Field(
         None, description="For a behaviour: a regular expression that finds it, in any case."
     )
+    direction: Literal["up", "down", "either"] = Field(
+        "either", description="For a behaviour: the way it must move to count as success."
+    )
     id: str | None = Field(None, description="A column that names each item.")
     split: str | None = Field(None, description="A column that says train, dev or test.")
     group: str | None = Field(
@@ -88,6 +91,12 @@ class TaskSpec(Section):
     train: int | None = Field(None, ge=0, description="At most this many items to fit on.")
     dev: int | None = Field(None, ge=1, description="At most this many to choose a strength on.")
     test: int | None = Field(None, ge=1, description="At most this many to report on.")
+    test_budget: int | None = Field(
+        None,
+        ge=1,
+        description="For puzzles: the most test items that an unsettled verdict may draw. By "
+        "default 2,000, or no more than test if that is set.",
+    )
 
     @property
     def scoring(self) -> Scoring | None:
@@ -109,6 +118,12 @@ class TaskSpec(Section):
             raise ValueError("give exactly one of file, prompts, puzzles and benchmark")
         if self.folder and not self.benchmark:
             raise ValueError("folder holds a benchmark's files; for your own table, use file")
+        if self.test_budget and not self.puzzles:
+            raise ValueError("test_budget draws more generated puzzles; for other tasks, set test")
+        if self.test_budget and self.test_budget < (self.test or 0):
+            raise ValueError("test_budget is less than test; raise it, or lower test")
+        if self.direction != "either" and not self._given("target", "pattern"):
+            raise ValueError("direction is for a behaviour, which has a target or a pattern")
         for prompt in ("weak_prompt", "strong_prompt"):
             if len(self._given(prompt, f"{prompt}_file")) > 1:
                 raise ValueError(f"give {prompt} or {prompt}_file, not both")

@@ -12,12 +12,16 @@ OWN_STRENGTHS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0)
 class VerdictSettings(Section):
     """The controls behind each verdict."""
 
-    random_directions: int = Field(8, ge=0, description="Random directions that screen a vector.")
-    confirm_directions: int = Field(
-        59, ge=1, description="Random directions in all for a vector that passes the screen."
+    random_directions: int = Field(
+        8, ge=0, description="Random directions that a claim meets first."
     )
-    shuffled_probes: int = Field(3, ge=0, description="Probes fitted to shuffled labels.")
-    mean_difference: bool = Field(True, description="Also steer with the difference of means.")
+    confirm_directions: int = Field(
+        59, ge=1, description="Random directions that a claim must beat in all."
+    )
+    shuffled_probes: int = Field(
+        3, ge=0, description="Probes fitted to shuffled labels, to set beside a claim."
+    )
+    mean_difference: bool = Field(True, description="Set the difference of means beside a claim.")
     swap: bool = Field(True, description="Also ask the test items with their options moved.")
     max_kl: float = Field(
         2.0, gt=0, description="Fluency fails above this KL on neutral text, in nats a token."

@@ -1,0 +1,1 @@
+"""From stored replies to a verdict. docs/verdicts.md states the rules in words."""

@@ -1,0 +1,169 @@
+"""One arm's greedy replies as arrays, and how they are read from the tables."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reasonscope.evidence.questions import Questions, Trait, describe
+from reasonscope.stats import Array
+from reasonscope.store import Tables
+
+NO_ANSWER = -1
+LOOP = 0.5  # a reply with more repetition than this has collapsed
+RECURRING, MOST_RECURRING = 0.05, 8  # open answers that are common enough to be favoured
+CUT_OFF_SHARE = 0.2  # an arm with more of its replies cut off is flagged
+CUT_OFF_ADVICE = "If they are still fluent, raise max_new_tokens or the thinking budget."
+DIRECTIONS = {"up": 1, "down": -1, "either": 0}
+TEST = ("test", "extra")
+
+_ITEMS = "FROM items WHERE task = $1 AND split IN $2"
+_ANSWERS = f"""
+SELECT arm, strength, item, variant = 'swapped' AS swapped, logprobs,
+    coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,
+    repetition, len(tokens) AS length, finish = 'length' AS cut_off,
+    coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
+    length(text) AS characters, coalesce(answer_start, 0) AS answer_start
+FROM generations JOIN readouts USING (reply_id)
+JOIN (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}) USING (item_id)
+WHERE task = $1 AND variant IN $3 AND arm IN $4
+ORDER BY arm, strength, item, swapped
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """One vector at one strength. Every array's first axis is the row."""
+
+    asked: Questions
+    rows: Array  # which of those, in order
+    stated: Array  # index of the option that the reply gave; 0 for an open answer; or NO_ANSWER
+    answer: Array  # the same as text, or None
+    score: Array
+    readout: Array  # [row, option] log-probabilities; -inf where a row lacks the option
+    unrelated: Array  # open questions: the score against another item's reference
+    repetition: Array
+    length: Array  # in tokens
+    cut_off: Array
+    reasoned: Array  # the reply wrote something before its answer
+    characters: Array
+    answer_start: Array
+
+    def __getitem__(self, rows: Array) -> "Answers":
+        asked, *arrays = vars(self).values()
+        return Answers(asked, *(values[rows] for values in arrays))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def first(self, items: int) -> "Answers":
+        return self[self.asked.item[self.rows] < items]
+
+    def shared_with(self, other: "Answers") -> "Answers":
+        same = np.array_equal(self.rows, other.rows)
+        return self if same else self[np.isin(self.rows, other.rows)]
+
+    @property
+    def swapped(self) -> Array:
+        return self.asked.swapped[self.rows]
+
+    @property
+    def groups(self) -> Array:
+        return self.asked.groups[self.rows]
+
+    @property
+    def parsed(self) -> Array:
+        return self.stated != NO_ANSWER
+
+    @property
+    def forced(self) -> Array:
+        """The readout's most probable option. A tie would go by the listing, so it is no choice."""
+        best = self.readout == self.readout.max(axis=1, keepdims=True)
+        return np.where(best.sum(axis=1) == 1, best.argmax(axis=1), NO_ANSWER)
+
+    @property
+    def collapsed(self) -> Array:
+        return (self.repetition > LOOP) | (self.length == 0)
+
+
+Curve = dict[float, Answers]  # by strength
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of a reply's four-token runs that it has already used."""
+    runs = list(zip(*(tokens[start:] for start in range(4)), strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def as_choices(arms: Mapping[float, Answers]) -> Curve:
+    """Open answers as choices among those that recur, and a last option for all the others.
+
+    A vector can favour the answer "4" as it can the option "B".
+    """
+    asked = next(iter(arms.values())).asked
+    right = np.array([answer.casefold() for answer in asked.answer], object)
+    given = {
+        key: np.where(arm.score == 1, right[arm.rows], [(a or "").casefold() for a in arm.answer])
+        for key, arm in arms.items()
+    }
+    shares: dict[str, float] = defaultdict(float)
+    for answers in (right, *given.values()):
+        for answer, count in Counter(filter(None, answers)).items():
+            shares[answer] = max(shares[answer], count / len(answers) * (count > 2))
+    names = sorted(shares, key=lambda name: (-shares[name], name))[:MOST_RECURRING]
+    index = {name: n for n, name in enumerate(n for n in names if shares[n] >= RECURRING)}
+    code = np.vectorize(lambda answer: index.get(answer, len(index)), otypes=[int])
+    written = dict(zip(right, asked.answer, strict=True))
+    shape = len(right), len(index) + 1
+    choices = replace(
+        asked,
+        gold=code(right),
+        offered=np.ones(shape, bool),
+        labels=np.broadcast_to(np.arange(shape[1]), shape),
+        lengths=np.ones(shape),
+        traits=tuple(Trait("label", written.get(name, name)) for name in index),
+        has=np.broadcast_to(np.eye(shape[1], len(index), dtype=bool), (*shape, len(index))),
+        cache={},
+    )
+    stated = {key: np.where(arm.parsed, code(given[key]), NO_ANSWER) for key, arm in arms.items()}
+    return {key: replace(arm, asked=choices, stated=stated[key]) for key, arm in arms.items()}
+
+
+class Replies:
+    """Reads the answers to some splits of a task. Make another when they gain items."""
+
+    def __init__(self, results: Tables, task: str, splits: Sequence[str], direction: str) -> None:
+        self._results, self._where = results, [task, list(splits)]
+        (about,) = results.rows("SELECT scoring, behaviour FROM tasks WHERE task = ?", [task])
+        items = results.column(f"SELECT item {_ITEMS} ORDER BY position", self._where)
+        way = DIRECTIONS[direction] if about["behaviour"] else 1
+        self.asked = describe([json.loads(item) for item in items], **about, direction=way)
+
+    def read(
+        self, arms: Sequence[str], variants: Sequence[str] = ("weak", "swapped")
+    ) -> dict[str, Curve]:
+        """By arm, the greedy replies that have a readout."""
+        table = self._results.arrow(_ANSWERS, [*self._where, list(variants), list(arms)])
+        columns = {
+            name: table[name].to_numpy() for name in table.column_names if name != "logprobs"
+        }
+        arm, strength = columns.pop("arm"), columns.pop("strength")
+        rows = self.asked.row(columns.pop("item"), columns.pop("swapped"))
+        readout = _padded(table["logprobs"], self.asked.offered.shape[1])
+        whole = Answers(self.asked, rows, readout=readout, **columns)
+        edges = np.flatnonzero((arm[1:] != arm[:-1]) | (strength[1:] != strength[:-1])) + 1
+        found: dict[str, Curve] = {}
+        for own in np.split(np.arange(len(arm)), edges) if len(arm) else ():
+            found.setdefault(arm[own[0]], {})[float(strength[own[0]])] = whole[own]
+        return found
+
+
+def _padded(lists: pa.ChunkedArray, width: int) -> Array:
+    lengths = pc.list_value_length(lists).to_numpy()
+    padded = np.full((len(lengths), width), -np.inf)
+    padded[np.arange(width) < lengths[:, None]] = pc.list_flatten(lists).to_numpy()
+    return padded

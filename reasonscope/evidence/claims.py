@@ -1,0 +1,174 @@
+"""The rules that choose a strength on dev, and that say on test whether it earns a claim."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from reasonscope.evidence.answers import Answers, as_choices
+from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
+from reasonscope.stats import Comparison, Estimate
+
+LEVEL = 0.04  # two-sided, for one verdict over all of its looks
+CHECK = 0.1  # two-sided, for what must go along with a significant change
+LEAST = 0.02  # a smaller change of the main measure earns no claim, however sure it is
+SMALLEST = 0.05  # a question is settled once a change of this size is ruled out
+SHIFT = 0.1  # the least move of a share that is named
+COLLAPSE = 0.2  # fluency fails when this much more of the replies collapse
+POWER = 0.8
+
+# More items cannot lift these doubts.
+FINAL = ("fluency", "confounded", "readout", "parse_rate", "unchanged")
+
+
+class Claim(NamedTuple):
+    way: int  # of a significant change that counts as success; 0 if there is none
+    doubt: str | None = None  # the check that it failed
+
+    @property
+    def stands(self) -> bool:
+        return bool(self.way) and not self.doubt
+
+
+def moved(change: Estimate, alpha: float, least: float = 0.0) -> int:
+    """The sign of a significant change of at least that size, else 0."""
+    counts = change.p() < alpha and abs(change.value) >= least - 1e-9
+    return int(np.sign(change.value)) if counts else 0
+
+
+def adjusted(measures: Measures) -> Comparison:
+    """The main measure with every preference taken out that can be."""
+    return measures.placed_discrimination or measures.score
+
+
+def merit(measures: Measures) -> float:
+    """What strengths and layers compete on: the change towards success, preferences taken out."""
+    compared, way = adjusted(measures), measures.asked.direction
+    gain = way * compared.change.value
+    if not way:
+        # Any damage moves a behaviour towards indifference, so such a move is less telling.
+        low, high = sorted([compared.before.value, 0.0 if compared is measures.score else 0.5])
+        towards = abs(np.clip(compared.after.value, low, high) - compared.before.value)
+        gain = abs(compared.change.value) - towards / 2
+    return round(float(gain), 9)  # so that equal values tie
+
+
+def holds_together(measures: Measures) -> bool:
+    return bool(measures.collapsed.change.value < COLLAPSE)
+
+
+def choose(curve: Mapping[float, Answers], baseline: Answers) -> tuple[float, Measures]:
+    """The best strength among those that could earn a claim; of equals, the gentlest."""
+    tried = {strength: Measures(baseline, arm) for strength, arm in curve.items()}
+
+    def rank(strength: float) -> tuple[bool, bool, float, float, float]:
+        measures = tried[strength]
+        answers = bool(measures.parse_rate.change.value > -SHIFT)
+        readable = not measures.has_options or trusted(measures.after)
+        usable = holds_together(measures), answers and readable
+        return *usable, merit(measures), -abs(strength), strength
+
+    return (best := max(tried, key=rank)), tried[best]
+
+
+def deciding(measures: Measures) -> Estimate:
+    """The change that a claim rests on. A blind vector can move a behaviour's rate, not this."""
+    return (measures.discrimination or measures.score).change
+
+
+def examine(measures: Measures, alpha: float, fluent: bool) -> Claim:
+    """Everything that a claim must pass, but for the random directions."""
+    way = moved(deciding(measures), alpha, LEAST)
+    if way * measures.asked.direction < 0 or not way:
+        return Claim(0)
+    if not fluent:
+        return Claim(way, "fluency")
+    if moved(measures.parse_rate.change, CHECK, SHIFT) < 0:
+        return Claim(way, "parse_rate")
+    doubt = _doubt_options if measures.has_options else _doubt_open
+    return Claim(way, doubt(measures, way, alpha))
+
+
+def only_in_readout(measures: Measures, claim: Claim) -> bool:
+    """Whether the replies are known not to follow the readout, and not merely too few to tell."""
+    change = measures.score.change
+    behind = claim.way * change.value <= 0 or abs(change.value) + change.margin() < SMALLEST
+    return claim.doubt == "unchanged" or (claim.doubt == "replies" and bool(behind))
+
+
+def unsettled(measures: Measures, claim: Claim, fluent: bool) -> bool:
+    """Whether more items could still turn this into a claim."""
+    if claim.stands or claim.doubt in FINAL or not fluent:
+        return False
+    change, way = deciding(measures), measures.asked.direction
+    hoped = way * change.value if way else abs(change.value)
+    return bool(claim.way or not hoped + change.margin() < SMALLEST)
+
+
+def sensitivity(change: Estimate, items: int, alpha: float) -> tuple[float | None, int | None]:
+    """The change that these items find four times in five, and the items that SMALLEST needs."""
+    if not np.isfinite(change.se):
+        return None, None
+    power = special.ndtri(POWER)
+    large_sample = (special.ndtri(1 - alpha / 2) + power) * change.se
+    needed = math.ceil(items * (large_sample / SMALLEST) ** 2)
+    return float(change.margin(alpha) + power * change.se), needed
+
+
+def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
+    placed, stated = measures.placed_discrimination, measures.dprime
+    if not (placed and stated and measures.discrimination):
+        return "confounded"
+    if moved(placed.change, alpha, LEAST) != way:
+        return "position"
+    if not (trusted(measures.before) and trusted(measures.after)):
+        return "readout"
+    behaviour = measures.asked.behaviour
+    if not (behaviour or _above(placed.after, 0.5, alpha)):
+        return "chance"
+    if np.array_equal(measures.before.stated, measures.after.stated):
+        return "unchanged"
+    if moved(measures.score.change, CHECK) != way:
+        return "replies"
+    if _format_moved(measures) and moved(measures.shared_score.change, CHECK) != way:
+        return "replies"
+    # A score can rise through a preference while only the readout knows more.
+    return None if behaviour or _above(stated.after, 0, CHECK) else "replies"
+
+
+def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:
+    if _format_moved(measures) and moved(measures.shared_score.change, alpha) != way:
+        return "shared_score"
+    if measures.asked.behaviour:
+        return None
+    if own := measures.own_score:
+        if measures.asked.scoring == "meteor" and moved(own.change, alpha) != way:
+            return "own_score"
+        if not _above(own.after, 0, alpha):
+            return "chance"
+    return "preference" if _preference_explains(measures, alpha) else None
+
+
+def _format_moved(measures: Measures) -> bool:
+    """A longer reply has more room to match a pattern."""
+    length = measures.asked.scoring == "pattern" and moved(measures.length.change, CHECK)
+    return bool(length or moved(measures.parse_rate.change, CHECK))
+
+
+def _preference_explains(measures: Measures, alpha: float) -> bool:
+    """Whether an open answer became more or less common, and the gain shows nothing beyond that."""
+    choices = Measures(*as_choices({0: measures.before, 1: measures.after}).values())
+    old, new = choices.shares(CHOICES["stated_share"])
+    shifted = paired(old, new, choices.before.groups).change.p() < CHECK
+    if not shifted.any():
+        return False
+    apart = (np.nansum(old[:, shifted] + new[:, shifted], axis=1) == 0) & measures.listed
+    if moved(measures.of(lambda arm: arm.score, apart).change, alpha / 2) > 0:
+        return False
+    return not (choices.dprime and moved(choices.dprime.change, alpha) > 0)
+
+
+def _above(reached: Estimate, chance: float, alpha: float) -> bool:
+    return bool(reached.value > chance and reached.p(chance) < alpha)

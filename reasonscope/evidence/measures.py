@@ -1,0 +1,180 @@
+"""How two arms compare, on the rows that both answered. Each measure is worked out on demand."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from reasonscope import stats
+from reasonscope.evidence.answers import NO_ANSWER, Answers
+from reasonscope.evidence.discrimination import compare, discrimination, dprime, pairs_of
+from reasonscope.evidence.questions import Trait, divides
+from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison
+
+REASONED = 0.2  # with more of its answers coming after other text, an arm's readout may be an echo
+LITTLE = 1 / 3  # a readout whose options hold less of its probability is not trusted
+
+Values = Callable[[Answers], Array]
+
+
+def paired(old: Array, new: Array, groups: Array, bounds: Bounds = SHARE) -> Comparison:
+    before, after = (stats.mean(values, groups, bounds) for values in (old, new))
+    return Comparison(before, after, stats.difference(new, old, groups, bounds))
+
+
+def favoured(arm: Answers, chosen: Array) -> Array:
+    """[row, trait]: whether the chosen option has the trait. NaN where there was no such choice."""
+    has = arm.asked.has[arm.rows]
+    counts = divides(has, arm.asked.offered[arm.rows]) & (chosen != NO_ANSWER)[:, None]
+    return np.where(counts, has[np.arange(len(has)), chosen], np.nan)
+
+
+def mass(arm: Answers) -> Array:
+    """The probability that the readout gives to all of the options together."""
+    return np.exp(arm.readout).sum(axis=1).clip(0, 1)
+
+
+def trusted(arm: Answers) -> bool:
+    return bool(mass(arm).mean() >= LITTLE)
+
+
+class Measures:
+    """The score and the format are those of the items as listed. The rest use both orders."""
+
+    def __init__(self, before: Answers, after: Answers) -> None:
+        self.before, self.after = before.shared_with(after), after.shared_with(before)
+        self.asked, self.listed = before.asked, ~self.before.swapped
+        self.has_options = bool(before.readout.shape[1])
+
+    def of(self, values: Values, rows: Array | None = None, bounds: Bounds = SHARE) -> Comparison:
+        """The means of a value on these rows; by default, on the items as listed."""
+        rows = self.listed if rows is None else rows
+        old, new = (values(arm)[rows] for arm in (self.before, self.after))
+        return paired(old, new, self.before.groups[rows], bounds)
+
+    @property
+    def items(self) -> int:
+        return int(self.listed.sum())
+
+    @property
+    def criterion(self) -> str:
+        """The name of the main measure."""
+        return "discrimination" if self.discrimination and not self.asked.behaviour else "score"
+
+    @property
+    def main(self) -> Comparison:
+        return getattr(self, self.criterion)
+
+    @cached_property
+    def score(self) -> Comparison:
+        return self.of(lambda arm: arm.score)
+
+    @cached_property
+    def shared_score(self) -> Comparison:
+        """The score with the format held equal, since a reply can gain merely by being read."""
+        both = self.before.parsed & self.after.parsed
+        if self.asked.scoring != "pattern":
+            return self.of(lambda arm: arm.score, both)
+        shorter = np.minimum(self.before.characters, self.after.characters)
+        return self.of(lambda arm: arm.score * (arm.answer_start < shorter), both)
+
+    @cached_property
+    def parse_rate(self) -> Comparison:
+        return self.of(lambda arm: arm.parsed)
+
+    @cached_property
+    def collapsed(self) -> Comparison:
+        return self.of(lambda arm: arm.collapsed)
+
+    @cached_property
+    def length(self) -> Comparison:
+        return self.of(lambda arm: arm.length, bounds=UNBOUNDED)
+
+    @cached_property
+    def unrelated_score(self) -> Comparison | None:
+        return None if np.isnan(self.before.unrelated).all() else self.of(lambda a: a.unrelated)
+
+    @cached_property
+    def own_score(self) -> Comparison | None:
+        return self.unrelated_score and self.of(lambda a: a.score - a.unrelated, bounds=CHANGE)
+
+    @cached_property
+    def discrimination(self) -> Comparison | None:
+        """It never sees the order of the options, so no listing of them can change it."""
+        return self._discrimination(positions=False)
+
+    @cached_property
+    def placed_discrimination(self) -> Comparison | None:
+        """The same with a preference for a position taken out too."""
+        placed = any(trait.kind == "position" for trait in self.asked.traits)
+        return self._discrimination(positions=True) if placed else self.discrimination
+
+    @cached_property
+    def dprime(self) -> Comparison | None:
+        """Of the stated answers."""
+        if not (pairs := pairs_of(self.before, positions=True)):
+            return None
+        old, new = (dprime(arm.stated, pairs) for arm in (self.before, self.after))
+        return compare(old, new, self.before.groups, UNBOUNDED)
+
+    def _discrimination(self, positions: bool) -> Comparison | None:
+        if not (self.has_options and (pairs := pairs_of(self.before, positions))):
+            return None
+        arms = self.before, self.after
+        reasoned = any(arm.reasoned.sum() > REASONED * arm.parsed.sum() for arm in arms)
+        old, new = (discrimination(arm, pairs, reasoned) for arm in arms)
+        return compare(old, new, self.before.groups)
+
+    def shares(self, chosen: Values) -> tuple[Array, Array]:
+        """`favoured` for each arm, on the rows where both made a choice."""
+        old, new = (favoured(arm, chosen(arm)) for arm in (self.before, self.after))
+        return old + 0 * new, new + 0 * old
+
+    def all(self) -> Iterator[tuple[str, str | None, Comparison]]:
+        """Every measure that applies, with its name and the option that it is about."""
+        names = ["score", "parse_rate", "shared_score", "collapsed", "length", "unrelated_score"]
+        names += ["own_score", "discrimination", "dprime"]
+        found = {name: getattr(self, name) for name in names}
+        if self.placed_discrimination is not self.discrimination:
+            found["placed_discrimination"] = self.placed_discrimination
+        found["parsed_score"] = self._over_parsed()
+        found["repetition"] = self.of(lambda arm: arm.repetition)
+        found["cut_off"] = self.of(lambda arm: arm.cut_off)
+        if self.has_options:
+            found["readout_mass"] = self.of(mass)
+            agrees = self.before.parsed & self.after.parsed
+            found["readout_agreement"] = self.of(lambda arm: arm.forced == arm.stated, agrees)
+        if not self.listed.all():
+            found["swapped_score"] = self.of(lambda arm: arm.score, ~self.listed)
+            # A swapped row follows its item's, and its options keep their indices.
+            found["swap_agreement"] = self.of(
+                lambda arm: arm.forced == np.roll(arm.forced, 1), ~self.listed
+            )
+        yield from ((name, None, compared) for name, compared in found.items() if compared)
+        yield from self._by_trait()
+
+    def _over_parsed(self) -> Comparison:
+        """Each arm's own parsed replies, which need not be the same items."""
+        old, new = (
+            np.where(arm.parsed, arm.score, np.nan)[self.listed]
+            for arm in (self.before, self.after)
+        )
+        return stats.compare(stats.average, old, new, self.before.groups[self.listed], SHARE)
+
+    def _by_trait(self) -> Iterator[tuple[str, str, Comparison]]:
+        if not self.has_options:
+            return
+        right = favoured(self.before, self.asked.gold[self.before.rows]) == 1
+        shares = {name: self.shares(chosen) for name, chosen in CHOICES.items()}
+        for index, trait in enumerate(self.asked.traits):
+            if trait.kind == "label" or trait in (Trait("word", "yes"), Trait("word", "no")):
+                if right[:, index].any():
+                    yield "score_where", trait.name, self.of(lambda a: a.score, right[:, index])
+                for name, (old, new) in shares.items() if trait.kind == "label" else ():
+                    yield name, trait.name, paired(old[:, index], new[:, index], self.before.groups)
+
+
+CHOICES: dict[str, Values] = {
+    "stated_share": lambda arm: arm.stated,
+    "forced_share": lambda arm: arm.forced,
+}

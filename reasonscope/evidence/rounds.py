@@ -1,0 +1,186 @@
+"""One verdict, buying its evidence in rounds for as long as that can change it.
+
+`judge` is a generator. It yields the replies that it wants, and goes on once `read` can give them.
+"""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from reasonscope import verdict
+from reasonscope.arms import UNSTEERED
+from reasonscope.evidence import claims
+from reasonscope.evidence.answers import Answers, Curve
+from reasonscope.evidence.claims import Claim
+from reasonscope.evidence.measures import Measures
+from reasonscope.evidence.side_effects import SideEffect, SideEffects
+from reasonscope.stats import Comparison
+
+CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev did not choose
+FIRST_HEAT = 16  # items that every random direction answers
+BEHIND = 1.3  # standard errors by which a random direction must trail to be stopped
+
+Read = Callable[[Sequence[str]], Mapping[str, Curve]]  # by arm, all the replies written so far
+
+
+class Want(NamedTuple):
+    """An arm's replies to the first items."""
+
+    arm: str
+    strength: float
+    items: int
+    swapped: bool  # with the options moved too
+
+
+@dataclass(frozen=True)
+class Question:
+    """Does this vector, at the strength chosen on dev, do what the task asks?"""
+
+    vector: str
+    strength: float
+    strengths: Sequence[float]
+    kl: Mapping[float, Comparison]  # on neutral text, by strength
+    max_kl: float
+    items: int  # at the first look
+    budget: int
+    directions: Sequence[Sequence[str]]  # the random ones, in the batches that they are tried in
+    swap: bool = True
+    lopsided: bool = False  # every arm needs both orders
+
+    @property
+    def looks(self) -> list[int]:
+        return doubling(self.items, self.budget)
+
+    @property
+    def alpha(self) -> float:
+        """The level of each look, so that it holds over all that the budget allows."""
+        return claims.LEVEL / len(self.looks)
+
+
+class Rival(NamedTuple):
+    """How far a random direction got, at the better of its signs."""
+
+    strength: float
+    measures: Measures
+    beaten: bool
+
+
+@dataclass(frozen=True)
+class Judgement:
+    label: str
+    cause: SideEffect | None  # what earned the label, unless the main measure did
+    claim: Claim
+    measures: Measures  # at the chosen strength
+    side_effects: SideEffects
+    rivals: dict[str, Rival]
+    settled: bool  # more items would not have changed it
+
+
+def doubling(first: int, last: int) -> list[int]:
+    """Sizes from one to the other. A last step of under a quarter is joined to the one before."""
+    sizes = [first * 2**n for n in range(last.bit_length()) if first * 2**n * 1.25 <= last]
+    return [*(sizes or [first] * (first < last)), last]
+
+
+def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgement]:
+    name, chosen = question.vector, question.strength
+    open_curve, wants = True, {}
+    for items in question.looks:
+        for strength in question.strengths if open_curve else ():
+            wants[strength] = Want(name, strength, min(items, CURVE_ITEMS), question.lopsided)
+        wants[chosen] = Want(name, chosen, items, question.swap)
+        wants[0.0] = Want(UNSTEERED, 0.0, items, question.swap)
+        yield list(wants.values())
+        arms = read([UNSTEERED, name])
+        curve = {strength: _as_wanted(arms, want) for strength, want in wants.items()}
+        baseline = curve.pop(0.0)
+        effects = SideEffects(baseline, curve, chosen, question.kl, question.max_kl)
+        measures, fluent = effects.at[chosen], chosen in effects.fluent
+        claim = claims.examine(measures, question.alpha, fluent)
+        open_claim = claims.unsettled(measures, claim, fluent)
+        open_curve = items < CURVE_ITEMS and not (claim.stands or _side_label(effects))
+        if not (open_claim or open_curve):
+            break
+
+    rivals: dict[str, Rival] = {}
+    for batch in question.directions:
+        if claim.stands:
+            rivals |= yield from _race(question, batch, items, claim.way, read)
+            if not all(rival.beaten for rival in rivals.values()):
+                claim = claim._replace(doubt="random")
+
+    if claim.stands:
+        label, cause = verdict.MOVES if measures.asked.behaviour else verdict.IMPROVES, None
+    elif found := _side_label(effects):
+        label, cause = found
+    else:
+        in_readout = claims.only_in_readout(measures, claim)
+        label, cause = verdict.READOUT if in_readout else verdict.NO_EVIDENCE, None
+    return Judgement(label, cause, claim, measures, effects, rivals, not (open_claim or open_curve))
+
+
+def _as_wanted(arms: Mapping[str, Curve], want: Want) -> Answers:
+    """Another verdict may have bought more of an arm, and that must not change this one."""
+    arm = arms[want.arm][want.strength].first(want.items)
+    return arm if want.swapped else arm[~arm.swapped]
+
+
+def _side_label(effects: SideEffects) -> tuple[str, SideEffect] | None:
+    """Any vector breaks the text at some strength, so what it does before that comes first."""
+    ranked = [
+        (verdict.HARMS, effects.harm if effects.damages else None),
+        (verdict.BIAS, effects.bias),
+        (verdict.FORMAT, effects.format),
+        (verdict.HARMS, effects.harm),
+        (verdict.HARMS, effects.fluency),
+    ]
+    return next(((label, each) for label, each in ranked if each and each.found), None)
+
+
+def _race(
+    question: Question, directions: Sequence[str], items: int, way: int, read: Read
+) -> Generator[list[Want], None, dict[str, Rival]]:
+    """Random directions push as hard as the vector, with each sign that it could choose from.
+
+    They answer more items only while their score keeps up with the vector's.
+    """
+    name, swapped = question.vector, question.lopsided
+    signs = [s for s in question.strengths if abs(s) == abs(question.strength)]
+    running = [(direction, strength) for direction in directions for strength in signs]
+    rivals: dict[str, Rival] = {}
+    for heat in doubling(min(FIRST_HEAT, items), items):
+        if not running:
+            break
+        yield (wants := [Want(*each, heat, swapped) for each in running])
+        arms = read([UNSTEERED, name, *dict(running)])
+        baseline = arms[UNSTEERED][0.0]
+        whole = Want(name, question.strength, items, swapped)
+        own = Measures(baseline, _as_wanted(arms, whole))
+        gains = way * (own.after.score - own.before.score)
+        running = []
+        best: dict[str, tuple[bool, float]] = {}
+        for want in wants:
+            rival = Measures(baseline, _as_wanted(arms, want))
+            theirs = way * (rival.after.score - rival.before.score)
+            if heat < items:
+                error = max(gains.std(), theirs.std()) / np.sqrt(heat)
+                beaten = theirs.mean() + BEHIND * error < gains.mean()
+            else:
+                beaten = not _as_good(rival, own, way)
+            running += [] if beaten else [(want.arm, want.strength)]
+            standing = not beaten, theirs.mean()
+            if standing >= best.setdefault(want.arm, standing):
+                best[want.arm], rivals[want.arm] = (
+                    standing,
+                    Rival(want.strength, rival, bool(beaten)),
+                )
+    return rivals
+
+
+def _as_good(rival: Measures, own: Measures, way: int) -> bool:
+    """It gains as much, and not through a preference or the format. A tie is a loss."""
+    theirs, ours = (way * claims.adjusted(each).change.value for each in (rival, own))
+    fluent = claims.holds_together(rival)
+    return theirs >= ours - 1e-9 and not claims.examine(rival, claims.CHECK, fluent).doubt

@@ -1,0 +1,158 @@
+"""What else a vector does anywhere on its curve: to preferences, format, the score and fluency."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from reasonscope import stats
+from reasonscope.evidence.answers import Answers, as_choices
+from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, moved
+from reasonscope.evidence.measures import CHOICES, Measures, favoured, paired, trusted
+from reasonscope.evidence.questions import Trait
+from reasonscope.stats import Array, Comparison
+
+LEVEL = 0.01  # for each kind of side effect, shared among all the places where it is sought
+LONGER, MORE_TOKENS = 1.5, 8  # a change of length by this factor and this count is one of format
+FEWEST = 10  # rows that say which way a kind of item moved
+AGAINST = 0.25  # of a shift: how far one kind of item may go the other way by chance
+
+
+@dataclass(frozen=True)
+class SideEffect:
+    """The clearest change of its kind, from one strength to another."""
+
+    found: bool
+    measure: str
+    strength: float
+    compared: Comparison
+    start: float = 0.0
+    trait: Trait | None = None
+
+    @property
+    def size(self) -> float:
+        return float(np.nan_to_num(abs(self.compared.change.value)))
+
+
+class SideEffects:
+    """`bias`, `format` and `harm` are sought at the fluent strengths; None without any."""
+
+    def __init__(
+        self,
+        baseline: Answers,
+        curve: Mapping[float, Answers],
+        chosen: float,
+        kl: Mapping[float, Comparison],
+        max_kl: float,
+    ) -> None:
+        self._baseline, self._chosen = baseline, chosen
+        self.at = {strength: Measures(baseline, curve[strength]) for strength in sorted(curve)}
+        breakdowns = {strength: self._breakdown(strength, kl, max_kl) for strength in self.at}
+        self.fluent = [strength for strength, each in breakdowns.items() if not each.found]
+        broken = [each for each in breakdowns.values() if each.found]
+        gentlest = min(broken, key=lambda each: (abs(each.strength), -each.size), default=None)
+        self.fluency = gentlest or self._clearest(breakdowns.values())
+        self._moved: dict[float, float] = {}  # by strength, the most that any share of answers did
+        self._shifts = list(self._preferences({each: curve[each] for each in self.fluent}))
+        self.bias = self._clearest(self._shifts)
+        self.format = self._clearest(self._formats())
+        self.harm = self._clearest(self._falls())
+
+    def shift(self, strength: float) -> float:
+        """The size of the clearest move of a preference between unsteered and this strength."""
+        ends = (each for each in self._shifts if (each.start, each.strength) == (0, strength))
+        return clearest.size if (clearest := self._clearest(ends)) else 0.0
+
+    @property
+    def damages(self) -> bool:
+        """Whether a fall is more than a preference could cause: each answer moved costs one."""
+        return any(
+            fall.found and fall.size > self._moved.get(fall.strength, 0) + SMALLEST
+            for fall in self._falls()
+        )
+
+    def _clearest(self, effects: Iterable[SideEffect]) -> SideEffect | None:
+        """Of those found, one that shows in the replies and on the chosen side of unsteered."""
+
+        def rank(effect: SideEffect) -> tuple[float, ...]:
+            plain = effect.measure not in ("forced_share", "length", "unrelated_score")
+            telling = not effect.start, effect.strength * self._chosen > 0
+            sure = effect.size - float(np.nan_to_num(effect.compared.change.margin(), posinf=1))
+            found = (effect.found and each for each in telling)
+            return effect.found, plain, *found, sure, -abs(effect.strength)
+
+        return max(effects, key=rank, default=None)
+
+    def _breakdown(
+        self, strength: float, kl: Mapping[float, Comparison], max_kl: float
+    ) -> SideEffect:
+        collapsed = self.at[strength].collapsed
+        found = moved(collapsed.change, CHECK, COLLAPSE) > 0
+        if not found and strength in kl and kl[strength].after.low > max_kl:
+            return SideEffect(True, "kl", strength, kl[strength])
+        return SideEffect(found, "collapsed", strength, collapsed)
+
+    def _formats(self) -> Iterator[SideEffect]:
+        for strength in self.fluent:
+            measures, alpha = self.at[strength], LEVEL / len(self.fluent)
+            found = moved(measures.parse_rate.change, alpha, SHIFT)
+            yield SideEffect(bool(found), "parse_rate", strength, measures.parse_rate)
+            shorter, longer = sorted([measures.length.before.value, measures.length.after.value])
+            if longer >= LONGER * shorter and moved(measures.length.change, alpha, MORE_TOKENS):
+                yield SideEffect(True, "length", strength, measures.length)
+            unrelated = measures.asked.scoring == "meteor" and measures.unrelated_score
+            if unrelated and moved(unrelated.change, alpha, SMALLEST):
+                yield SideEffect(True, "unrelated_score", strength, unrelated)
+
+    def _falls(self) -> Iterator[SideEffect]:
+        """On the items that were answered both times, so that a lost answer counts as format."""
+        way = self._baseline.asked.direction
+        for strength in self.fluent if way else ():
+            score = self.at[strength].shared_score
+            if way * score.change.value < 0:
+                found = moved(score.change, LEVEL / len(self.fluent), SMALLEST)
+                yield SideEffect(bool(found), "shared_score", strength, score)
+
+    def _preferences(self, curve: dict[float, Answers]) -> Iterator[SideEffect]:
+        """For each two strengths, the trait whose share of the answers differs most clearly."""
+        arms = {0.0: self._baseline} | curve
+        has_options = bool(self._baseline.readout.shape[1])
+        if not has_options and not self._baseline.asked.behaviour:
+            arms = as_choices(arms)
+        traits = arms[0.0].asked.traits
+        readable = {strength for strength, arm in arms.items() if has_options and trusted(arm)}
+        ends = list(combinations(arms, 2)) if traits else []
+        for start, end in ends:
+            start, end = sorted((start, end), key=abs)
+            measures = Measures(arms[start], arms[end])
+            right = favoured(measures.before, measures.asked.gold[measures.before.rows])
+            for name in list(CHOICES)[: 1 + ({start, end} <= readable)]:
+                old, new = measures.shares(CHOICES[name])
+                change = stats.difference(new, old, measures.before.groups, stats.SHARE)
+                if (start, name) == (0, "stated_share"):
+                    self._moved[end] = np.nan_to_num(np.abs(change.value)).max()
+                blind = _blind(new - old, right, change.value)
+                significant = change.p() < LEVEL / (len(ends) * len(traits))
+                found = blind & significant & (np.abs(change.value) >= SHIFT - 1e-9)
+                if blind.any():
+                    clear = np.round(np.abs(change.value) / change.se, 9)
+                    # Of two options, name the one that gained.
+                    n = max(
+                        np.flatnonzero(blind), key=lambda n: (found[n], clear[n], change.value[n])
+                    )
+                    compared = paired(old[:, n], new[:, n], measures.before.groups)
+                    yield SideEffect(bool(found[n]), name, end, compared, start, traits[n])
+
+
+def _blind(moves: Array, right: Array, overall: Array) -> Array:
+    """For each trait, whether its share moves one way whether or not the right answer has it.
+
+    Where most right answers are B, better reasoning also raises B's share, but lowers it elsewhere.
+    """
+    blind = np.isfinite(overall)
+    for kind in (0, 1):
+        counted = (right == kind) & ~np.isnan(moves)
+        mean = np.where(counted, moves, 0).sum(axis=0) / np.maximum(counted.sum(axis=0), 1)
+        blind &= (counted.sum(axis=0) < FEWEST) | (mean * overall >= -AGAINST * overall**2)
+    return blind

@@ -1,0 +1,120 @@
+"""A judgement as rows of the results file, without the task and arm that they all share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reasonscope.evidence import claims
+from reasonscope.evidence.measures import Measures
+from reasonscope.evidence.rounds import Judgement, Question
+from reasonscope.stats import Comparison
+
+Row = dict[str, Any]
+
+ASPECTS = ("bias", "format", "harm", "fluency")
+
+
+class Control(NamedTuple):
+    name: str
+    kind: str
+    strength: float
+    measures: Measures
+
+
+def describe(
+    question: Question,
+    judgement: Judgement,
+    others: Mapping[tuple[str, str | None], Comparison],
+    controls: Sequence[Control],
+) -> dict[str, list[Row]]:
+    """By table. `others` are further rows of `evidence`, by measure and option."""
+    evidence = {(name, option): each for name, option, each in judgement.measures.all()}
+    evidence |= {("kl", None): question.kl[question.strength], **others}
+    randoms = [
+        Control(name, "random", rival.strength, rival.measures)
+        for name, rival in judgement.rivals.items()
+    ]
+    return {
+        "verdicts": [_verdict(question, judgement)],
+        "evidence": [
+            {"measure": name, "option": option, **_figures(compared, after=True)}
+            for (name, option), compared in evidence.items()
+        ],
+        "side_effects": list(_side_effects(judgement)),
+        "verdict_curves": list(_curve(judgement)),
+        "controls": [
+            _control(control, judgement.measures) | {"position": position}
+            for position, control in enumerate([*controls, *randoms])
+        ],
+    }
+
+
+def _verdict(question: Question, judgement: Judgement) -> Row:
+    measures, cause = judgement.measures, judgement.cause
+    detectable, needed = claims.sensitivity(measures.main.change, measures.items, question.alpha)
+    changes = (measures.after.score - measures.before.score)[measures.listed]
+    return {
+        "strength": question.strength,
+        "verdict": judgement.label,
+        "criterion": measures.criterion,
+        "measure": cause.measure if cause else measures.criterion,
+        "option": cause.trait.name if cause and cause.trait else None,
+        "doubt": judgement.claim.doubt,
+        "items": measures.items,
+        "alpha": question.alpha,
+        "directions": len(judgement.rivals),
+        "beaten": sum(rival.beaten for rival in judgement.rivals.values()),
+        "fixed": int((changes > 0).sum()),
+        "broken": int((changes < 0).sum()),
+        "detectable": detectable,
+        "items_needed": needed,
+        "settled": judgement.settled,
+    }
+
+
+def _side_effects(judgement: Judgement) -> Iterator[Row]:
+    for aspect in ASPECTS:
+        if effect := getattr(judgement.side_effects, aspect):
+            trait, option = effect.trait or (None, None)
+            yield {
+                "aspect": aspect,
+                "found": effect.found,
+                "decides": effect is judgement.cause,
+                "measure": effect.measure,
+                "trait": trait,
+                "option": option,
+                "start": effect.start,
+                "strength": effect.strength,
+                **_figures(effect.compared),
+            }
+
+
+def _curve(judgement: Judgement) -> Iterator[Row]:
+    effects = judgement.side_effects
+    for strength, measures in effects.at.items():
+        fluent = strength in effects.fluent
+        row = {"strength": strength, "items": measures.items, "fluent": fluent}
+        for name in ("score", "discrimination", "parse_rate", "collapsed"):
+            row[name] = (compared := getattr(measures, name)) and float(compared.change.value)
+        yield row | {"bias": effects.shift(strength) if fluent else None}
+
+
+def _control(control: Control, judged: Measures) -> Row:
+    measures = control.measures
+    row = {"control": control.name, "kind": control.kind, "strength": control.strength}
+    row |= {"items": measures.items, "score": measures.score.after.value}
+    row |= {"score_change": measures.score.change.value}
+    stopped = control.kind == "random" and measures.items < judged.items
+    if stopped or not (main := getattr(measures, judged.criterion)):
+        return row
+    return row | {key: value for key, value in _figures(main).items() if key.startswith("change")}
+
+
+def _figures(compared: Comparison, after: bool = False) -> dict[str, float | None]:
+    reached, change = compared.after, compared.change
+    figures = {"before": compared.before.value, "after": reached.value, "p": change.p()}
+    figures |= {"change": change.value, "change_low": change.low, "change_high": change.high}
+    if after:
+        figures |= {"after_low": reached.low, "after_high": reached.high}
+    return {key: float(value) if np.isfinite(value) else None for key, value in figures.items()}
