@@ -63,6 +63,13 @@ class Engine:
         return self._scheduler.rows_run
 
     @property
+    def longest_row(self) -> int:
+        """The most tokens of a prompt and its reply, by the model's context and by memory."""
+        cache = self._executor.cache
+        # A row's shared and own tokens each round up to a page.
+        return min(self.card.context, cache.n_cells - 2 * cache.page)
+
+    @property
     def busy(self) -> bool:
         return self._scheduler.busy
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class UserError(Exception):
@@ -15,3 +18,13 @@ def located(where: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A repository cloned without Git LFS holds a short text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(
+                f"{path.name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its "
+                "repository, or download the file."
+            )

@@ -10,14 +10,13 @@ import safetensors
 import safetensors.numpy
 
 from reasonscope import writing
-from reasonscope.errors import UserError
+from reasonscope.errors import UserError, refuse_lfs_pointer
 
 MAX_BYTES = 64 * 2**20
 _LAYER = re.compile(
     r"(?i)(?:^|(?:^|[._])(?:direction|layers?|blocks|h|l)[._ ]?)(\d{1,6})(?:$|[._])"
 )
 _OURS = "reasonscope."  # the prefix of our metadata keys
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
@@ -79,12 +78,7 @@ def _reading(path: Path) -> Iterator[str]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path.name} is over {MAX_BYTES >> 20} MB; give a vector, not a model.")
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise UserError(
-                    f"{path.name} is a Git LFS pointer, not the vector. Run `git lfs pull` in its "
-                    "repository, or download the file itself."
-                )
+        refuse_lfs_pointer(path)
         yield suffix
     except (OSError, ValueError, LookupError, EOFError, safetensors.SafetensorError) as error:
         cause = str(error).partition("\n")[0][:120]

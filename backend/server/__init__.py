@@ -28,7 +28,8 @@ def serve_study(study: Study, run: Path, host: str, port: int) -> None:
     """The study's model, even while `run` still holds the results of an earlier one."""
     assert study.model
     with open_door(host, port) as door:
-        _serve(door, run, study.model, study.revision, study.device, study.dtype, study.memory_gb)
+        weights = study.device, study.dtype, study.memory_gb, study.random_weights
+        _serve(door, run, study.model, study.revision, *weights)
 
 
 def _serve(
@@ -39,8 +40,8 @@ def _serve(
     device: str,
     dtype: str,
     memory_gb: float | None,
+    random_weights: bool = False,
 ) -> None:
-    print(f"Loading {model}", flush=True)
     # Imported only now, so that a busy port or a wrong run is reported at once.
     from reasonscope.backend.engine import load_engine
     from reasonscope.backend.model import read_card
@@ -48,7 +49,7 @@ def _serve(
     from reasonscope.backend.server.batcher import Batcher
 
     card = read_card(model, revision)
-    engine = load_engine(card, device, dtype, memory_gb=memory_gb, max_rows=BATCH_ROWS)
+    engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS)
     batcher = Batcher(engine)
     door.app = make_app(batcher, run)
     print(f"Serving {model} on {engine.device.type} at {door.url}", flush=True)

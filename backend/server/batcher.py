@@ -55,13 +55,6 @@ class Batcher:
         self._owners: dict[Ticket, tuple[Job, int]] = {}  # and the number of its first row
         self._cancelling = False  # the engine lets go of cancelled rows at its next step
 
-    @property
-    def longest_row(self) -> int:
-        """The most tokens of a prompt and its reply, by the model's context and by memory."""
-        cache = self.engine._executor.cache
-        # A row's shared and own tokens each round up to a page.
-        return min(self.engine.card.context, cache.n_cells - 2 * cache.page)
-
     async def start(self, job: Job) -> None:
         """Returns once the engine has accepted the rows, so a refusal can still be a status."""
         self._orders.put(partial(self._submit, job, job.groups))

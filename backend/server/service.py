@@ -59,7 +59,7 @@ class Service:
 
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:
         """`max_tokens` is only a ceiling, so it is lowered to the room that the prompt leaves."""
-        longest, budget = self.batcher.longest_row, body.thinking_budget or 0
+        longest, budget = self.batcher.engine.longest_row, body.thinking_budget or 0
         wanted = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         room, least = longest - len(prompt), min(wanted, 1)
         if room - budget < least:

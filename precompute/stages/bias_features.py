@@ -74,6 +74,7 @@ def check(study: Study) -> None:
 def fetch(study: Study) -> None:
     for layer, source in _sources(study, study.layers[:1]).items():
         try_loading(source, card_of(study), layer)
+        saes.refuse_false_listing(source, card_of(study), layer)
 
 
 def plan(study: Study, results: Tables) -> Plan:

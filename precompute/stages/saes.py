@@ -11,6 +11,7 @@ from reasonscope.backend.sae_sources import (
     Found,
     find,
     find_or_train,
+    for_weights,
     on_engine,
     published,
     try_loading,
@@ -65,8 +66,7 @@ def _layers(study: Study, steered: int) -> dict[str, int]:
 
 
 def _settings(study: Study) -> SaeSettings:
-    """Random weights have no published SAE, whatever the model is called."""
-    return study.sae.model_copy(update={"train": True}) if study.random_weights else study.sae
+    return for_weights(study.sae, study.random_weights)
 
 
 def check(study: Study) -> None:

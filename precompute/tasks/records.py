@@ -14,7 +14,7 @@ from unicodedata import normalize
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
-from reasonscope.errors import UserError
+from reasonscope.errors import UserError, refuse_lfs_pointer
 from reasonscope.precompute.tasks.cell_formats import shown
 
 MAX_BYTES = 256 * 2**20  # on disk, and again once unpacked
@@ -128,15 +128,9 @@ def _check_file(path: Path) -> None:
         raise UserError(f"There is no file {path}; paths are relative to the study file")
     _check_size(path, size=path.stat().st_size)
     try:
-        with path.open("rb") as file:
-            start = file.read(100)
+        refuse_lfs_pointer(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
-    if start.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise UserError(
-            f"{path.name} is a Git LFS pointer, not the file itself; "
-            'run "git lfs pull" in its repository, or download the file'
-        )
 
 
 def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
