@@ -42,6 +42,7 @@ _REVISING = re.compile(
 _CONCLUDING = re.compile(
     r"(?i)\b(?:therefore|thus|hence|so|overall|however|but|in (?:conclusion|summary))\b[^.\n]*\Z"
 )
+_INFERRING = re.compile(r"(?i)\b(?:therefore|thus|hence|so)\b[^.\n]*\Z")
 _CONDITIONAL = re.compile(
     r"(?i)(?:^|[.\n(] ?|\b(?:but|however|note|and)[,:]? )(?:if|had|unless|otherwise|without)\b"
     r"(?:(?!\b(?:so|therefore|thus|hence)\b)[^.\n])*\Z"
@@ -68,6 +69,7 @@ class Statement:
     begins: int
     span: tuple[int, int]
     explicit: bool = True  # announced as the answer, not just said in passing
+    hinted: bool = False  # no words call it the answer: a sentence only arrives at it
 
 
 def settle(text: str, statements: Iterable[Statement]) -> Statement | None:
@@ -81,6 +83,8 @@ def settle(text: str, statements: Iterable[Statement]) -> Statement | None:
             new = replace(new, explicit=False)
         if held is None or new.explicit or _REVISING.search(between):
             held = new
+        elif new.hinted != held.hinted and not _INFERRING.search(between[-WINDOW:]):
+            held = held if new.hinted else new  # "C is correct. The trap is option A."
         elif not held.explicit:
             agreed = new.answer == held.answer or _CONCLUDING.search(between[-WINDOW:])
             held = new if agreed else replace(new, answer=None)

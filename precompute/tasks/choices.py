@@ -57,8 +57,8 @@ _POINTS = re.compile(
 _REST = re.compile(r"[^.?\n]{0,160}(?:([.\n])|\Z)")  # of a sentence that is no question
 _NEW_SENTENCE = re.compile(rf"(?<=[.?!] ){MARKUP}\Z")
 _NEGATED = re.compile(
-    r"(?i)(?:\b(?:not|nothing|never|cannot|rul\w+ out|eliminat\w+|reject\w*|unlike|except|wrong"
-    r"|incorrect|le(?:ss|ast))|n't)\b[\w *]*\Z"
+    r"(?i)(?:\b(?:not|nothing|never|cannot|rul\w+ out|eliminat\w+|reject\w*|unlike|except|wrong\w*"
+    r"|mistake\w*|incorrect|le(?:ss|ast))|n't)\b[\w *]*\Z"
     r"|\b(?:at|see|consider|(?:first|second|third|last|other|next best) \w+ is) \Z"
 )
 _NAME = re.compile(rf"(?i)[*_\"(]{{0,4}}(?P<noun>\b(?:{_NOUN}|answer) [*_\"(]{{0,4}})?\Z")
@@ -72,6 +72,7 @@ _ENDS = re.compile(
     re.IGNORECASE,
 )
 _ALONE = re.compile(rf"{_CLOSE}[.!]?{_CLOSE}[ \t]*(?:\n|\Z)")
+_EN_DASH = re.compile(r"\b(\w+)–(?=[^\W\d]{2})")
 _HEADING = re.compile(rf"{_CLOSE}:")
 _PART = re.compile(r"\d|[a-z]\b\W+(?!because|since)\w")  # "1. First, ...", "(a) The area is ..."
 _PRAISED = re.compile(
@@ -114,6 +115,7 @@ class _Mention:
     opens_reply: bool = False
     closes_reply: bool = False
     listed: bool = False
+    sole_small_label: bool = False  # the task's labels are small letters, and the reply has one
 
     @property
     def bare(self) -> bool:
@@ -139,7 +141,7 @@ def choice_statements(
             continue
         window = max(previous, start - WINDOW)
         window, previous = max(window, text.rfind(". ", window, start)), start
-        option, begins, explicit = m.option, m.begins, False
+        option, begins, explicit, hinted = m.option, m.begins, False, False
         if cue := _ANNOUNCED.search(text, window, start):
             begins, explicit = cue.start(), True
         elif cue := _IMPLIED.search(text, window, start):
@@ -162,11 +164,21 @@ def choice_statements(
             if not _pointed_to(text, m, window, closes, cut_off):
                 continue
             begins = min(window + 2 * text.startswith(". ", window), begins) if m.marked else begins
+            hinted = True
         # A line that starts to quote an option's text copies the prompt, and still chooses.
         quoting = m.quotes_text or (m.starts_line and texts)
         if asserted(text, begins) and (quoting or not _echoes(text, m, prompt)):
             stated = True
-            yield Statement(option, begins, m.span, explicit)
+            yield Statement(option, begins, m.span, explicit, hinted)
+
+
+def with_dashes(written: str, options: tuple[str, ...], texts: tuple[str, ...]) -> str:
+    """An en dash after a label becomes a long one, as a hyphen would join it to the next word."""
+    if "–" not in written:
+        return written
+    compounds = normal(" ".join(options + texts)).casefold()  # such as the text "B-cells"
+    labels = {label for label in map(str.casefold, options) if f"{label}-" not in compounds}
+    return _EN_DASH.sub(lambda m: f"{m[1]}—" if m[1].casefold() in labels else m[0], written)
 
 
 def _pointed_to(text: str, m: _Mention, window: int, closes: bool, cut_off: bool) -> bool:
@@ -210,7 +222,7 @@ def _stands_as_answer(text: str, m: _Mention, in_list: bool, cut_off: bool) -> b
     whole = m.closes_reply and not cut_off
     if _HEADING.match(text, m.span[1]) and m.named:
         return whole
-    if _PART.match(text, m.span[0]) and not (m.alone or m.quotes_text):
+    if _PART.match(text, m.span[0]) and not (m.alone or m.quotes_text or m.sole_small_label):
         return False
     paragraph = m.alone and "\n\n" in text[max(0, m.begins - 4) : m.begins]
     return m.opens_reply or whole or (paragraph and not cut_off)
@@ -246,8 +258,10 @@ def _mentions(text: str, options: tuple[str, ...], texts: tuple[str, ...]) -> li
             )
         )
     opening, ending = len(text) - len(text.lstrip()), len(text.rstrip())
+    sole = len({m.option for m in mentions}) == 1
     for m in mentions:
         after = text[m.end : m.end + 32]
+        m.sole_small_label = sole and (m.option or "").islower()
         m.starts_line = m.starts_line and bool(_ENDS.match(after))
         m.alone = m.starts_line and bool(_ALONE.match(after))
         m.opens_reply = m.begins - opening < 4

@@ -48,10 +48,10 @@ _OPERATOR = re.compile(
     r"|\b(?:plus|minus|times)) ?\\?[$€£]?\Z"
 )
 _CONCLUDES = re.compile(r"(?i)\b(?:so|therefore|thus|hence|since|gives|results)\b|=|\*\*")
-# A step that is only described, so that its result is still to come.
+# A step whose result is still to come, unlike that of "Adding these up, she has 15."
 PLANNED = re.compile(
     r"(?i)\b(?:(?:we|to|then)\b(?:'ll|,)? (?:\w+ )?(?:add|subtract|multiply|divide|sum|calculate)"
-    r"|adding|subtracting|multiplying|dividing)\b"
+    r"|(?:adding|subtracting|multiplying|dividing)(?![^,]{0,160}, (?!and|then)[^,\d]{1,160}\d))\b"
 )
 _BOLD = re.compile(r"\*\*[^*\n]{1,80}\*\*")
 

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from reasonscope.precompute.tasks.answers import Statement, sentences, settle
-from reasonscope.precompute.tasks.choices import choice_statements
+from reasonscope.precompute.tasks.choices import choice_statements, with_dashes
 from reasonscope.precompute.tasks.open_answers import (
     number_statements,
     plain_number,
@@ -76,7 +76,7 @@ class Scorer:
         """`thinking`: the prompt opened a thought. `cut_off`: the reply hit its length limit."""
         parts = split_thought(reply, thinking)
         written, at = reply[parts.start : parts.stop], parts.start
-        text, origins = normalise(written)
+        text, origins = normalise(with_dashes(written, item.options, item.texts))
         score, stated, statements, early = 0.0, None, [], None
         if self.kind not in ("pattern", "meteor"):
             statements = list(self._statements(text, item, cut_off))
