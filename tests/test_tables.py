@@ -433,3 +433,10 @@ def test_a_test_question_in_another_spelling_is_left_out_of_train(load, again, r
     assert "1" in ids and ("2" not in ids) == repeats
     first, second, *_ = by_id(load(rows))
     assert (first.group == second.group) == repeats
+
+
+@pytest.mark.parametrize("pair", [("Is 2³ odd?", "Is 23 odd?"), ("Sort 1 23.", "Sort 12 3.")])
+def test_questions_about_other_numbers_are_no_repeats(load, pair):
+    rows = [{"question": question, "label": "A"} for question in pair]
+    first, second, *_ = by_id(load(rows + numbered(9)))
+    assert first.group != second.group

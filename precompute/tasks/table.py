@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
-from unicodedata import normalize
 
 from reasonscope.errors import UserError
 from reasonscope.precompute.tasks.cells import (
@@ -31,6 +30,7 @@ from reasonscope.precompute.tasks.moving import (
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
 from reasonscope.precompute.tasks.task import MATCH, SPLITS, Conversation, Item, Split
+from reasonscope.precompute.tasks.typography import normal
 from reasonscope.study.tasks import TaskSpec
 
 Names = tuple[str, ...]  # of a row's options: their labels, or their texts
@@ -45,7 +45,6 @@ _SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
 }
 _TOTAL = re.compile(r"(?i)(?:grand |sub)?totals?:?")
-_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def _fields(*templates: str | None) -> set[str]:
@@ -308,8 +307,8 @@ class Layout:
 
 def _gist(shown: list[str], options: Names, texts: Names) -> bytes:
     def plain(text: str) -> str:
-        text = normalize("NFKC", text).casefold().translate(_QUOTES)
-        return re.sub(r"[\s\xad\u200b-\u200f\ufeff]", "", text).rstrip(".?!")
+        spaced = " ".join(normal(text).casefold().split())
+        return re.sub(r"(?<!\d) | (?!\d)", "", spaced).rstrip(".?!")  # 1 23 is not 12 3
 
     if options and not texts:
         listings = (find_listing(text, options, ()) for text in shown)

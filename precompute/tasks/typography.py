@@ -5,7 +5,9 @@ import unicodedata
 from collections.abc import Sequence
 
 # Unicode's normal forms keep these apart from their ASCII look-alikes, or keep them though unseen.
-_ASCII = str.maketrans("‘’ʼ“”‐‒–−⁄", "'''\"\"----/", "\xad\u200b\u200e\u200f\u2060\ufeff\r")
+_ASCII = str.maketrans(
+    "‘’ʼ“”‐‒–−⁄", "'''\"\"----/", "\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\r"
+)
 _UNIT = re.compile(
     r"(?P<power>[¹²³⁰⁴-⁻]+)|(?P<part>[¼-¾⅐-⅞])|.[\u0300-\u036f\u1160-\u11ff\u3099\u309a]{0,8}",
     re.DOTALL,
