@@ -77,7 +77,8 @@ class Chat:
         failure = None
         with open_cache("chat") as cache:
             bodies = [(tag, self._body(prompt)) for tag, prompt in questions]
-            new = [each for each in bodies if cache.get(self._entry(*each)) is None]
+            saved = [cache.get(self._entry(*each)) for each in bodies]
+            new = [each for each, reply in zip(bodies, saved, strict=True) if reply is None]
             for question in new[:1] + new[1:][-1:]:  # the last is for a second opinion
                 self._last_status = 200
                 try:
@@ -86,8 +87,9 @@ class Chat:
                     return self._last_failure
                 failure = reply.finish if reply.text is None else None
                 if not failure or self._last_status not in _ABOUT_THE_PROMPT:
-                    break
-        return failure
+                    return failure
+        # On a resume, all that is left may be the few questions that a working model refuses.
+        return None if any(reply and reply["text"] for reply in saved) else failure
 
     def ask(self, questions: Sequence[tuple[str, str]]) -> list[Reply]:
         """Each question is a tag and a prompt. The same prompt under another tag is asked anew."""

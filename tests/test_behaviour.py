@@ -220,7 +220,8 @@ def test_one_refused_puzzle_does_not_fail_a_trial(tmp_path):
         return (403, {"error": {"message": "blocked"}}, {}) if blocked else respond(body)
 
     with serve(refusing_the_first) as server:
-        run_study(study(server, ["reasoner"], items=4, sets=["siblings"]), tmp_path)
+        for _ in range(2):  # the second time, that puzzle is the only one left to try
+            run_study(study(server, ["reasoner"], items=4, sets=["siblings"]), tmp_path)
     with Results(tmp_path) as results:
         assert results.value("SELECT count(text) FROM bias_answers") == 3
 
