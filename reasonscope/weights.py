@@ -1,9 +1,11 @@
 """Which weights a model folder holds, by their content."""
 
 import hashlib
+import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from reasonscope.disk_cache import open_cache
@@ -19,6 +21,8 @@ _SETTINGS = (
     *("generation_config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "tekken.json"),
     "chat_template.*",
 )
+# The cache only saves time, so one that is read-only, full or damaged stops nothing.
+_NO_CACHE = (UserError, OSError, sqlite3.Error)
 
 _known: dict[str, list[object]] = {}  # by path: a file's state, then its hash
 
@@ -48,15 +52,19 @@ def identify(folder: Path, say: Callable[[str], object] = lambda _: None) -> str
     return hashlib.sha256(repr([hashes[file] for file in files]).encode()).hexdigest()[:32]
 
 
+def recorded(results: Results) -> str | None:
+    """What identified the weights of the run's own model. A file of format 1 does not say."""
+    return results.value("SELECT weights FROM models WHERE model = ?", [results.run["model"]])
+
+
 def check_run(results: Results, say: Callable[[str], object]) -> None:
     """Raises UserError if the run's model is a folder whose files have changed since the run."""
     model = results.run["model"]
     if not (model and Path(model).is_dir()):
         return
-    recorded = results.value("SELECT weights FROM models WHERE model = ?", [model])
-    if recorded is None:
+    if (made := recorded(results)) is None:
         say(f"This run does not record its weights. If {model} has changed since, run it again.")
-    elif recorded != identify(Path(model), say):
+    elif made != identify(Path(model), say):
         raise UserError(
             f"The files in {model} have changed since this run, so its vectors are of other "
             f"weights. Put those back, or compute it again with: {results.run['command']}"
@@ -79,7 +87,8 @@ def _state(file: Path) -> list[object]:
 
 def _recall(file: Path) -> object:
     if str(file) not in _known:
-        with open_cache("weights") as cache:
+        _known[str(file)] = []
+        with suppress(*_NO_CACHE), open_cache("weights") as cache:
             _known[str(file)] = cache.get(str(file), [])
     entry = _known[str(file)]
     return entry[-1] if entry[:-1] == _state(file) else None
@@ -90,6 +99,7 @@ def _read(file: Path) -> str:
     settled = time.time() - file.stat().st_ctime >= SETTLED_SECONDS
     found = file_hash(file)
     if settled:
-        with open_cache("weights") as cache:
-            _known[str(file)] = cache[str(file)] = [*state, found]
+        _known[str(file)] = entry = [*state, found]
+        with suppress(*_NO_CACHE), open_cache("weights") as cache:
+            cache[str(file)] = entry
     return found

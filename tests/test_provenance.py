@@ -141,6 +141,20 @@ def test_settled_weights_are_read_once_and_still_watched(model, monkeypatch):
     assert weights.identify(model) != first and read == [model / "model.safetensors"]
 
 
+@pytest.mark.parametrize("fault", ["weights", "weights/cache.db"])
+def test_weights_are_identified_without_a_cache(model, tmp_path, monkeypatch, fault):
+    """As on a read-only home, neither the folder nor the database can be made."""
+    expected, read, file_hash = weights.identify(model), [], weights.file_hash
+    (blocker := tmp_path / "cache" / fault).parent.mkdir(parents=True, exist_ok=True)
+    blocker.write_text("No folder, and no database.")
+    monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(weights, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(weights, "_known", {})
+    monkeypatch.setattr(weights, "file_hash", lambda path: read.append(path) or file_hash(path))
+    assert weights.identify(model) == weights.identify(model) == expected
+    assert len(read) == len(set(read)) > 0
+
+
 def test_every_shard_and_the_template_count(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map":{"w":"b.safetensors"}}')
     seen = {weights.identify(tmp_path)}

@@ -59,8 +59,7 @@ class Library:
             with open_run(run, card.name) as results:
                 if card.revision and results.run["revision"] != card.revision:
                     raise UserError("The run is of another revision: restart the backend.")
-                made = results.value("SELECT weights FROM models WHERE model = ?", [card.name])
-                if self._weights and made not in (None, self._weights):
+                if self._weights and weights.recorded(results) not in (None, self._weights):
                     raise UserError(
                         "The run is of other weights than the backend loaded: rerun the study, "
                         "or restart the backend."
