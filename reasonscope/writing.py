@@ -38,8 +38,8 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def output(path: Path, replaceable: Test | None = None, force: bool = False) -> Iterator[Path]:
     """`replacing` for a path that the user named, with one clear line for whatever goes wrong.
 
-    A file that is there already must pass `replaceable`, the test for the command's own earlier
-    output, unless `force` is given. A command without such a test never replaces a file.
+    A file that is there already must be empty or pass `replaceable`, the test for the command's own
+    earlier output, unless `force` is given. A command without such a test never replaces a file.
     """
     try:
         if path.exists():
@@ -57,7 +57,7 @@ def _check_replaceable(path: Path, replaceable: Test | None, force: bool) -> Non
     # A rename would go through where a write would not.
     if not (path.is_file() and os.access(path, os.W_OK)):
         raise UserError(f"{path} is read-only or is not a plain file. Choose another name.")
-    if not (force or replaceable(path)):
+    if not (force or path.stat().st_size == 0 or replaceable(path)):
         raise UserError(
             f"{path} exists, and this command did not write it. Choose another name, or add "
             "--force to replace it."

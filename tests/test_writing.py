@@ -46,6 +46,12 @@ def full_disk(room=100):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_empty_file_as_mktemp_leaves_it_is_written(cli, tmp_path, name):
+    (path := tmp_path / name).touch()
+    assert cli(*WRITERS[name], name) == 0 and path.stat().st_size
+
+
 def save_theirs(path):
     if path.suffix == ".safetensors":
         safetensors.numpy.save_file({"lm_head.weight": np.ones((4, 4), "f4")}, path)
