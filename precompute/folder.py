@@ -187,7 +187,7 @@ class Folder:
         try:
             shutil.rmtree(self._scratch, ignore_errors=True)
             with self._writing():
-                self._scratch.mkdir()
+                self._scratch.mkdir(exist_ok=True)  # NFS keeps a file that is still open
             yield
         finally:
             lock.release()

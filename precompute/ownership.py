@@ -17,7 +17,8 @@ from reasonscope.weights import file_hash
 
 PARTS, SCRATCH, LOCK, RECORD = "parts", "tmp", "lock", "reasonscope.json"
 KEY = "[0-9a-f]{32}"
-_DRAFT = re.compile(rf"{KEY}|\d+|spill|\.draft-\w+|results\.duckdb(\.wal|\.tmp)?|\.DS_Store")
+_DRAFT = rf"{KEY}|\d+|spill|\.draft-\w+|results\.duckdb(\.wal|\.tmp)?"
+_OF_THE_SYSTEM = r"\.DS_Store|\._.+|\.nfs\w+|\.fuse_hidden\w+"  # as after a kill on a network disk
 
 
 class Owner(BaseModel):
@@ -116,7 +117,7 @@ def _check_layout(folder: Path) -> None:
         if path.exists() and not path.is_dir():
             raise UserError(f"{path} is a file, where a run needs a folder. Give another --out.")
     for path in (folder / PARTS / SCRATCH).glob("*"):  # every run empties it
-        if not _DRAFT.fullmatch(path.name):
+        if not re.fullmatch(f"{_DRAFT}|{_OF_THE_SYSTEM}", path.name):
             raise _not_ours(path)
 
 

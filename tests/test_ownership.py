@@ -78,6 +78,14 @@ def test_a_folder_with_someones_own_parts_is_refused_even_by_force(path):
     assert_refused(f"did not write {OUT / path}", "a", force=True)
 
 
+@pytest.mark.parametrize("name", [".nfs000000000a1b2c3d00000001", "._results.duckdb", ".DS_Store"])
+def test_what_the_file_system_leaves_among_the_drafts_is_no_bar(name):
+    run("a")
+    (OUT / "parts/tmp" / name).touch()
+    run("b")
+    assert published(OUT) == ["b"]
+
+
 def test_someones_own_database_is_refused_and_their_other_files_are_no_bar():
     OUT.mkdir(parents=True)
     (OUT / "notes.txt").write_text("Mine.")
