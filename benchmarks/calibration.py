@@ -159,10 +159,12 @@ def judge_one(world: World, seed: int) -> tuple[str, int]:
     strength, _ = choose({s: dev.arm(VECTOR, s) for s in STRENGTHS}, dev.arm())
     names = [f"random-{n}" for n in range(SETTINGS.confirm_directions)]
     batches = [names[: SETTINGS.random_directions], names[SETTINGS.random_directions :]]
-    question = Question(VECTOR, strength, STRENGTHS, {}, 1, world.test, world.budget, batches)
+    question = Question(
+        VECTOR, strength, STRENGTHS, {}, 1, world.test, world.budget, batches, test.asked
+    )
     bought: dict[str, dict[float, int]] = {}
 
-    def read(arms):
+    def read(arms, variants):
         return {a: {s: test.arm(a, s).first(n) for s, n in bought[a].items()} for a in arms}
 
     rounds = judge(question, read)

@@ -12,7 +12,14 @@ import torch
 import transformers
 
 from reasonscope.arms import UNSTEERED
-from reasonscope.evidence.answers import DIRECTIONS, NO_ANSWER, Answers, repetition
+from reasonscope.evidence.answers import (
+    BOTH_ORDERS,
+    DIRECTIONS,
+    LISTED,
+    NO_ANSWER,
+    Answers,
+    repetition,
+)
 from reasonscope.evidence.claims import choose
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import Question, Want, judge
@@ -33,7 +40,20 @@ class Split:
     def __init__(self, study, task, split):
         self.study, self.task, self.card = study, task, card_of(study)
         self.network, items = load_network(study.model), task.split(split)
-        self.items = [each for item in items for each in (item, item.swapped) if each]
+        self.items, self.variants, self.row = [], [], []  # the last gives each one's question
+        for item in items:
+            crossed = item.crossed and item.model_copy(update={"weak": item.crossed})
+            listed = max(self.row[-2:], default=-1) + 1
+            for variant, each in {
+                "weak": item,
+                "swapped": item.swapped,
+                "crossed": crossed,
+            }.items():
+                if each:
+                    self.items.append(each)
+                    self.variants.append(variant)
+                    self.row.append(listed + (variant == "swapped"))
+        self.row = np.array(self.row)
         way = DIRECTIONS[study.tasks[task.name].direction] if task.behaviour else 1
         dumped = [item.model_dump() for item in items]
         self.asked = describe(dumped, task.scorer.kind, task.behaviour, way)
@@ -49,7 +69,9 @@ class Split:
         todo = []
         for want in wants:
             had = self.written.setdefault((want.arm, want.strength), {})
-            wanted = (self.asked.item < want.items) & (want.swapped | ~self.asked.swapped)
+            wanted = (self.asked.item[self.row] < want.items) & np.isin(
+                self.variants, want.variants
+            )
             steer = np.zeros(self.card.d_model, np.float32)
             if want.strength:
                 (steer,) = vectors(want.arm).at(want.strength).values()
@@ -60,14 +82,13 @@ class Split:
             for store, row, reply in zip(stores, rows, replies, strict=True):
                 store[row] = reply
 
-    def read(self, arms):
+    def read(self, arms, variants=BOTH_ORDERS):
         found = {}
         for (arm, strength), replies in self.written.items():
-            if arm in arms:
-                rows = sorted(replies)
+            if arm in arms and (rows := sorted(r for r in replies if self.variants[r] in variants)):
                 stated, answer, *rest = zip(*(replies[row] for row in rows), strict=True)
                 columns = np.array(stated), np.array(answer, object), *map(np.array, rest)
-                found.setdefault(arm, {})[strength] = Answers(self.asked, np.array(rows), *columns)
+                found.setdefault(arm, {})[strength] = Answers(self.asked, self.row[rows], *columns)
         return found
 
     def _answer(self, rows, steers):
@@ -99,7 +120,9 @@ class Split:
                 after = logits(torch.cat([self.last[rows], torch.tensor(tokens)], 1), lengths.max())
                 logprobs = after[np.arange(len(rows)), lengths].log_softmax(-1).numpy()
                 readout = np.take_along_axis(logprobs, np.array([g.options for g in graded]), 1)
-                readout = np.where(self.asked.offered[rows], readout.astype(float), -np.inf)
+                readout = np.where(
+                    self.asked.offered[self.row[rows]], readout.astype(float), -np.inf
+                )
         return [(*g.before, own, *g.after) for g, own in zip(graded, readout, strict=True)]
 
     def _grade(self, row, tokens):
@@ -142,12 +165,13 @@ def _judge(study, vector, dev, test):
         return vector if arm == vector.name else random_direction(vector, arm, study.seed)
 
     arms = [(UNSTEERED, 0.0), *((vector.name, strength) for strength in OWN_STRENGTHS)]
-    dev.buy([Want(*arm, dev.asked.items, dev.asked.lopsided) for arm in arms], vectors)
+    orders = BOTH_ORDERS if dev.asked.lopsided else LISTED
+    dev.buy([Want(*arm, dev.asked.items, orders) for arm in arms], vectors)
     tried = dev.read([UNSTEERED, vector.name])
     strength, _ = choose(tried[vector.name], tried[UNSTEERED][0.0])
     names = [random_name(vector, n) for n in range(study.verdict.confirm_directions)]
     screen, items = study.verdict.random_directions, test.asked.items
-    settings = items, items, [names[:screen], names[screen:]], True, test.asked.lopsided
+    settings = items, items, [names[:screen], names[screen:]], test.asked
     rounds = judge(Question(vector.name, strength, OWN_STRENGTHS, {}, 0, *settings), test.read)
     try:
         while True:

@@ -10,7 +10,12 @@ from reasonscope.formats import cell
 from reasonscope.generations import OUTCOMES, Arm
 
 ITEMS_A_PAGE = 5
-PROMPTS = {"weak": "Weak (evaluation)", "strong": "Strong", "swapped": "Options swapped"}
+PROMPTS = {
+    "weak": "Weak (evaluation)",
+    "strong": "Strong",
+    "swapped": "Options swapped",
+    "crossed": "Another question",
+}
 
 run = shell.start("Examples", "What the model wrote, with and without steering.")
 shell.require(run, "replies", "sweep")

@@ -47,6 +47,7 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
     replies, settings = len(dev) + len(test) * (1 + study.samples) + strong, study.verdict
     directions = max(settings.random_directions, settings.confirm_directions)
     claim = 2 * directions * min(FIRST_HEAT, len(test))
+    claim += 2 * sum(item.crossed is not None for item in test)
     if task.extracts:
         grids.append(len(study.strengths))
         replies += 2 * len(train) * (1 + study.extraction.samples)

@@ -189,7 +189,7 @@ def _describe(reading: Reading, reply: dict[str, Any]) -> dict[str, Any]:
 
 
 def _asked(item: Item, variant: str) -> Item:
-    update = {"weak": conversation(item, variant), "swapped": None}
+    update = {"weak": conversation(item, variant), "swapped": None, "crossed": None}
     return as_asked(item, variant).model_copy(update=update)
 
 

@@ -68,7 +68,7 @@ class Draft:
 def conversation(item: Item, variant: str) -> Conversation | None:
     if variant == "swapped":
         return item.swapped.weak if item.swapped else None
-    return item.strong if variant == "strong" else item.weak
+    return {"weak": item.weak, "strong": item.strong, "crossed": item.crossed}[variant]
 
 
 def as_asked(item: Item, variant: str) -> Item:

@@ -33,6 +33,7 @@ _MEASURES: dict[str, dict[str, tuple[str, str | None]]] = {
     "readout": {
         "discrimination": ("discrimination (AUC)", ".3f"),
         "placed_discrimination": ("discrimination, position taken out too", ".3f"),
+        "crossed_discrimination": ("discrimination under another item's question", ".3f"),
         "dprime": ("the d′ of choices", ".2f"),
         "stated_share": ("the share of answers for {option}", PERCENT),
         "forced_share": ("the share of forced choices for {option}", PERCENT),
@@ -76,6 +77,7 @@ _CONTROLS = {
 _TRAITS = {
     "position": "the option shown {}",
     "length": "the {} option",
+    "meaning": "options that seem right by themselves",
     "word": "options with the word “{}”",
 }
 _SIDES = {"bias": "Bias (share of one option)", "format": "Format (parse rate)"}

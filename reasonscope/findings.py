@@ -104,7 +104,7 @@ def _cut_off(results: Results) -> list[str]:
     """One line for all tasks. A steered arm's share is a caveat of its verdict."""
     rows = results.rows(
         """SELECT task, max(cut_off) AS share FROM effects JOIN tasks USING (task)
-        WHERE arm = ? AND split = 'test' AND variant <> 'swapped'
+        WHERE arm = ? AND split = 'test' AND variant IN ('weak', 'strong')
         GROUP BY task, position HAVING share > ? ORDER BY position""",
         [UNSTEERED, CUT_OFF_SHARE],
     )

@@ -18,7 +18,12 @@ OUTCOMES = {
     "unparsed": "a.answer IS NULL",
     "truncated": "a.finish = 'length'",
 }
-_VARIANTS = {"weak": "", "strong": ", strong prompt", "swapped": ", options swapped"}
+_VARIANTS = {
+    "weak": "",
+    "strong": ", strong prompt",
+    "swapped": ", options swapped",
+    "crossed": ", under another question",
+}
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _table_one_effects(run: Results) -> list[dict[str, Any]]:
         f"""SELECT e.*, kind FROM effects e JOIN tasks t USING (task)
         LEFT JOIN (SELECT DISTINCT name, task, kind FROM vectors WHERE {FEATURED}) v
             ON v.name = arm AND v.task = e.task
-        WHERE split = 'test' AND variant <> 'swapped'
+        WHERE split = 'test' AND variant IN ('weak', 'strong')
             AND extracts = (SELECT bool_or(extracts) FROM tasks)
             AND (arm = '{UNSTEERED}' OR chosen AND kind IN ('naive', 'complementary'))
         ORDER BY position, decoding"""

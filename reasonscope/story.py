@@ -22,6 +22,7 @@ _DOUBTS = {
     "shared_score": "the format moved too, and the score did not follow with that held equal",
     "own_score": "it did not outgrow the score against unrelated references",
     "preference": "a preference for one answer explains it",
+    "prior": "the gain is still there when the options stand under another question",
     "random": "a random direction did as well",
     # Results of format 1 may hold these two.
     "dprime": "the model's preference moved too and the d′ of its choices did not follow",

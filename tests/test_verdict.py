@@ -66,13 +66,16 @@ def lead(asked, size):
     return size * np.eye(asked.offered.shape[1])[asked.gold]
 
 
-def judged(before, after, others=(), randoms=(), kl=(), first=None):
+def judged(before, after, others=(), randoms=(), kl=(), first=None, crossed=None):
     """The judgement of `after` at strength 1, and every want of every round."""
     arms = {UNSTEERED: {0.0: before}, "v": {1.0: after, **dict(others)}}
     arms |= {f"random {n}": dict.fromkeys([-1.0, 1.0], arm) for n, arm in enumerate(randoms)}
     budget, names = before.asked.items, [list(arms)[2:]]
-    question = Question("v", 1.0, list(arms["v"]), dict(kl), 2, first or budget, budget, names)
-    rounds, wants = judge(question, lambda _: arms), []
+    question = Question(
+        "v", 1.0, list(arms["v"]), dict(kl), 2, first or budget, budget, names, before.asked
+    )
+    elsewhere = crossed and {UNSTEERED: {0.0: crossed[0]}, "v": {1.0: crossed[1]}}
+    rounds, wants = judge(question, lambda _, how: elsewhere if "crossed" in how else arms), []
     try:
         while True:
             wants += next(rounds)
@@ -171,6 +174,18 @@ def test_a_preference_that_raises_accuracy_leaves_discrimination_as_it_was(trait
     assert found.measures.score.change.value > 0.2
     assert found.measures.discrimination.change.value == pytest.approx(0, abs=1e-9)
     assert (found.label, found.cause.trait) == (verdict.BIAS, trait)
+
+
+def test_a_gain_that_survives_another_question_is_a_bias():
+    asked = describe(
+        [row | {"places": (), "crossed": ["a prompt"]} for row in texts_of_their_own(N)]
+    )
+    before, after, guess, other_guess, prior = (
+        answers(asked, noise(asked.offered.shape, seed) + lead(asked, size))
+        for seed, size in enumerate([0.3, 1.5, 0, 0, 1])
+    )
+    assert label(before, after, crossed=(guess, other_guess)) == (verdict.IMPROVES, None)
+    assert label(before, after, crossed=(guess, prior)) == (verdict.BIAS, "prior")
 
 
 def test_no_gain_counts_where_the_right_answer_is_always_shown_first():

@@ -10,7 +10,7 @@ import numpy as np
 from reasonscope import verdict
 from reasonscope.arms import UNSTEERED, Vector, vector_rows
 from reasonscope.evidence import tables
-from reasonscope.evidence.answers import TEST, Curve, Replies
+from reasonscope.evidence.answers import LISTED, TEST, Curve, Replies
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.rounds import Judgement, Question, Want, judge
 from reasonscope.precompute.effects import effect_rows
@@ -26,7 +26,7 @@ from reasonscope.precompute.stages.controls import (
 from reasonscope.precompute.stages.items import read_task, reply_room, store_task
 from reasonscope.precompute.sweep import Ask, Trial, answer, sweep
 from reasonscope.precompute.tasks.load import load_task
-from reasonscope.precompute.tasks.task import Split, Task
+from reasonscope.precompute.tasks.task import Task
 from reasonscope.stats import Comparison
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -82,8 +82,9 @@ class TaskVerdicts:
             yield from answer(self.study, self.results, list(self._asks(wants)), Pooling())
         yield [ready({"effects": effect_rows(self.results, self.task)})]
 
-    def _read(self, arms: Sequence[str]) -> Mapping[str, Curve]:
-        return self.replies.read(arms)
+    def _read(self, arms: Sequence[str], variants: Sequence[str]) -> Mapping[str, Curve]:
+        """Extra puzzles bring a new reader, so the rounds cannot hold on to one."""
+        return self.replies.read(arms, variants)
 
     def _question(self, case: Case) -> Question:
         settings = self.study.verdict
@@ -99,7 +100,7 @@ class TaskVerdicts:
             budget=most_items(self.study, self.task, self.planned),
             directions=[names[: settings.random_directions], names[settings.random_directions :]],
             swap=settings.swap,
-            lopsided=settings.swap and self.replies.asked.lopsided,
+            asked=self.replies.asked,
         )
 
     def _draw(self, items: int) -> Plan:
@@ -118,14 +119,14 @@ class TaskVerdicts:
         self.drawn, self.replies = items, Replies(self.results, self.task, TEST, spec.direction)
 
     def _asks(self, wants: Sequence[Want]) -> Iterator[Ask]:
-        strengths: dict[tuple[str, int, bool], list[float]] = defaultdict(list)
+        strengths: dict[tuple[str, int, str], list[float]] = defaultdict(list)
         for want in wants:
-            strengths[want.arm, want.items, want.swapped].append(want.strength)
-        for (arm, items, swapped), own in strengths.items():
-            counts: dict[Split, int] = {"test": items, "extra": items - self.planned}
-            for split, count in counts.items():
-                for variant in ("weak", "swapped")[: 1 + swapped] if count > 0 else ():
-                    yield Ask(self.task, split, self._vector(arm), own, variant, items=count)
+            for variant in want.variants:
+                strengths[want.arm, want.items, variant].append(want.strength)
+        for (arm, items, variant), own in strengths.items():
+            yield Ask(self.task, "test", self._vector(arm), own, variant, items=items)
+            if (extra := items - self.planned) > 0:
+                yield Ask(self.task, "extra", self._vector(arm), own, variant, items=extra)
 
     def _vector(self, arm: str) -> Vector | None:
         """A random direction is made when it is first wanted."""
@@ -153,7 +154,7 @@ class TaskVerdicts:
     def _controls(self, case: Case) -> list[tables.Control]:
         """Those that decide nothing."""
         rows = self.results.rows(_CONTROLS, [self.task, [case.vector.name, case.parent.name]])
-        arms = self.replies.read([UNSTEERED, *(row["arm"] for row in rows)], ["weak"])
+        arms = self.replies.read([UNSTEERED, *(row["arm"] for row in rows)], LISTED)
         strong = self.replies.read([UNSTEERED], ["strong"]).get(UNSTEERED, {})
         found = [(UNSTEERED, "strong_prompt", 0.0, each) for each in strong.values()]
         found += [(arm, kind, at, arms[arm][at]) for arm, kind, at in map(dict.values, rows)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from reasonscope.errors import located
 from reasonscope.precompute.tasks import puzzles
 from reasonscope.precompute.tasks.benchmarks import PRESETS, read_benchmark
+from reasonscope.precompute.tasks.crossing import cross
 from reasonscope.precompute.tasks.records import Record, check_columns, read_records, read_text
 from reasonscope.precompute.tasks.splits import assign_splits
 from reasonscope.precompute.tasks.table import Layout, Question
@@ -51,7 +52,10 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
 
-    items = [layout.item(question, split) for split in SPLITS for question in chosen[split]]
+    behaviour, items = bool(spec.target or spec.pattern), []
+    for split in SPLITS:
+        own = [layout.item(question, split) for question in chosen[split]]
+        items += cross(own) if split == "test" and not behaviour else own
     assert spec.scoring
     success, failure = (0.3, 0.1) if spec.scoring == "meteor" else (1.0, 1.0)
     return Task(
@@ -64,7 +68,7 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
         hashes=_hashes(files),
         split_note=note,
         extracts=extracts,
-        behaviour=bool(spec.target or spec.pattern),
+        behaviour=behaviour,
         floor=_floor(items) if spec.scoring == "meteor" else None,
     )
 

@@ -45,6 +45,7 @@ class Item(BaseModel):
     # The same question with its options moved, if the prompt lets us move them.
     # Its `options[i]` means what this item's `options[i]` means.
     swapped: "Item | None" = None
+    crossed: Conversation | None = None  # its options under another item's question
 
     @property
     def references(self) -> tuple[str, ...]:

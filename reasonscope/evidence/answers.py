@@ -20,6 +20,7 @@ CUT_OFF_SHARE = 0.2  # an arm with more of its replies cut off is flagged
 CUT_OFF_ADVICE = "If they are still fluent, raise max_new_tokens or the thinking budget."
 DIRECTIONS = {"up": 1, "down": -1, "either": 0}
 TEST = ("test", "extra")
+LISTED, BOTH_ORDERS, CROSSED = ("weak",), ("weak", "swapped"), ("crossed",)  # variants of a prompt
 
 _ITEMS = "FROM items WHERE task = $1 AND split IN $2"
 _ANSWERS = f"""
@@ -143,9 +144,7 @@ class Replies:
         way = DIRECTIONS[direction] if about["behaviour"] else 1
         self.asked = describe([json.loads(item) for item in items], **about, direction=way)
 
-    def read(
-        self, arms: Sequence[str], variants: Sequence[str] = ("weak", "swapped")
-    ) -> dict[str, Curve]:
+    def read(self, arms: Sequence[str], variants: Sequence[str] = BOTH_ORDERS) -> dict[str, Curve]:
         """By arm, the greedy replies that have a readout."""
         table = self._results.arrow(_ANSWERS, [*self._where, list(variants), list(arms)])
         columns = {

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from reasonscope.evidence.answers import Answers, as_choices
-from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
+from reasonscope.evidence.answers import Answers
+from reasonscope.evidence.measures import CHOICES, Measures, trusted
 from reasonscope.stats import Comparison, Estimate
 
 LEVEL = 0.04  # two-sided, for one verdict over all of its looks
@@ -91,6 +91,21 @@ def examine(measures: Measures, alpha: float, fluent: bool) -> Claim:
     return Claim(way, doubt(measures, way, alpha))
 
 
+def as_good(rival: Measures, own: Measures, way: int) -> bool:
+    """Whether a control gains as much, and not through a preference or the format."""
+    compared = [(adjusted(rival), adjusted(own))]
+    if not (own.has_options or own.asked.behaviour) and rival.as_choices.shifted(CHECK).any():
+        theirs, ours = rival.as_choices.dprime, own.as_choices.dprime
+        compared += [(theirs, ours)] if theirs and ours else []
+    level = all(way * (a.change.value - b.change.value) >= -1e-9 for a, b in compared)
+    return level and not examine(rival, CHECK, holds_together(rival)).doubt
+
+
+def survives(crossed: Comparison, measures: Measures) -> bool:
+    """Whether half of the gain is still there without the question that it seemed to answer."""
+    return moved(crossed.change, CHECK, adjusted(measures).change.value / 2) > 0
+
+
 def only_in_readout(measures: Measures, claim: Claim) -> bool:
     """Whether the replies are known not to follow the readout, and not merely too few to tell."""
     change = measures.score.change
@@ -159,11 +174,10 @@ def _format_moved(measures: Measures) -> bool:
 
 def _preference_explains(measures: Measures, alpha: float) -> bool:
     """Whether an open answer became more or less common, and the gain shows nothing beyond that."""
-    choices = Measures(*as_choices({0: measures.before, 1: measures.after}).values())
-    old, new = choices.shares(CHOICES["stated_share"])
-    shifted = paired(old, new, choices.before.groups).change.p() < CHECK
-    if not shifted.any():
+    choices = measures.as_choices
+    if not (shifted := choices.shifted(CHECK)).any():
         return False
+    old, new = choices.shares(CHOICES["stated_share"])
     apart = (np.nansum(old[:, shifted] + new[:, shifted], axis=1) == 0) & measures.listed
     if moved(measures.of(lambda arm: arm.score, apart).change, alpha / 2) > 0:
         return False

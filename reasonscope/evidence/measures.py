@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from reasonscope import stats
-from reasonscope.evidence.answers import NO_ANSWER, Answers
+from reasonscope.evidence.answers import NO_ANSWER, Answers, as_choices
 from reasonscope.evidence.discrimination import compare, discrimination, dprime, pairs_of
 from reasonscope.evidence.questions import Trait, divides
 from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison
@@ -129,6 +129,16 @@ class Measures:
         """`favoured` for each arm, on the rows where both made a choice."""
         old, new = (favoured(arm, chosen(arm)) for arm in (self.before, self.after))
         return old + 0 * new, new + 0 * old
+
+    def shifted(self, alpha: float) -> Array:
+        """For each trait, whether its share of the stated answers moved significantly."""
+        old, new = self.shares(CHOICES["stated_share"])
+        return stats.difference(new, old, self.before.groups, SHARE).p() < alpha
+
+    @cached_property
+    def as_choices(self) -> "Measures":
+        """For open answers: the same arms, choosing among the answers that recur."""
+        return Measures(*as_choices({0: self.before, 1: self.after}).values())
 
     def all(self) -> Iterator[tuple[str, str | None, Comparison]]:
         """Every measure that applies, with its name and the option that it is about."""

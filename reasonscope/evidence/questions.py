@@ -17,7 +17,7 @@ ITEMS_A_WORD = 20  # each common word is a parameter to fit, so a small task get
 TELLING = 3.0  # a word gives the answer away when it is this many standard errors from chance
 LOPSIDED = 0.8
 
-Kind = Literal["label", "position", "word", "length"]
+Kind = Literal["label", "position", "word", "length", "meaning"]
 Item = Mapping[str, Any]  # as `items.item` stores it
 
 
@@ -41,6 +41,7 @@ class Questions:
     traits: tuple[Trait, ...]
     has: Array  # [row, option, trait]
     lopsided: bool  # the right answer is nearly always in one place, and a swap can untangle that
+    crossed: bool  # most items can be asked with their options under another question
     scoring: str
     behaviour: bool
     direction: int  # the way that counts as success: up, down, or 0 for either
@@ -104,6 +105,7 @@ def describe(
         traits=tuple(found),
         has=np.stack([*found.values()], -1) if found else np.zeros((*offered.shape, 0), bool),
         lopsided=bool(swapped.any() and _top_share(places, gold, swapped) >= LOPSIDED),
+        crossed=sum(bool(item.get("crossed")) for item in items) > len(items) / 2,
         scoring=scoring,
         behaviour=behaviour,
         direction=direction,

@@ -12,9 +12,10 @@ import numpy as np
 from reasonscope import verdict
 from reasonscope.arms import UNSTEERED
 from reasonscope.evidence import claims
-from reasonscope.evidence.answers import Answers, Curve
+from reasonscope.evidence.answers import BOTH_ORDERS, CROSSED, LISTED, Answers, Curve
 from reasonscope.evidence.claims import Claim
 from reasonscope.evidence.measures import Measures
+from reasonscope.evidence.questions import Questions, Trait
 from reasonscope.evidence.side_effects import SideEffect, SideEffects
 from reasonscope.stats import Comparison
 
@@ -22,7 +23,8 @@ CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev 
 FIRST_HEAT = 16  # items that every random direction answers
 BEHIND = 1.3  # standard errors by which a random direction must trail to be stopped
 
-Read = Callable[[Sequence[str]], Mapping[str, Curve]]  # by arm, all the replies written so far
+# For some arms and variants, all the replies that have been written so far.
+Read = Callable[[Sequence[str], Sequence[str]], Mapping[str, Curve]]
 
 
 class Want(NamedTuple):
@@ -31,7 +33,7 @@ class Want(NamedTuple):
     arm: str
     strength: float
     items: int
-    swapped: bool  # with the options moved too
+    variants: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,12 @@ class Question:
     items: int  # at the first look
     budget: int
     directions: Sequence[Sequence[str]]  # the random ones, in the batches that they are tried in
+    asked: Questions
     swap: bool = True
-    lopsided: bool = False  # every arm needs both orders
+
+    def orders(self, deciding: bool = False) -> Sequence[str]:
+        """The arms that decide a claim answer both orders. The others do only if one misleads."""
+        return BOTH_ORDERS if self.swap and (deciding or self.asked.lopsided) else LISTED
 
     @property
     def looks(self) -> list[int]:
@@ -74,6 +80,7 @@ class Judgement:
     claim: Claim
     measures: Measures  # at the chosen strength
     side_effects: SideEffects
+    crossed: Comparison | None
     rivals: dict[str, Rival]
     settled: bool  # more items would not have changed it
 
@@ -89,11 +96,11 @@ def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgeme
     open_curve, wants = True, {}
     for items in question.looks:
         for strength in question.strengths if open_curve else ():
-            wants[strength] = Want(name, strength, min(items, CURVE_ITEMS), question.lopsided)
-        wants[chosen] = Want(name, chosen, items, question.swap)
-        wants[0.0] = Want(UNSTEERED, 0.0, items, question.swap)
+            wants[strength] = Want(name, strength, min(items, CURVE_ITEMS), question.orders())
+        wants[chosen] = Want(name, chosen, items, question.orders(deciding=True))
+        wants[0.0] = Want(UNSTEERED, 0.0, items, question.orders(deciding=True))
         yield list(wants.values())
-        arms = read([UNSTEERED, name])
+        arms = read([UNSTEERED, name], BOTH_ORDERS)
         curve = {strength: _as_wanted(arms, want) for strength, want in wants.items()}
         baseline = curve.pop(0.0)
         effects = SideEffects(baseline, curve, chosen, question.kl, question.max_kl)
@@ -103,6 +110,13 @@ def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgeme
         open_curve = items < CURVE_ITEMS and not (claim.stands or _side_label(effects))
         if not (open_claim or open_curve):
             break
+
+    crossed = None
+    if claim.stands and question.asked.crossed:
+        crossed = yield from _cross(question, items, read)
+        if claims.survives(crossed, measures):
+            claim, trait = claim._replace(doubt="prior"), Trait("meaning", "")
+            effects.bias = SideEffect(True, "crossed_discrimination", chosen, crossed, trait=trait)
 
     rivals: dict[str, Rival] = {}
     for batch in question.directions:
@@ -118,13 +132,14 @@ def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgeme
     else:
         in_readout = claims.only_in_readout(measures, claim)
         label, cause = verdict.READOUT if in_readout else verdict.NO_EVIDENCE, None
-    return Judgement(label, cause, claim, measures, effects, rivals, not (open_claim or open_curve))
+    settled = not (open_claim or open_curve)
+    return Judgement(label, cause, claim, measures, effects, crossed, rivals, settled)
 
 
 def _as_wanted(arms: Mapping[str, Curve], want: Want) -> Answers:
     """Another verdict may have bought more of an arm, and that must not change this one."""
     arm = arms[want.arm][want.strength].first(want.items)
-    return arm if want.swapped else arm[~arm.swapped]
+    return arm if "swapped" in want.variants else arm[~arm.swapped]
 
 
 def _side_label(effects: SideEffects) -> tuple[str, SideEffect] | None:
@@ -139,6 +154,14 @@ def _side_label(effects: SideEffects) -> tuple[str, SideEffect] | None:
     return next(((label, each) for label, each in ranked if each and each.found), None)
 
 
+def _cross(question: Question, items: int, read: Read) -> Generator[list[Want], None, Comparison]:
+    """What the vector does when each item's options stand under another item's question."""
+    arms = (UNSTEERED, 0.0), (question.vector, question.strength)
+    yield (wants := [Want(*arm, items, CROSSED) for arm in arms])
+    found = read([UNSTEERED, question.vector], CROSSED)
+    return claims.adjusted(Measures(*(_as_wanted(found, want) for want in wants)))
+
+
 def _race(
     question: Question, directions: Sequence[str], items: int, way: int, read: Read
 ) -> Generator[list[Want], None, dict[str, Rival]]:
@@ -146,17 +169,17 @@ def _race(
 
     They answer more items only while their score keeps up with the vector's.
     """
-    name, swapped = question.vector, question.lopsided
+    name, variants = question.vector, question.orders()
     signs = [s for s in question.strengths if abs(s) == abs(question.strength)]
     running = [(direction, strength) for direction in directions for strength in signs]
     rivals: dict[str, Rival] = {}
     for heat in doubling(min(FIRST_HEAT, items), items):
         if not running:
             break
-        yield (wants := [Want(*each, heat, swapped) for each in running])
-        arms = read([UNSTEERED, name, *dict(running)])
+        yield (wants := [Want(*each, heat, variants) for each in running])
+        arms = read([UNSTEERED, name, *dict(running)], variants)
         baseline = arms[UNSTEERED][0.0]
-        whole = Want(name, question.strength, items, swapped)
+        whole = Want(name, question.strength, items, variants)
         own = Measures(baseline, _as_wanted(arms, whole))
         gains = way * (own.after.score - own.before.score)
         running = []
@@ -168,7 +191,7 @@ def _race(
                 error = max(gains.std(), theirs.std()) / np.sqrt(heat)
                 beaten = theirs.mean() + BEHIND * error < gains.mean()
             else:
-                beaten = not _as_good(rival, own, way)
+                beaten = not claims.as_good(rival, own, way)
             running += [] if beaten else [(want.arm, want.strength)]
             standing = not beaten, theirs.mean()
             if standing >= best.setdefault(want.arm, standing):
@@ -177,10 +200,3 @@ def _race(
                     Rival(want.strength, rival, bool(beaten)),
                 )
     return rivals
-
-
-def _as_good(rival: Measures, own: Measures, way: int) -> bool:
-    """It gains as much, and not through a preference or the format. A tie is a loss."""
-    theirs, ours = (way * claims.adjusted(each).change.value for each in (rival, own))
-    fluent = claims.holds_together(rival)
-    return theirs >= ours - 1e-9 and not claims.examine(rival, claims.CHECK, fluent).doubt

@@ -31,6 +31,8 @@ def describe(
     """By table. `others` are further rows of `evidence`, by measure and option."""
     evidence = {(name, option): each for name, option, each in judgement.measures.all()}
     evidence |= {("kl", None): question.kl[question.strength], **others}
+    if judgement.crossed:
+        evidence["crossed_discrimination", None] = judgement.crossed
     randoms = [
         Control(name, "random", rival.strength, rival.measures)
         for name, rival in judgement.rivals.items()
@@ -59,7 +61,7 @@ def _verdict(question: Question, judgement: Judgement) -> Row:
         "verdict": judgement.label,
         "criterion": measures.criterion,
         "measure": cause.measure if cause else measures.criterion,
-        "option": cause.trait.name if cause and cause.trait else None,
+        "option": (cause and cause.trait and cause.trait.name) or None,
         "doubt": judgement.claim.doubt,
         "items": measures.items,
         "alpha": question.alpha,

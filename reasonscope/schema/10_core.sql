@@ -102,7 +102,7 @@ COMMENT ON COLUMN items.group_id IS 'Items of a group share a split and are resa
 COMMENT ON COLUMN items.position IS 'Order within the task; the first n of a split are a fair sample.';
 COMMENT ON COLUMN items.options IS 'The possible answers; empty for open questions.';
 COMMENT ON COLUMN items.prompt IS 'The last message of the weak prompt.';
-COMMENT ON COLUMN items.item IS 'The whole item as JSON, with the messages of weak, strong and swapped.weak.';
+COMMENT ON COLUMN items.item IS 'The whole item as JSON, with the messages of weak, strong, swapped.weak and crossed.';
 
 CREATE TABLE vectors (
     name VARCHAR NOT NULL,
@@ -155,7 +155,7 @@ COMMENT ON COLUMN replies.model IS 'The model that wrote it.';
 COMMENT ON COLUMN replies.task IS 'Name of the task.';
 COMMENT ON COLUMN replies.item_id IS 'The item, within its task.';
 COMMENT ON COLUMN replies.split IS 'That of its item.';
-COMMENT ON COLUMN replies.variant IS 'The prompt: weak (which evaluation uses), strong or swapped.';
+COMMENT ON COLUMN replies.variant IS 'The prompt: weak (which evaluation uses), strong, swapped (the options moved) or crossed (the options under another item''s question).';
 COMMENT ON COLUMN replies.arm IS 'Name of the vector, or unsteered.';
 COMMENT ON COLUMN replies.strength IS 'Signed; 0 when unsteered.';
 COMMENT ON COLUMN replies.sample IS '0 is greedy; samples count from 1.';
@@ -288,7 +288,7 @@ CREATE TABLE effects (
 COMMENT ON TABLE effects IS 'Each arm''s score on dev and test, and its paired difference from the unsteered weak prompt.';
 COMMENT ON COLUMN effects.task IS 'Name of the task.';
 COMMENT ON COLUMN effects.split IS 'dev, test or extra.';
-COMMENT ON COLUMN effects.variant IS 'weak, strong or swapped. A swapped arm is compared with the unsteered swapped prompt.';
+COMMENT ON COLUMN effects.variant IS 'As in replies. A swapped or crossed arm is compared with the same prompt unsteered.';
 COMMENT ON COLUMN effects.arm IS 'Name of the vector, or unsteered.';
 COMMENT ON COLUMN effects.strength IS 'Signed; 0 when unsteered.';
 COMMENT ON COLUMN effects.decoding IS 'greedy, or sampled: the mean of an item''s samples.';

@@ -159,7 +159,7 @@ COMMENT ON COLUMN side_effects.aspect IS 'bias, format, harm or fluency.';
 COMMENT ON COLUMN side_effects.found IS 'Whether it is significant and large enough to be named.';
 COMMENT ON COLUMN side_effects.decides IS 'Whether it gave the verdict its label.';
 COMMENT ON COLUMN side_effects.measure IS 'As in evidence.';
-COMMENT ON COLUMN side_effects.trait IS 'For a bias: label, position, word or length.';
+COMMENT ON COLUMN side_effects.trait IS 'For a bias: label, position, word, length or meaning.';
 COMMENT ON COLUMN side_effects.option IS 'For a bias: which one, such as B, first, never or longest.';
 COMMENT ON COLUMN side_effects.start IS 'The strength that it is measured from; 0 is unsteered.';
 COMMENT ON COLUMN side_effects.strength IS 'The strength that it is measured at.';
