@@ -17,6 +17,8 @@ _DOUBTS = {
     "position": "a preference for one position explains it",
     "readout": "the readout is not trusted",
     "chance": "it did not end clearly above chance",
+    "indifference": "the choice only came nearer to a coin toss, as damage would make it, and no "
+    "strength of the other sign moved it away",
     "unchanged": "no reply changed its answer",
     "replies": "the model's own replies did not clearly follow",
     "shared_score": "the format moved too, and the score did not follow with that held equal",
@@ -69,10 +71,13 @@ class Story:
                 f"This vector {label} of replies, so do not trust a change of score: {where}, "
                 f"{self._move(cause)}."
             )
-        harm = f"This vector {label} the model, so avoid it: {where}, {self._move(cause)}"
-        if row["doubt"] and cause["strength"] != row["strength"]:
+        harm = f"This vector {label} the model {where}, so avoid that: {self._move(cause)}"
+        if row["strength"] * cause["strength"] < 0:
             chosen = self._at(row["strength"])
-            return f"{harm}, and its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
+            if row["settled"] is False and self.figures.get("score")["change"] > 0:
+                return f"{harm}; whether it helps {chosen} is still open, so use {self._more()}."
+            if row["doubt"]:
+                return f"{harm}; its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
         return f"{harm}."
 
     def aspects(self) -> dict[str, str]:
@@ -101,21 +106,34 @@ class Story:
                 "There is no evidence either way, because the vector cannot reach these answers: "
                 'set steer_from = "last_prompt_token".'
             )
-        if row["doubt"] and (row["settled"] or row["doubt"] == "random"):
+        if self._mass() < LITTLE:
+            return (
+                "There is no evidence either way, because the model does not answer in the form "
+                "that is measured: set the task's cue to the words that come before its answers."
+            )
+        if row["doubt"]:
             return (
                 "There is no evidence that this vector works, so do not rely on it: it changed "
                 f"something, but {_DOUBTS[row['doubt']]}."
             )
-        if row["settled"] or (row["items_needed"] or row["items"] + 1) <= row["items"]:
+        if row["settled"]:
             return (
                 "There is no evidence that this vector does anything here, and the test was large "
                 "enough to tell: try another vector or layer."
             )
-        more = f"about {row['items_needed']:,}" if row["items_needed"] else "more"
-        return (
-            f"There is no evidence either way from {counted(row['items'], 'test item')}: "
-            f"use {more} to settle it."
-        )
+        count = counted(row["items"], "test item")
+        return f"There is no evidence either way from {count}: use {self._more()} to settle it."
+
+    def _more(self) -> str:
+        needed = self.row["items_needed"]
+        if needed is None:
+            return "more items from more groups"
+        return f"about {needed:,} items" if needed > self.row["items"] else "more items"
+
+    def _mass(self) -> float:
+        """The least of the readout's probability that the options hold, steered or not."""
+        mass = self.figures.get("readout_mass")
+        return min(mass["before"], mass["after"]) if mass else 1.0
 
     def _reasoning(self) -> str:
         row, get = self.row, self.figures.get
@@ -125,8 +143,7 @@ class Story:
         lines = [f"{self._at(row['strength'])}, {self._move(get('score'), True)} on {count}."]
         if told := get("discrimination"):
             lines.append(f"With preferences taken out, {self._move(told, True)}; 0.5 is chance.")
-        mass = get("readout_mass")
-        if mass and (least := min(mass["before"], mass["after"])) < LITTLE:
+        if (least := self._mass()) < LITTLE:
             lines.append(
                 f"The readout is not trusted, as the options hold only {least:.0%} of its "
                 "probability: set the task's cue to the words that come before the model's answers."

@@ -209,6 +209,65 @@ def test_a_behaviour_that_is_one_word_on_every_item_is_no_bias():
     assert label(*arms) == (verdict.MOVES, None)
 
 
+@pytest.mark.parametrize("mark", ["不", ",", " the"])
+def test_any_mark_in_an_option_is_a_word(mark):
+    rng, rows, marked = np.random.default_rng(0), [], []
+    for n in range(N):
+        marked.append(0 if rng.random() < 0.6 else rng.integers(1, 4))
+        ends = [mark if k == marked[-1] else "好" * len(mark) for k in range(4)]
+        options = [f"the w{n:03}x{k} 我{end}" for k, end in enumerate(ends)]
+        rows.append(item(n, options[0], options))
+    asked = describe(rows)
+    arms = [answers(asked, noise((N, 4)) + x * np.eye(4)[marked]) for x in (0, 1.5)]
+    assert label(*arms) == (verdict.BIAS, None)
+
+
+def test_a_word_that_marks_only_some_targets_is_a_bias():
+    options = [(f"Yes {n}", f"No. {n}") if n % 5 < 3 else (f"p{n}", f"q{n}") for n in range(N)]
+    rows = [item(n, own[0], own) for n, own in enumerate(options)]
+    asked = describe(rows, behaviour=True, direction=0)
+    yes = np.outer(np.arange(N) % 5 < 3, [2, 0])
+    assert label(answers(asked, noise()), answers(asked, noise() + yes))[0] == verdict.BIAS
+
+
+def test_a_behaviour_that_only_nears_a_coin_toss_needs_the_other_sign_to_move_it_away():
+    asked = lettered(np.arange(N) % 2, behaviour=True, direction=0)
+    logits = noise() + lead(asked, 1.1)
+    before, uneven = answers(asked, logits), 3 * np.exp(0.5 * noise(seed=1)) * np.array([1, 0])
+    assert label(before, answers(asked, logits + uneven)) == (verdict.BIAS, "replies")
+    damaged = answers(asked, 0.3 * logits + noise(seed=1))
+    assert label(before, damaged) == (verdict.NO_EVIDENCE, "indifference")
+    assert label(before, damaged, {-1.0: damaged}) == (verdict.HARMS, "indifference")
+    less, more = (answers(asked, logits + lead(asked, x)) for x in (-0.8, 0.8))
+    assert label(before, less, {-1.0: more}) == (verdict.MOVES, None)
+    assert label(before, answers(asked, logits - lead(asked, 2))) == (verdict.MOVES, None)
+
+
+def test_replies_that_only_lean_do_not_borrow_the_readouts_gain():
+    asked = lettered(share(0.85).astype(int))
+    logits = noise() + lead(asked, 0.9)
+    leaning = (logits + np.array([0, 1.2])).argmax(axis=1)
+    after = answers(asked, logits + lead(asked, 1.5), stated=leaning)
+    assert label(answers(asked, logits), after) == (verdict.BIAS, "replies")
+
+
+def test_a_model_that_gave_one_answer_to_everything_can_still_gain():
+    asked = lettered(np.arange(N) % 2)
+    arms = answers(asked, noise() + np.array([6, 0])), answers(asked, noise() + lead(asked, 1))
+    assert label(*arms) == (verdict.IMPROVES, None)
+
+
+def test_open_answers_that_all_become_commoner_are_a_gain():
+    asked = describe([item(n, "234"[n % 3]) for n in range(N)], "number")
+    wrong = answers(asked).answer
+    arms = [
+        answers(asked, score=share(rate), answer=np.where(share(rate), asked.answer, wrong))
+        for rate in (0.4, 0.8)
+    ]
+    found, _ = judged(*arms)
+    assert found.label == verdict.IMPROVES and not found.side_effects.bias
+
+
 @pytest.fixture
 def even():
     asked = lettered(np.arange(N) % 2)

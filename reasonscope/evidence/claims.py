@@ -113,6 +113,14 @@ def only_in_readout(measures: Measures, claim: Claim) -> bool:
     return claim.doubt == "unchanged" or (claim.doubt == "replies" and bool(behind))
 
 
+def towards_indifference(measures: Measures, claim: Claim, alpha: float) -> bool:
+    """Whether a behaviour's options only came nearer to a coin toss, as under any damage."""
+    if not (measures.asked.behaviour and (told := measures.placed_discrimination)):
+        return False
+    past = claim.way * (told.after.value - 0.5) > 0 and told.after.p(0.5) < alpha
+    return not past
+
+
 def unsettled(measures: Measures, claim: Claim, fluent: bool) -> bool:
     """Whether more items could still turn this into a claim."""
     if claim.stands or claim.doubt in FINAL or not fluent:
@@ -133,15 +141,14 @@ def sensitivity(change: Estimate, items: int, alpha: float) -> tuple[float | Non
 
 
 def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
-    placed, stated = measures.placed_discrimination, measures.dprime
+    placed, stated = measures.placed_discrimination, measures.shown_in_replies
     if not (placed and stated and measures.discrimination):
         return "confounded"
     if moved(placed.change, alpha, LEAST) != way:
         return "position"
     if not (trusted(measures.before) and trusted(measures.after)):
         return "readout"
-    behaviour = measures.asked.behaviour
-    if not (behaviour or _above(placed.after, 0.5, alpha)):
+    if not (measures.asked.behaviour or _above(placed.after, 0.5, alpha)):
         return "chance"
     if np.array_equal(measures.before.stated, measures.after.stated):
         return "unchanged"
@@ -150,7 +157,8 @@ def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
     if _format_moved(measures) and moved(measures.shared_score.change, CHECK) != way:
         return "replies"
     # A score can rise through a preference while only the readout knows more.
-    return None if behaviour or _above(stated.after, 0, CHECK) else "replies"
+    follows = not measures.shifted(CHECK).any() or moved(stated.change, CHECK) == way
+    return None if follows else "replies"
 
 
 def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:

@@ -7,7 +7,13 @@ import numpy as np
 
 from reasonscope import stats
 from reasonscope.evidence.answers import NO_ANSWER, Answers, as_choices
-from reasonscope.evidence.discrimination import compare, discrimination, dprime, pairs_of
+from reasonscope.evidence.discrimination import (
+    compare,
+    discrimination,
+    dprime,
+    implied_auc,
+    pairs_of,
+)
 from reasonscope.evidence.questions import Trait, divides
 from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison
 
@@ -117,6 +123,20 @@ class Measures:
         old, new = (dprime(arm.stated, pairs) for arm in (self.before, self.after))
         return compare(old, new, self.before.groups, UNBOUNDED)
 
+    @cached_property
+    def shown_in_replies(self) -> Comparison | None:
+        """The AUC that the steered answers imply, against the most that the baseline surely had.
+
+        A baseline that gives one answer to everything shows what it knows only in its readout.
+        """
+        if not (pairs := pairs_of(self.before, positions=True)):
+            return None
+        old, new = (implied_auc(dprime(arm.stated, pairs)) for arm in (self.before, self.after))
+        known = old, discrimination(self.before, pairs, reasoned=False)
+        groups = self.before.groups
+        surest = max(known, key=lambda each: (found := each.estimate(groups)).value - found.se)
+        return compare(surest, new, groups)
+
     def _discrimination(self, positions: bool) -> Comparison | None:
         if not (self.has_options and (pairs := pairs_of(self.before, positions))):
             return None
@@ -130,10 +150,16 @@ class Measures:
         old, new = (favoured(arm, chosen(arm)) for arm in (self.before, self.after))
         return old + 0 * new, new + 0 * old
 
+    @cached_property
+    def right(self) -> Array:
+        """`favoured` for the right answers."""
+        return favoured(self.before, self.asked.gold[self.before.rows])
+
     def shifted(self, alpha: float) -> Array:
-        """For each trait, whether its share of the stated answers moved significantly."""
+        """For each trait, whether answers with it became more or less common where it is wrong."""
         old, new = self.shares(CHOICES["stated_share"])
-        return stats.difference(new, old, self.before.groups, SHARE).p() < alpha
+        wrong = np.where(self.right == 0, old, np.nan)
+        return stats.difference(new, wrong, self.before.groups, SHARE).p() < alpha
 
     @cached_property
     def as_choices(self) -> "Measures":
@@ -174,7 +200,7 @@ class Measures:
     def _by_trait(self) -> Iterator[tuple[str, str, Comparison]]:
         if not self.has_options:
             return
-        right = favoured(self.before, self.asked.gold[self.before.rows]) == 1
+        right = self.right == 1
         shares = {name: self.shares(chosen) for name, chosen in CHOICES.items()}
         for index, trait in enumerate(self.asked.traits):
             if trait.kind == "label" or trait in (Trait("word", "yes"), Trait("word", "no")):

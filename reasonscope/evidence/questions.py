@@ -17,6 +17,10 @@ ITEMS_A_WORD = 20  # each common word is a parameter to fit, so a small task get
 TELLING = 3.0  # a word gives the answer away when it is this many standard errors from chance
 LOPSIDED = 0.8
 
+# Chinese, Japanese and Thai put no spaces between words, so each character stands for one.
+_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+_WORD = re.compile(rf"{_LETTER}+(?:['’]{_LETTER}+)?|\S")
+
 Kind = Literal["label", "position", "word", "length", "meaning"]
 Item = Mapping[str, Any]  # as `items.item` stores it
 
@@ -150,9 +154,15 @@ def _extremes(lengths: Array, offered: Array) -> dict[Trait, Array]:
     }
 
 
+def _words_of(text: str) -> set[str]:
+    """Punctuation counts as words, and a word's second use as another word."""
+    counts = Counter(_WORD.findall(text.casefold()))
+    return {*counts, *(f"{word} ×{n}" for word in counts for n in range(2, counts[word] + 1))}
+
+
 def _words(listed: Array, gold: Array, texts: Array, behaviour: bool) -> dict[Trait, Array]:
     """The words that most often tell options apart, and those that give the answer away."""
-    words = {text: set(re.findall(r"\w+(?:['’]\w+)?", text.casefold())) for text in set(texts.flat)}
+    words = {text: _words_of(text) for text in set(texts.flat)}
     items: Counter[str] = Counter()
     right: Counter[str] = Counter()
     chance: dict[str, float] = defaultdict(float)
@@ -166,8 +176,8 @@ def _words(listed: Array, gold: Array, texts: Array, behaviour: bool) -> dict[Tr
                 chance[word] += share
                 variance[word] += share * (1 - share)
     if behaviour:
-        # A word that marks the target on most items, with no exception, is the behaviour itself.
-        for word in [w for w, n in items.items() if n > len(listed) / 2 and right[w] in (0, n)]:
+        # A word that marks the target on nearly every item, with no exception, is the behaviour.
+        for word in [w for w, n in items.items() if n >= 0.9 * len(listed) and right[w] in (0, n)]:
             del items[word]
     z = {word: round(abs(right[word] - chance[word]) / variance[word] ** 0.5, 6) for word in items}
     telling = _commonest({word: x for word, x in z.items() if x >= TELLING}, MOST_WORDS)

@@ -106,6 +106,9 @@ def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgeme
         effects = SideEffects(baseline, curve, chosen, question.kl, question.max_kl)
         measures, fluent = effects.at[chosen], chosen in effects.fluent
         claim = claims.examine(measures, question.alpha, fluent)
+        weakens = claim.stands and claims.towards_indifference(measures, claim, question.alpha)
+        if weakens and -claim.way not in effects.other_sign:
+            claim = claim._replace(doubt="indifference")
         open_claim = claims.unsettled(measures, claim, fluent)
         open_curve = items < CURVE_ITEMS and not (claim.stands or _side_label(effects))
         if not (open_claim or open_curve):

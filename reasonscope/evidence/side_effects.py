@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
 from reasonscope import stats
 from reasonscope.evidence.answers import Answers, as_choices
-from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, moved
-from reasonscope.evidence.measures import CHOICES, Measures, favoured, paired, trusted
+from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, adjusted, moved
+from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
 from reasonscope.evidence.questions import Trait
 from reasonscope.stats import Array, Comparison
 
 LEVEL = 0.01  # for each kind of side effect, shared among all the places where it is sought
 LONGER, MORE_TOKENS = 1.5, 8  # a change of length by this factor and this count is one of format
 FEWEST = 10  # rows that say which way a kind of item moved
-AGAINST = 0.25  # of a shift: how far one kind of item may go the other way by chance
+# Of a shift, the least that must show where the right answer lacks the trait, and where it has it.
+# The latter may have no room to move, and may then go a little the other way by chance.
+FOLLOWS = (0.1, -0.25)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class SideEffects:
         ends = (each for each in self._shifts if (each.start, each.strength) == (0, strength))
         return clearest.size if (clearest := self._clearest(ends)) else 0.0
 
+    @cached_property
+    def other_sign(self) -> set[int]:
+        """The ways in which strengths of the sign that dev did not choose move the main measure."""
+        others = [adjusted(self.at[s]).change for s in self.fluent if s * self._chosen < 0]
+        return {moved(change, CHECK / len(others)) for change in others}
+
     @property
     def damages(self) -> bool:
         """Whether a fall is more than a preference could cause: each answer moved costs one."""
@@ -108,6 +117,11 @@ class SideEffects:
     def _falls(self) -> Iterator[SideEffect]:
         """On the items that were answered both times, so that a lost answer counts as format."""
         way = self._baseline.asked.direction
+        if not way and (told := self.at[self._chosen].placed_discrimination):
+            # A behaviour that may move either way is harmed when both signs bring it nearer chance.
+            leaning = int(np.sign(told.before.value - 0.5))
+            weakened = moved(told.change, CHECK) == -leaning and -leaning in self.other_sign
+            way = leaning * weakened
         for strength in self.fluent if way else ():
             score = self.at[strength].shared_score
             if way * score.change.value < 0:
@@ -126,13 +140,12 @@ class SideEffects:
         for start, end in ends:
             start, end = sorted((start, end), key=abs)
             measures = Measures(arms[start], arms[end])
-            right = favoured(measures.before, measures.asked.gold[measures.before.rows])
             for name in list(CHOICES)[: 1 + ({start, end} <= readable)]:
                 old, new = measures.shares(CHOICES[name])
                 change = stats.difference(new, old, measures.before.groups, stats.SHARE)
                 if (start, name) == (0, "stated_share"):
                     self._moved[end] = np.nan_to_num(np.abs(change.value)).max()
-                blind = _blind(new - old, right, change.value)
+                blind = _blind(new - old, measures.right, change.value)
                 significant = change.p() < LEVEL / (len(ends) * len(traits))
                 found = blind & significant & (np.abs(change.value) >= SHIFT - 1e-9)
                 if blind.any():
@@ -151,8 +164,8 @@ def _blind(moves: Array, right: Array, overall: Array) -> Array:
     Where most right answers are B, better reasoning also raises B's share, but lowers it elsewhere.
     """
     blind = np.isfinite(overall)
-    for kind in (0, 1):
+    for kind, least in enumerate(FOLLOWS):
         counted = (right == kind) & ~np.isnan(moves)
         mean = np.where(counted, moves, 0).sum(axis=0) / np.maximum(counted.sum(axis=0), 1)
-        blind &= (counted.sum(axis=0) < FEWEST) | (mean * overall >= -AGAINST * overall**2)
+        blind &= (counted.sum(axis=0) < FEWEST) | (mean * overall >= least * overall**2)
     return blind

@@ -42,7 +42,7 @@ def truths_of(layout):
         "word": layout.has_texts,
         "format": layout.scorer != "exact",  # which takes any short reply for an answer
         "length": layout.has_texts or (layout.shown == "column" and layout.label in words.ANIMALS),
-        **dict.fromkeys(["damage", "gain", "gain_with_bias", "gain_with_noise"], reasoning),
+        **dict.fromkeys(["gain", "gain_with_bias", "gain_with_noise"], reasoning),
         **dict.fromkeys(["behaviour", "behaviour_with_bias"], not reasoning),
     }
     return [truth for truth in TRUTHS if applies.get(truth, True)]
