@@ -68,7 +68,10 @@ def choose(curve: Mapping[float, Answers], baseline: Answers) -> tuple[float, Me
         answers = bool(measures.parse_rate.change.value > -SHIFT)
         readable = not measures.has_options or trusted(measures.after)
         usable = holds_together(measures), answers and readable
-        return *usable, merit(measures), -abs(strength), strength
+        # Where nearly every answer is the same, the measure is mostly noise, and would often win.
+        error = adjusted(measures).after.se
+        sure = round(merit(measures) - (error if np.isfinite(error) else 0), 9)
+        return *usable, sure, -abs(strength), strength
 
     return (best := max(tried, key=rank)), tried[best]
 
@@ -157,8 +160,9 @@ def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
     if _format_moved(measures) and moved(measures.shared_score.change, CHECK) != way:
         return "replies"
     # A score can rise through a preference while only the readout knows more.
-    follows = not measures.shifted(CHECK).any() or moved(stated.change, CHECK) == way
-    return None if follows else "replies"
+    change, blind = measures.leaning(*measures.shares(CHOICES["stated_share"]))
+    leans = np.any(blind & (change.p() < CHECK / max(1, len(blind))))
+    return "replies" if leans and moved(stated.change, CHECK) != way else None
 
 
 def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:

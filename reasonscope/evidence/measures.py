@@ -15,10 +15,14 @@ from reasonscope.evidence.discrimination import (
     pairs_of,
 )
 from reasonscope.evidence.questions import Trait, divides
-from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison
+from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison, Estimate
 
 REASONED = 0.2  # with more of its answers coming after other text, an arm's readout may be an echo
 LITTLE = 1 / 3  # a readout whose options hold less of its probability is not trusted
+FEWEST = 10  # rows that say which way a kind of item moved
+# Of a shift, the least that must show where the right answer lacks the trait, and where it has it.
+# The latter may have no room to move, and may then go a little the other way by chance.
+FOLLOWS = (0.1, -0.25)
 
 Values = Callable[[Answers], Array]
 
@@ -134,7 +138,7 @@ class Measures:
         old, new = (implied_auc(dprime(arm.stated, pairs)) for arm in (self.before, self.after))
         known = old, discrimination(self.before, pairs, reasoned=False)
         groups = self.before.groups
-        surest = max(known, key=lambda each: (found := each.estimate(groups)).value - found.se)
+        surest = max(known, key=lambda each: (found := each.estimate(groups)).value - 2 * found.se)
         return compare(surest, new, groups)
 
     def _discrimination(self, positions: bool) -> Comparison | None:
@@ -154,6 +158,20 @@ class Measures:
     def right(self) -> Array:
         """`favoured` for the right answers."""
         return favoured(self.before, self.asked.gold[self.before.rows])
+
+    def leaning(self, old: Array, new: Array) -> tuple[Estimate, Array]:
+        """From `shares`, each trait's change, and whether that ignores what the right answer is.
+
+        Where most right answers are B, better reasoning also raises B's share, but not elsewhere.
+        """
+        moves, change = new - old, stats.difference(new, old, self.before.groups, SHARE)
+        blind = np.isfinite(change.value)
+        for kind, least in enumerate(FOLLOWS):
+            counted = (self.right == kind) & ~np.isnan(moves)
+            mean = np.where(counted, moves, 0).sum(axis=0) / np.maximum(counted.sum(axis=0), 1)
+            follows = mean * change.value >= least * change.value**2
+            blind &= follows | (counted.sum(axis=0) < FEWEST)
+        return change, blind
 
     def shifted(self, alpha: float) -> Array:
         """For each trait, whether answers with it became more or less common where it is wrong."""

@@ -7,19 +7,14 @@ from itertools import combinations
 
 import numpy as np
 
-from reasonscope import stats
 from reasonscope.evidence.answers import Answers, as_choices
 from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, adjusted, moved
 from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
 from reasonscope.evidence.questions import Trait
-from reasonscope.stats import Array, Comparison
+from reasonscope.stats import Comparison
 
 LEVEL = 0.01  # for each kind of side effect, shared among all the places where it is sought
 LONGER, MORE_TOKENS = 1.5, 8  # a change of length by this factor and this count is one of format
-FEWEST = 10  # rows that say which way a kind of item moved
-# Of a shift, the least that must show where the right answer lacks the trait, and where it has it.
-# The latter may have no room to move, and may then go a little the other way by chance.
-FOLLOWS = (0.1, -0.25)
 
 
 @dataclass(frozen=True)
@@ -142,10 +137,9 @@ class SideEffects:
             measures = Measures(arms[start], arms[end])
             for name in list(CHOICES)[: 1 + ({start, end} <= readable)]:
                 old, new = measures.shares(CHOICES[name])
-                change = stats.difference(new, old, measures.before.groups, stats.SHARE)
+                change, blind = measures.leaning(old, new)
                 if (start, name) == (0, "stated_share"):
                     self._moved[end] = np.nan_to_num(np.abs(change.value)).max()
-                blind = _blind(new - old, measures.right, change.value)
                 significant = change.p() < LEVEL / (len(ends) * len(traits))
                 found = blind & significant & (np.abs(change.value) >= SHIFT - 1e-9)
                 if blind.any():
@@ -156,16 +150,3 @@ class SideEffects:
                     )
                     compared = paired(old[:, n], new[:, n], measures.before.groups)
                     yield SideEffect(bool(found[n]), name, end, compared, start, traits[n])
-
-
-def _blind(moves: Array, right: Array, overall: Array) -> Array:
-    """For each trait, whether its share moves one way whether or not the right answer has it.
-
-    Where most right answers are B, better reasoning also raises B's share, but lowers it elsewhere.
-    """
-    blind = np.isfinite(overall)
-    for kind, least in enumerate(FOLLOWS):
-        counted = (right == kind) & ~np.isnan(moves)
-        mean = np.where(counted, moves, 0).sum(axis=0) / np.maximum(counted.sum(axis=0), 1)
-        blind &= (counted.sum(axis=0) < FEWEST) | (mean * overall >= least * overall**2)
-    return blind
