@@ -17,6 +17,7 @@ LEAST = 0.02  # a smaller change of the main measure earns no claim, however sur
 SMALLEST = 0.05  # a question is settled once a change of this size is ruled out
 SHIFT = 0.1  # the least move of a share that is named
 COLLAPSE = 0.2  # fluency fails when this much more of the replies collapse
+AGREE = 0.95  # replies that give the readout's choice this often know what it knows
 POWER = 0.8
 
 # More items cannot lift these doubts.
@@ -160,6 +161,8 @@ def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
     if _format_moved(measures) and moved(measures.shared_score.change, CHECK) != way:
         return "replies"
     # A score can rise through a preference while only the readout knows more.
+    if np.mean(measures.after.stated == measures.after.forced) >= AGREE:
+        return None
     change, blind = measures.leaning(*measures.shares(CHOICES["stated_share"]))
     leans = np.any(blind & (change.p() < CHECK / max(1, len(blind))))
     return "replies" if leans and moved(stated.change, CHECK) != way else None
