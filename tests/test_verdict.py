@@ -234,7 +234,7 @@ def test_a_behaviour_that_only_nears_a_coin_toss_needs_the_other_sign_to_move_it
     asked = lettered(np.arange(N) % 2, behaviour=True, direction=0)
     logits = noise() + lead(asked, 1.1)
     before, uneven = answers(asked, logits), 3 * np.exp(0.5 * noise(seed=1)) * np.array([1, 0])
-    assert label(before, answers(asked, logits + uneven)) == (verdict.BIAS, "replies")
+    assert label(before, answers(asked, logits + uneven)) == (verdict.BIAS, "indifference")
     damaged = answers(asked, 0.3 * logits + noise(seed=1))
     assert label(before, damaged) == (verdict.NO_EVIDENCE, "indifference")
     assert label(before, damaged, {-1.0: damaged}) == (verdict.HARMS, "indifference")
