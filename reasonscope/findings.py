@@ -14,7 +14,8 @@ from reasonscope import (
 from reasonscope.arms import UNSTEERED
 from reasonscope.evidence.answers import CUT_OFF_ADVICE, CUT_OFF_SHARE
 from reasonscope.evidence.claims import LEVEL
-from reasonscope.exhibits import Exhibit, Row
+from reasonscope.evidence.stored import Row, read_figures
+from reasonscope.exhibits import Exhibit
 from reasonscope.store import Results
 from reasonscope.story import Story
 from reasonscope.study.verdict import VerdictSettings
@@ -52,7 +53,7 @@ def verdicts(results: Results) -> list[Finding]:
     """One for each vector on each of its tasks."""
     unreachable = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
     found = []
-    for figures in exhibits.read(results):
+    for figures in read_figures(results):
         row = figures.verdict
         story = Story(figures, row["task"] in unreachable)
         headline, aspects = story.headline(), story.aspects()
@@ -65,13 +66,13 @@ def verdicts(results: Results) -> list[Finding]:
 
 def summary(results: Results) -> Exhibit:
     """All the verdicts in one picture."""
-    return exhibits.summary(exhibits.read(results))
+    return exhibits.summary(read_figures(results))
 
 
 def evidence(results: Results, finding: Finding) -> list[Exhibit]:
     """What a finding's sentence opens onto."""
     key = finding.task, finding.vector
-    return exhibits.behind(results, next(f for f in exhibits.read(results) if f.key == key))
+    return exhibits.behind(results, next(f for f in read_figures(results) if f.key == key))
 
 
 def analyses(results: Results) -> dict[str, list[str]]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reasonscope import exhibits, stats
+from reasonscope import stats
+from reasonscope.evidence.stored import read_figures
 from reasonscope.store import Results
 
 LOGITS, COSINE = "logit difference", "cosine distance"
@@ -50,7 +51,7 @@ def about(run: Results, task: str, vector: str) -> dict[str, Any]:
 
 def bias(run: Results, task: str, vector: str) -> dict[str, Any] | None:
     """The side effect that decided the vector's verdict, if that is a bias."""
-    figures = next((each for each in exhibits.read(run) if each.key == (task, vector)), None)
+    figures = next((each for each in read_figures(run) if each.key == (task, vector)), None)
     return figures.cause if figures and figures.verdict["verdict"] == BIAS else None
 
 

@@ -4,7 +4,7 @@ from reasonscope import exhibits, verdict
 from reasonscope.evidence.answers import CUT_OFF_SHARE
 from reasonscope.evidence.claims import SMALLEST
 from reasonscope.evidence.measures import LITTLE
-from reasonscope.exhibits import Figures, Row
+from reasonscope.evidence.stored import Figures, Row
 from reasonscope.formats import cell
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.wording import counted

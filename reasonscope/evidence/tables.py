@@ -1,16 +1,15 @@
 """A judgement as rows of the results file, without the task and arm that they all share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from reasonscope.evidence import claims
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.rounds import Judgement, Question
+from reasonscope.evidence.stored import Row
 from reasonscope.stats import Comparison
-
-Row = dict[str, Any]
 
 ASPECTS = ("bias", "format", "harm", "fluency")
 

@@ -1,0 +1,74 @@
+"""Each verdict's figures, read back from a results file of any format."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from reasonscope.evidence.claims import COLLAPSE, SHIFT
+from reasonscope.store import Tables
+from reasonscope.verdict import BIAS, FORMAT, HARMS
+
+Row = dict[str, Any]
+
+_VERDICTS = """
+SELECT v.*, scoring, behaviour, mode, steer_from
+FROM verdicts v JOIN tasks USING (task)
+JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm ORDER BY v.position
+"""
+_MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A row of `verdicts`, with its task's `scoring` and `behaviour`, and the rows behind it."""
+
+    verdict: Row
+    evidence: list[Row]
+    side_effects: dict[str, Row]  # by aspect
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.verdict["task"], self.verdict["arm"]
+
+    @property
+    def cause(self) -> Row | None:
+        """The side effect that gave the verdict its label."""
+        return next((row for row in self.side_effects.values() if row["decides"]), None)
+
+    def get(self, measure: str) -> Row:
+        """Empty where the measure does not apply."""
+        return next((row for row in self.evidence if row["measure"] == measure), {})
+
+
+def read_figures(results: Tables) -> list[Figures]:
+    """Those of every verdict."""
+    rows: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for table in ("evidence", "side_effects"):
+        for row in results.rows(f"FROM {table}"):
+            rows[table, row["task"], row["arm"]].append(row)
+    found = []
+    for verdict in results.rows(_VERDICTS):
+        key = verdict["task"], verdict["arm"]
+        evidence = rows["evidence", *key]
+        sides = {row["aspect"]: row for row in rows["side_effects", *key]}
+        found.append(Figures(verdict, evidence, sides or _at_one_strength(verdict, evidence)))
+    return found
+
+
+def _at_one_strength(verdict: Row, evidence: list[Row]) -> dict[str, Row]:
+    """Format 1 has no `side_effects`, so they are taken from the chosen strength's evidence."""
+    aspects = dict.fromkeys(["stated_share", "forced_share"], "bias")
+    aspects |= {"parse_rate": "format", "collapsed": "fluency"}
+    aspect = {BIAS: "bias", FORMAT: "format", HARMS: "harm"}.get(verdict["verdict"])
+    sides: dict[str, Row] = {}
+    for row in sorted(evidence, key=lambda row: row["change"] or 0):
+        decides = (row["measure"], row["option"]) == (verdict["measure"], verdict["option"])
+        decides = decides and aspect is not None
+        own = "fluency" if row["measure"] == "kl" and decides else aspects.get(row["measure"])
+        own = own or (aspect if decides else None)
+        if own and not sides.get(own, {}).get("decides"):
+            least = COLLAPSE if own == "fluency" else SHIFT
+            clear = row["p"] < verdict["alpha"] and abs(row["change"]) >= least
+            sides[own] = row | {"found": decides or clear, "decides": decides, "start": 0.0}
+            sides[own] |= {"strength": verdict["strength"]}
+    return sides
