@@ -76,6 +76,7 @@ _TRAITS = {
     "meaning": "options that seem right by themselves",
     "word": "options with the word “{}”",
 }
+_MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
 _SIDES = {"bias": "Bias (share of one option)", "format": "Format (parse rate)"}
 
 

@@ -15,7 +15,6 @@ SELECT v.*, scoring, behaviour, mode, steer_from
 FROM verdicts v JOIN tasks USING (task)
 JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm ORDER BY v.position
 """
-_MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
 
 
 @dataclass(frozen=True)
