@@ -102,10 +102,7 @@ class Machine:
         """One model is held at a time, as the next needs the memory."""
         with self._loading:
             if self._engine and model != self._model:
-                self._engine = None
-                self._kept.clear()
-                gc.collect()
-                torch.cuda.empty_cache()
+                self.unload()
             if self._engine is None:
                 engine = self._load(model)
                 if engine.device.type != "cpu":
@@ -118,6 +115,14 @@ class Machine:
                 with self._counting:
                     self._model, self._engine, self._counted = model, engine, engine.tokens_run
             return self._engine
+
+    def unload(self) -> None:
+        """Give the device's memory back. An engine has cycles, so that takes a collection."""
+        with self._loading:
+            self._engine = None
+            self._kept.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _load(self, model: str) -> Engine:
         """A refusal is remembered, or each waiting job would load the model again."""

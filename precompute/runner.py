@@ -119,12 +119,14 @@ def run_study(
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.freeze()
         gc.set_threshold(50_000)
-        workers: Workers = Machine(study, folder.files)
+        machine = Machine(study, folder.files)
+        workers: Workers = machine
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
         provenance = Provenance(study, _precision(study, workers), console.print)
         _take(folder, ownership.claim(out, source, force), provenance, console)
         run.complete(chosen, workers, provenance)
+        machine.unload()
         run.tidy(prune)
 
 

@@ -11,6 +11,7 @@ import sys
 import termios
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -34,6 +35,7 @@ from reasonscope.backend.taps import Mean
 from reasonscope.errors import UserError
 from reasonscope.precompute.machine import Machine
 from reasonscope.precompute.progress import Bar, set_aside
+from reasonscope.precompute.runner import run_study
 from reasonscope.precompute.stage import Part
 from reasonscope.precompute.stages import bias_features
 from reasonscope.store import Results
@@ -330,3 +332,12 @@ def test_a_full_card_shrinks_the_batch_which_then_grows_back(tmp_path, dtype):
     gaps = (torch.stack(reply_logprobs(engine, forced)) - drawn).abs().mean(1)
     print(f"The worst reply's log-probabilities are {gaps.max():.1e} from a forced pass")
     assert gaps.max() < (1e-3 if dtype == "float32" else 0.05)
+
+
+def test_a_finished_run_leaves_no_engine_for_the_next_one_to_make_room_for(
+    study_file, tmp_path, monkeypatch
+):
+    engines, load = weakref.WeakSet(), Machine._load
+    monkeypatch.setattr(Machine, "_load", lambda *args: (engines.add(e := load(*args)), e)[1])
+    run_study(load_study(study_file), tmp_path, only="contrasts")
+    assert Results(tmp_path).vectors() and not engines
