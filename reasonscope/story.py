@@ -50,7 +50,10 @@ class Story:
         label = row["verdict"]
         if label in verdict.CLAIMS:
             how, score = self._at(row["strength"]), self._move(self.figures.get("score"))
-            return f"This vector {label}, so you can use it: {how}, {score}."
+            cost = self.figures.get("cost")
+            costly = cost and cost["change_high"] is not None and cost["change_high"] < 0
+            but = f", but {self._move(cost)}" if costly else ""
+            return f"This vector {label}, so you can use it: {how}, {score}{but}."
         if label == verdict.READOUT:
             return (
                 f"This vector {label}, so do not count on it: the effect shows when the model is "
@@ -63,8 +66,8 @@ class Story:
             aim = "the behaviour" if row["behaviour"] else "better reasoning"
             way = "towards" if cause["change"] > 0 else "away from"
             return (
-                f"This vector {label}, so do not take it for {aim}: {where}, it pushes answers "
-                f"{way} {exhibits.favourite(cause)}, whatever the question."
+                f"This vector {label}, so do not take it for {aim}: {where}, it pushes "
+                f"{'the forced choice' if cause['measure'] == 'forced_share' else 'answers'} {way} {exhibits.favourite(cause)}, whatever the question."
             )
         if label == verdict.FORMAT:
             return (

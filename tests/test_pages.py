@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,7 +106,7 @@ def test_overview_tells_all_of_each_verdict_and_the_token_limit_once(show, alter
     with store.Results(folder) as run:
         for finding in findings.verdicts(run):
             assert finding.headline in large and finding.sentence.startswith(finding.headline)
-            assert finding.sentence.removeprefix(finding.headline).strip() in small
+            assert all(f"**{name}:** {text}" in small for name, text in finding.aspects.items())
     assert large.count("token limit") == 1 and "90% on deductive, 90% on abductive." in large
 
 
@@ -163,26 +164,25 @@ def test_a_layer_sweep_is_drawn(show, altered):
     assert "2 was chosen on dev" in plain(show("vectors", [altered("run", sql)]).subheader)
 
 
-def test_overview_opens_on_the_changes_that_decide_each_verdict(results):
-    table = findings.summary(results).table.set_index(["Task", "Vector", "Kind"])["Change"]
-    for task, arm, strength in (
-        f.values()
-        for f in results.rows(
-            "SELECT task, arm, strength FROM verdicts WHERE criterion = 'discrimination'"
-        )
-    ):
-        new, old = (
-            [reply["answer"] is not None for reply in replies_of(results, side).values()]
-            for side in (Arm(task, "test", arm, strength), Arm(task, "test"))
-        )
-        shown = table[task, arm, "Format (parse rate)"]
-        assert shown == pytest.approx(np.mean(new) - np.mean(old))
-        assert table[task, arm, "Reasoning (AUC)"] == results.value(
-            "SELECT change FROM evidence WHERE (task, arm, measure) = (?, ?, 'discrimination')",
-            [task, arm],
-        )
-        assert table[task, arm, "Bias (share of one option)"] >= 0
-    assert len(table) >= 3 * 6
+@pytest.mark.parametrize("fixture", [EXAMPLE, Path(__file__).parent / "formats" / "1.duckdb"])
+def test_overview_opens_on_the_changes_that_decide_each_verdict(fixture):
+    with store.Results(fixture) as run:
+        table = findings.summary(run).table
+        formats = table[table["Kind"] == "Format (parse rate)"].to_dict("records")
+        for row in formats:
+            arms = (
+                Arm(row["Task"], "test", row["Vector"], row["Strength"]),
+                Arm(row["Task"], "test"),
+            )
+            new, old = (
+                [reply["answer"] is not None for reply in replies_of(run, side).values()]
+                for side in arms
+            )
+            assert row["Change"] == pytest.approx(np.mean(new) - np.mean(old))
+        shown = table.set_index(["Task", "Vector", "Kind"])["Change"]
+        for row in run.rows("FROM evidence WHERE measure = 'discrimination'"):
+            assert shown[row["task"], row["arm"], "Reasoning (AUC)"] == row["change"]
+        assert len(formats) == 6 and len(table) >= 3 * 6
 
 
 def test_each_tab_of_overview_tells_its_analysis(show, study_run, results):

@@ -133,7 +133,8 @@ class SideEffects:
         readable = {strength for strength, arm in arms.items() if has_options and trusted(arm)}
         ends = list(combinations(arms, 2)) if traits else []
         for start, end in ends:
-            start, end = sorted((start, end), key=abs)
+            # A shift is told from unsteered, or else towards the sign that dev chose.
+            start, end = sorted((start, end), key=lambda s: (s != 0, s * self._chosen))
             measures = Measures(arms[start], arms[end])
             for name in list(CHOICES)[: 1 + ({start, end} <= readable)]:
                 old, new = measures.shares(CHOICES[name])
