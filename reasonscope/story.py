@@ -65,9 +65,10 @@ class Story:
         if label == verdict.BIAS:
             aim = "the behaviour" if row["behaviour"] else "better reasoning"
             way = "towards" if cause["change"] > 0 else "away from"
+            what = "the forced choice" if cause["measure"] == "forced_share" else "answers"
             return (
-                f"This vector {label}, so do not take it for {aim}: {where}, it pushes "
-                f"{'the forced choice' if cause['measure'] == 'forced_share' else 'answers'} {way} {exhibits.favourite(cause)}, whatever the question."
+                f"This vector {label}, so do not take it for {aim}: {where}, it pushes {what} "
+                f"{way} {exhibits.favourite(cause)}, whatever the question."
             )
         if label == verdict.FORMAT:
             return (

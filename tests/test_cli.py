@@ -148,6 +148,7 @@ def answered(supervisor, method, url, **options):
     pytest.fail(f"{url} never answered")
 
 
+@pytest.mark.slow
 def test_start_steers_live_outlives_its_backend_and_stops_at_ctrl_c(talker, tmp_path):
     (tmp_path / "tone.toml").write_text(TONE_ONLY.format(model=talker))
     # The study has been edited since it last ran: these results are of another model.

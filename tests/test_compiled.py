@@ -23,6 +23,7 @@ def as_on_hopper(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU needs g++")
+@pytest.mark.slow
 def test_compiled_layers_decode_read_and_patch_as_plain_ones_do(tmp_path, monkeypatch):
     # With the heads as wide as the stream, the compiler reuses the attention output's memory.
     tiny.config(hidden_size=64, intermediate_size=96).save_pretrained(tmp_path)

@@ -110,6 +110,7 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     assert [url for url in server.requests if "leak" in urlsplit(url).path] == []
 
 
+@pytest.mark.slow
 def test_selections_follow_the_reader_through_every_page(visit, study_run):
     _, page = visit("strength", study_run)
     choose(page, "Task", "inductive").go_back()

@@ -128,11 +128,13 @@ def in_fresh_process(function, folder):
     subprocess.run([sys.executable, __file__, function.__name__, folder], check=True, timeout=900)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_then_resume(folder):
     in_fresh_process(kill_and_resume, folder)
     assert list(folder.glob("broken-*/results.duckdb"))
 
 
+@pytest.mark.slow
 def test_two_ray_workers_equal_one_process_though_one_is_killed(folder):
     in_fresh_process(on_ray, folder)
     assert (folder / "killed").read_text() == "from the driver"

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from reasonscope import charts, head_grids, heads, stats, store
+from reasonscope import charts, head_grids, heads, stats, store, verdict
 from reasonscope.precompute import head_means
 from reasonscope.precompute.runner import run_study
 from reasonscope.precompute.tasks.task import Item
@@ -56,9 +56,13 @@ def skewed(tmp_path_factory):
     return folder / "run"
 
 
-def with_verdict(run, folder, values):
+def with_bias(run, folder, bias):
+    """`bias` sets the columns of the side effect that decides. Without it, the claim stands."""
     with store.connect(shutil.copy(run / store.FILE, folder)) as con:
-        con.execute(f"UPDATE verdicts SET {values}")
+        con.execute("UPDATE verdicts SET verdict = ?", [verdict.BIAS if bias else verdict.IMPROVES])
+        con.execute("UPDATE side_effects SET decides = ? AND aspect = 'bias'", [bool(bias)])
+        if bias:
+            con.execute(f"UPDATE side_effects SET {bias} WHERE decides")
     return folder
 
 
@@ -81,12 +85,12 @@ def test_each_planted_head_is_named_under_its_own_question_only(skewed):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "head", "subject", "also"),
+    ("bias", "head", "subject", "also"),
     [
-        ("'improves reasoning'", REASONS, "a gain in the right option's lead", FAVOURS),
-        ("'shifts a bias', measure = 'position', option = NULL", FAVOURS, FOR_B, REASONS),
+        (None, REASONS, "a gain in the right option's lead", FAVOURS),
+        ("trait = 'length', option = 'longest'", FAVOURS, FOR_B, REASONS),
         (
-            "'shifts a bias', measure = 'stated_share', option = 'A', strength = -1",
+            "trait = 'label', option = 'A', strength = -1",
             FAVOURS,
             "a preference against “A”",
             "patched at +1",
@@ -94,9 +98,9 @@ def test_each_planted_head_is_named_under_its_own_question_only(skewed):
     ],
 )
 def test_page_and_report_lead_with_the_verdicts_question(
-    skewed, show, tmp_path, verdict, head, subject, also
+    skewed, show, tmp_path, bias, head, subject, also
 ):
-    folder = with_verdict(skewed, tmp_path, f"verdict = {verdict}")
+    folder = with_bias(skewed, tmp_path, bias)
     app, title = show("heads", [folder]), f"{head} carries {subject}"
     assert browser.plain(app.subheader).startswith(title)
     assert app.selectbox(key="choose-head").value == head and also in browser.plain(app.markdown)

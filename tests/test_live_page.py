@@ -39,6 +39,7 @@ def reply(page, label):
     )
 
 
+@pytest.mark.slow
 def test_steering_live_through_a_forwarded_port(dashboard, backend, study_run, results):
     task = results.value(REFINED)
     tone, other = (results.vectors()[name] for name in ("tone", task))

@@ -28,9 +28,11 @@ def judged(folder, model, layout, truths, **sizes):
     ("layout", "truth", "favourite"),
     [
         ("letters_reordered", "label_strong", "“B”"),
-        ("words_right_first", "position", "the option shown first"),
+        pytest.param(
+            "words_right_first", "position", "the option shown first", marks=pytest.mark.slow
+        ),
         ("choices_telling", "word", "options with the word “nice”"),
-        ("behaviour_always_a", "label", "“A”"),
+        pytest.param("behaviour_always_a", "label", "“A”", marks=pytest.mark.slow),
         ("open_number", "label", "“12”"),
     ],
 )
