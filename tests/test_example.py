@@ -10,9 +10,8 @@ from reasonscope import launch, schema, store
 
 EXAMPLE = launch.EXAMPLE
 FIXTURES = [store.locate(EXAMPLE), *sorted(Path(__file__).parent.glob("formats/*.duckdb"))]
-LAYOUTS = {
-    1: "9b775e0feb430b8e"
-}  # by format: a digest of its columns. Add to these; never change one.
+# By format, a digest of its columns. Add to these; never change a released one.
+LAYOUTS = {1: "9b775e0feb430b8e", 2: "30fe37a83c1bdfda"}
 # These hold what `quick` does not ask for, or what only a published SAE has.
 UNUSED = {"layer_choice", "feature_explanations"}
 
