@@ -76,12 +76,11 @@ class Story:
                 f"{self._move(cause)}."
             )
         harm = f"This vector {label} the model {where}, so avoid that: {self._move(cause)}"
-        if row["strength"] * cause["strength"] < 0:
-            chosen = self._at(row["strength"])
-            if row["settled"] is False and self.figures.get("score")["change"] > 0:
-                return f"{harm}; whether it helps {chosen} is still open, so use {self._more()}."
-            if row["doubt"]:
-                return f"{harm}; its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
+        chosen, helps = self._at(row["strength"]), self.figures.get("score")["change"] > 0
+        if row["strength"] * cause["strength"] < 0 and row["settled"] is False and helps:
+            return f"{harm}; whether it helps {chosen} is still open, so use {self._more()}."
+        if row["strength"] != cause["strength"] and row["doubt"]:
+            return f"{harm}; its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
         return f"{harm}."
 
     def aspects(self) -> dict[str, str]:
