@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -341,6 +342,20 @@ def test_a_random_direction_keeps_norms_and_angles_but_nothing_else():
     np.testing.assert_allclose(first @ first.T, rows @ rows.T, rtol=1e-4)
     for other in (rows, second):
         assert abs(first[0] @ other[0]) < 0.2 * first[0] @ first[0]
+
+
+def test_a_preference_for_a_meaning_is_told_in_words(imported, tmp_path):
+    with duckdb.connect(shutil.copy(imported.path, tmp_path)) as con:
+        con.execute(
+            """UPDATE verdicts SET doubt = 'prior' WHERE arm = 'leans';
+            UPDATE side_effects SET trait = 'meaning', option = '',
+                measure = 'crossed_discrimination' WHERE arm = 'leans' AND decides"""
+        )
+    with Results(tmp_path) as results:
+        told = " ".join(report.to_text(results).split())
+        assert "towards options that seem right by themselves" in told
+        assert "discrimination under another item's question went from" in told
+        assert "Bias" not in str(findings.summary(results).table.query("Vector == 'leans'").Kind)
 
 
 def test_text_and_json_carry_every_sentence(imported):
