@@ -45,8 +45,7 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
     grids = [len(strengths or study.strengths) for strengths in given]
     strong = sum(item.strong is not None for item in test)
     replies, settings = len(dev) + len(test) * (1 + study.samples) + strong, study.verdict
-    directions = max(settings.random_directions, settings.confirm_directions)
-    claim = 2 * directions * min(FIRST_HEAT, len(test))
+    claim = 2 * settings.directions * min(FIRST_HEAT, len(test))
     claim += 2 * sum(item.crossed is not None for item in test)
     if task.extracts:
         grids.append(len(study.strengths))

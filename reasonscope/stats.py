@@ -92,7 +92,7 @@ def compare(
     """`interval` for a statistic of two arms on the same rows, and for its paired change."""
     weights, n = _resample(groups, seed=0)
     old, new = statistic(weights, before), statistic(weights, after)
-    change = _summarise(new - old, n, _change(bounds))
+    change = _summarise(new - old, n, change_bounds(bounds))
     return Comparison(_summarise(old, n, bounds), _summarise(new, n, bounds), change)
 
 
@@ -125,7 +125,9 @@ def difference(
     a: ArrayLike, b: ArrayLike, groups: ArrayLike | None = None, bounds: Bounds = UNBOUNDED
 ) -> Estimate:
     """The paired mean of a - b; `.p()` is the paired test. `bounds` are those of a and of b."""
-    return mean(np.asarray(a, dtype=float) - np.asarray(b, dtype=float), groups, _change(bounds))
+    return mean(
+        np.asarray(a, dtype=float) - np.asarray(b, dtype=float), groups, change_bounds(bounds)
+    )
 
 
 def false_discovery(p: ArrayLike) -> Array:
@@ -185,7 +187,8 @@ def _reach(value: Array, bounds: Bounds) -> Array:
     return np.where(np.isfinite(reach), reach, 0.0)
 
 
-def _change(bounds: Bounds) -> Bounds:
+def change_bounds(bounds: Bounds) -> Bounds:
+    """Those of the difference between two values that have these bounds."""
     return bounds[0] - bounds[1], bounds[1] - bounds[0]
 
 

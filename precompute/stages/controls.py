@@ -19,7 +19,7 @@ JUDGED = ["naive", "complementary", "contrast", "imported"]
 OVERFLOW = 1e4  # stands in for the divergence of a model that steering drove past its precision
 
 _CASES = """
-SELECT c.task, arm, strength, behaviour,
+SELECT c.task, arm, strength,
     (SELECT list(DISTINCT r.strength ORDER BY r.strength) FROM replies r
         WHERE (r.task, r.arm, r.split) = (c.task, c.arm, 'dev')) AS strengths
 FROM choices c JOIN tasks USING (task)
@@ -34,7 +34,6 @@ class Case:
     """A vector to be judged on a task."""
 
     task: str
-    behaviour: bool
     vector: Vector
     strength: float
     strengths: list[float]  # what dev chose among
@@ -47,9 +46,7 @@ def cases(results: Tables) -> list[Case]:
     for row in results.rows(_CASES, [JUDGED]):
         vector = vectors[row["arm"]]
         parent = vectors[row["task"]] if vector.kind == "complementary" else vector
-        found.append(
-            Case(row["task"], row["behaviour"], vector, row["strength"], row["strengths"], parent)
-        )
+        found.append(Case(row["task"], vector, row["strength"], row["strengths"], parent))
     return found
 
 

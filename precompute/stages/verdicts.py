@@ -63,7 +63,7 @@ class TaskVerdicts:
     def __init__(self, study: Study, results: Tables, task: str, judged: Sequence[Case]) -> None:
         self.study, self.results, self.task, self.cases = study, results, task, judged
         self.replies = Replies(results, task, TEST, study.tasks[task].direction)
-        self.planned = self.drawn = self.replies.asked.items
+        self.planned = self.replies.asked.items
         self.vectors = {case.vector.name: case.vector for case in judged}
         self.questions = {case.vector.name: self._question(case) for case in judged}
         self.judgements: dict[str, Judgement] = {}
@@ -88,8 +88,7 @@ class TaskVerdicts:
 
     def _question(self, case: Case) -> Question:
         settings = self.study.verdict
-        count = max(settings.random_directions, settings.confirm_directions)
-        names = [random_name(case.parent, index) for index in range(count)]
+        names = [random_name(case.parent, index) for index in range(settings.directions)]
         return Question(
             vector=case.vector.name,
             strength=case.strength,
@@ -105,18 +104,18 @@ class TaskVerdicts:
 
     def _draw(self, items: int) -> Plan:
         """More puzzles. They have their own split, so that every arm's test items stay the same."""
-        if items <= self.drawn:
+        if items <= (drawn := self.replies.asked.items):
             return
         study, spec = self.study, self.study.tasks[self.task]
         longer = spec.model_copy(update={"train": 0, "dev": 1, "test": items})
-        puzzles = load_task(self.task, longer, study.seed).split("test")[self.drawn :]
+        puzzles = load_task(self.task, longer, study.seed).split("test")[drawn:]
         task = read_task(self.results, self.task)
         extra = replace(
             task, items=[each.model_copy(update={"split": "extra"}) for each in puzzles]
         )
         inputs = len(task.items), extra, study.chat_template, reply_room(study, self.task)
         yield [Part(store_extra, inputs, study.model)]
-        self.drawn, self.replies = items, Replies(self.results, self.task, TEST, spec.direction)
+        self.replies = Replies(self.results, self.task, TEST, spec.direction)
 
     def _asks(self, wants: Sequence[Want]) -> Iterator[Ask]:
         strengths: dict[tuple[str, int, str], list[float]] = defaultdict(list)

@@ -55,7 +55,7 @@ def compare(before: Measured, after: Measured, groups: Array, bounds: Bounds = S
     return Comparison(
         before.estimate(groups, bounds),
         after.estimate(groups, bounds),
-        change.estimate(groups, (bounds[0] - bounds[1], bounds[1] - bounds[0])),
+        change.estimate(groups, stats.change_bounds(bounds)),
     )
 
 

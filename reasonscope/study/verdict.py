@@ -32,6 +32,11 @@ class VerdictSettings(Section):
         "with right answers.",
     )
 
+    @property
+    def directions(self) -> int:
+        """How many random directions a claim must beat."""
+        return max(self.random_directions, self.confirm_directions)
+
 
 class VectorFile(Section):
     """Your own vector. It is judged like any other, and nothing is extracted for it."""
