@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from reasonscope import shell
+from reasonscope.ui import shell
 
 PAGES = {
     "Does it work?": {"overview": "summarize", "strength": "tune", "examples": "forum"},

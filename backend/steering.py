@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import torch
 
-from reasonscope.arms import Vector
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import STEER_FROM, Edit, Sampling, Span
 from reasonscope.errors import UserError
 from reasonscope.thoughts import MARKERS
+from reasonscope.vectors import Vector
 
 
 @lru_cache(maxsize=4)  # every row of a thinking model asks

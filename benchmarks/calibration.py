@@ -16,13 +16,13 @@ from functools import cache
 import numpy as np
 from scipy import optimize
 
-from reasonscope import verdict
-from reasonscope.arms import UNSTEERED
+from reasonscope.evidence import verdict
 from reasonscope.evidence.answers import Answers
 from reasonscope.evidence.claims import choose
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import Question, judge
 from reasonscope.study.verdict import VerdictSettings
+from reasonscope.vectors import UNSTEERED
 
 SETTINGS = VerdictSettings()
 STRENGTHS = (-0.4, -0.2, -0.1, 0.1, 0.2, 0.4)

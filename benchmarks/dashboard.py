@@ -21,9 +21,10 @@ from typing import Any
 
 import psutil
 
-from reasonscope import launch, store
+from reasonscope import store
+from reasonscope.processes import launch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import browser
 
 REPLIES = 1_000_000

@@ -16,9 +16,9 @@ import torch
 from common import arguments, load, release, timed
 
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine.taps import Mean
 from reasonscope.backend.model import sharing_weights
 from reasonscope.backend.rows import Edit, Row, Sampling
-from reasonscope.backend.taps import Mean
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.study.tasks import TaskSpec
 

@@ -23,7 +23,7 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.server.app import make_app
 from reasonscope.backend.server.batcher import Batcher
 from reasonscope.backend.server.door import open_door
-from reasonscope.live_client import Backend
+from reasonscope.clients.live_client import Backend
 
 WORDS = "the a of red stone river because every never small runs under if then so".split()  # noqa: SIM905
 
@@ -96,7 +96,7 @@ def agreement(card, network, layer, body, replies):
 
 def compilations():
     """torch's graphs, and the variants of our own Triton kernels."""
-    names = "reasonscope.backend.kernel", "reasonscope.backend.matmul"
+    names = "reasonscope.backend.kernels.triton_attention", "reasonscope.backend.kernels.matmul"
     kernels = [x for name in names if name in sys.modules for x in vars(sys.modules[name]).values()]
     caches = [cache for x in kernels for cache in getattr(x, "device_caches", {}).values()]
     return counters["stats"]["unique_graphs"] + sum(len(cache[0]) for cache in caches)

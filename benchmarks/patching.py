@@ -15,12 +15,13 @@ from dataclasses import replace
 import numpy as np
 from common import arguments, load, release, timed
 
+from reasonscope.backend.analysis.patching import Cell, patch
+from reasonscope.backend.analysis.reference import Reference
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.patching import Cell, patch
-from reasonscope.backend.reference import Reference
 from reasonscope.backend.rows import Row
 from reasonscope.backend.steering import steering_edits
-from reasonscope.precompute import check, heads
+from reasonscope.precompute import check
+from reasonscope.precompute.inside import heads
 
 
 def main():

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import transformers
 
-from reasonscope.arms import UNSTEERED
 from reasonscope.evidence.answers import (
     BOTH_ORDERS,
     DIRECTIONS,
@@ -23,12 +22,13 @@ from reasonscope.evidence.answers import (
 from reasonscope.evidence.claims import choose
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import Question, Want, judge
-from reasonscope.precompute.readout import cut, unrelated_references
-from reasonscope.precompute.stage import card_of
+from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.stages import imports
 from reasonscope.precompute.stages.controls import random_direction, random_name
 from reasonscope.precompute.stages.items import load_tasks
+from reasonscope.precompute.sweep.readout import cut, unrelated_references
 from reasonscope.study.verdict import OWN_STRENGTHS
+from reasonscope.vectors import UNSTEERED
 
 BATCH = 2048
 load_network = cache(transformers.AutoModelForCausalLM.from_pretrained)

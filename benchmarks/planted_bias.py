@@ -16,11 +16,11 @@ import numpy as np
 import pandas as pd
 import tomli_w
 
-from reasonscope import findings
 from reasonscope.backend.model import load_network, read_card
-from reasonscope.precompute.runner import run_study
+from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
+from reasonscope.views import findings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DIRECTIONS = {"letter": ("A", "B"), "no": ("No", "Yes")}

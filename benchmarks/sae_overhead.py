@@ -18,7 +18,7 @@ from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.backend.sae import Sae, SaeInfo
-from reasonscope.backend.sae_tap import FeatureTap
+from reasonscope.backend.sae.tap import FeatureTap
 
 ARMS = {"extract": 1, "three-settings": 3, "sweep": 16}
 

@@ -26,11 +26,11 @@ import transformers
 from common import release
 
 from reasonscope import cli
-from reasonscope.backend import sae_sources
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.sae import sources as sae_sources
 from reasonscope.errors import UserError
-from reasonscope.precompute import machine
-from reasonscope.precompute.runner import Run
+from reasonscope.precompute.runtime import machine
+from reasonscope.precompute.runtime.runner import Run
 from reasonscope.store import Results
 
 ANSWERS = ("TRUE", "FALSE", "UNCERTAIN", "A", "B", "12")

@@ -2,8 +2,8 @@
 
     python benchmarks/verdict_zoo.py [--seeds 0 20] [--only PATTERN] [--plain] [--out FILE]
 
-tests/zoo holds the hand-built model, the tables and the vectors. Each verdict is a line of the
-output file. Studies that are already there are not run again, so processes can share the seeds.
+tests/support/zoo holds the hand-built model, the tables and the vectors. Each verdict is a line of
+the output file. Studies that are already there are not run again, so processes can share seeds.
 """
 
 import argparse
@@ -16,13 +16,13 @@ from pathlib import Path
 import pandas as pd
 from plain_zoo import judge_study
 
-from reasonscope import verdict
-from reasonscope.precompute.runner import run_study
+from reasonscope.evidence import verdict
+from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.study.files import load_study
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import zoo
 
 _VERDICTS = """

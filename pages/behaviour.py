@@ -2,17 +2,11 @@
 
 import streamlit as st
 
-from reasonscope import (
-    behaviour,
-    behaviour_text,
-    bias_charts,
-    bias_steering,
-    charts,
-    shell,
-    widgets,
-)
-from reasonscope.behaviour import SENSITIVITY, TENDENCY, ends
-from reasonscope.markup import md
+from reasonscope.ui import shell, widgets
+from reasonscope.views import charts
+from reasonscope.views.bias import behaviour, behaviour_text, bias_charts, bias_steering
+from reasonscope.views.bias.behaviour import SENSITIVITY, TENDENCY, ends
+from reasonscope.views.markup import md
 
 SHARES = dict.fromkeys(["H1", "H2", "H1 + H2", "Parent share of usable", "Overlap"], ".0%")
 SHARES |= dict.fromkeys(["Strong accuracy", "Weak accuracy", "Hedges", "Usable"], ".0%")

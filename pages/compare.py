@@ -2,9 +2,10 @@
 
 import streamlit as st
 
-from reasonscope import charts, comparison, generation_widgets, shell, widgets
 from reasonscope.errors import UserError
-from reasonscope.runs import EXAMPLE, offered_runs, open_run
+from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.ui.runs import EXAMPLE, offered_runs, open_run
+from reasonscope.views import charts, comparison
 
 MOST_RUNS = 6  # as many as have colours
 

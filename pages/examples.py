@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import streamlit as st
 
-from reasonscope import generation_widgets, generations, shell, widgets
-from reasonscope.formats import cell
-from reasonscope.generations import OUTCOMES, Arm
+from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.views import generations
+from reasonscope.views.formats import cell
+from reasonscope.views.generations import OUTCOMES, Arm
 
 ITEMS_A_PAGE = 5
 PROMPTS = {

@@ -5,10 +5,12 @@ from typing import Any
 
 import streamlit as st
 
-from reasonscope import charts, feature_tables, feature_widgets, published, shell, widgets
-from reasonscope.formats import cell
-from reasonscope.refinement_tables import confound
 from reasonscope.store import Results
+from reasonscope.study import published
+from reasonscope.ui import feature_widgets, shell, widgets
+from reasonscope.views import charts, feature_tables
+from reasonscope.views.formats import cell
+from reasonscope.views.refinement_tables import confound
 
 CHANGE = "Change in mean activation"
 

@@ -3,18 +3,11 @@
 import pandas as pd
 import streamlit as st
 
-from reasonscope import (
-    charts,
-    generation_widgets,
-    head_grids,
-    heads,
-    refinement_tables,
-    shell,
-    spans,
-    widgets,
-)
-from reasonscope.generations import Arm
-from reasonscope.markup import md
+from reasonscope.evidence import head_grids
+from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.views import charts, heads, refinement_tables, spans
+from reasonscope.views.generations import Arm
+from reasonscope.views.markup import md
 
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "patched_replies", "heads")

@@ -2,9 +2,11 @@
 
 import streamlit as st
 
-from reasonscope import launch, live, live_widgets, shell, widgets
-from reasonscope.formats import cell
-from reasonscope.markup import md
+from reasonscope.processes import launch
+from reasonscope.ui import live_widgets, shell, widgets
+from reasonscope.views import live
+from reasonscope.views.formats import cell
+from reasonscope.views.markup import md
 
 MOST_TOKENS = 1024
 

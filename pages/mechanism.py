@@ -1,9 +1,11 @@
 """Where the choice between child and parent can be read inside the model, and where it is used."""
 
-from reasonscope import charts, mechanism, shell, widgets
-from reasonscope.behaviour import bracketed
-from reasonscope.feature_tables import sae_sentence
-from reasonscope.feature_widgets import feature_table
+from reasonscope.ui import shell, widgets
+from reasonscope.ui.feature_widgets import feature_table
+from reasonscope.views import charts
+from reasonscope.views.bias import mechanism
+from reasonscope.views.bias.behaviour import bracketed
+from reasonscope.views.feature_tables import sae_sentence
 
 DONORS = {"both": "Both ways", "child": "Child into parent", "parent": "Parent into child"}
 

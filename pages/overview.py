@@ -2,18 +2,12 @@
 
 import streamlit as st
 
-from reasonscope import (
-    findings,
-    generation_widgets,
-    published,
-    run_tables,
-    score_tables,
-    shell,
-    verdict,
-    widgets,
-)
-from reasonscope.markup import md
-from reasonscope.runs import progress
+from reasonscope.evidence import verdict
+from reasonscope.study import published
+from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.ui.runs import progress
+from reasonscope.views import findings, run_tables, score_tables
+from reasonscope.views.markup import md
 
 BADGES = {
     verdict.IMPROVES: "green",

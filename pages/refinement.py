@@ -3,10 +3,12 @@
 import pandas as pd
 import streamlit as st
 
-from reasonscope import charts, feature_widgets, published, refinement_tables, shell, widgets
-from reasonscope.generation_widgets import open_replies
-from reasonscope.refinement_tables import CHANGE, VARIANTS
-from reasonscope.wording import extent
+from reasonscope.study import published
+from reasonscope.ui import feature_widgets, shell, widgets
+from reasonscope.ui.generation_widgets import open_replies
+from reasonscope.views import charts, refinement_tables
+from reasonscope.views.refinement_tables import CHANGE, VARIANTS
+from reasonscope.views.wording import extent
 
 CLEARLY = "“Clearly”: the paired 95% interval excludes 0, uncorrected for the number of intervals."
 

@@ -2,9 +2,10 @@
 
 import streamlit as st
 
-from reasonscope import charts, generations, shell, spans, widgets
-from reasonscope.formats import cell
-from reasonscope.generations import Arm
+from reasonscope.ui import shell, widgets
+from reasonscope.views import charts, generations, spans
+from reasonscope.views.formats import cell
+from reasonscope.views.generations import Arm
 
 REPLIES_SHOWN = 6
 

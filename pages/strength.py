@@ -2,17 +2,10 @@
 
 import streamlit as st
 
-from reasonscope import (
-    charts,
-    generation_widgets,
-    generations,
-    score_tables,
-    shell,
-    widgets,
-    wording,
-)
-from reasonscope.formats import cell
-from reasonscope.generations import Arm
+from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.views import charts, generations, score_tables, wording
+from reasonscope.views.formats import cell
+from reasonscope.views.generations import Arm
 
 ITEMS_SHOWN = 3
 SPLITS = {"test": "Test", "dev": "Dev, where the strength is chosen"}

@@ -4,7 +4,8 @@ import shlex
 
 import streamlit as st
 
-from reasonscope import charts, shell, vector_tables, widgets
+from reasonscope.ui import shell, widgets
+from reasonscope.views import charts, vector_tables
 
 run = shell.start("Vectors", "How the vectors relate to each other, and what their probes learnt.")
 shell.require(run, "vectors")

@@ -18,19 +18,19 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from reasonscope.arms import Vector
+from reasonscope.backend.analysis.patching import Cell, Metric, patch
+from reasonscope.backend.analysis.reference import Reference
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.model import ModelCard, load_network, spare_bytes, weight_bytes
-from reasonscope.backend.patching import Cell, Metric, patch
-from reasonscope.backend.reference import Reference
 from reasonscope.backend.rows import EVERYWHERE, FINAL, STEER_FROM, Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
-from reasonscope.backend.taps import Keep
 from reasonscope.errors import UserError
-from reasonscope.precompute.runner import resolve
-from reasonscope.precompute.stage import card_of
+from reasonscope.precompute.runtime.runner import resolve
+from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.stages.items import check_layer
 from reasonscope.study import Study
+from reasonscope.vectors import Vector
 
 PROMPT = "Every heron is a bird, and no bird has scales. Does a heron have scales? Explain."
 STRENGTH, NEW_TOKENS, HEADS = 0.5, 12, 6

@@ -9,9 +9,8 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import CURVE_ITEMS, FIRST_HEAT
 from reasonscope.precompute.pipeline import STAGES
-from reasonscope.precompute.replies import conversation
-from reasonscope.precompute.runner import resolve
-from reasonscope.precompute.stage import card_of
+from reasonscope.precompute.runtime.runner import resolve
+from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.stages import behaviour, imports
 from reasonscope.precompute.stages.items import (
     check_context,
@@ -19,6 +18,7 @@ from reasonscope.precompute.stages.items import (
     prompt_lengths,
     reply_room,
 )
+from reasonscope.precompute.sweep.replies import conversation
 from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.study import Study
 

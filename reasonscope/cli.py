@@ -59,13 +59,13 @@ def run(
         from reasonscope.precompute.preview import preview
 
         return preview(settings, console)
-    from reasonscope.precompute.ownership import claim
+    from reasonscope.precompute.runtime.ownership import claim
 
     folder = _folder(study, out)
     claim(folder, study, force)  # before the seconds that torch takes to load
-    from reasonscope.precompute.runner import run_study
+    from reasonscope.precompute.runtime.runner import run_study
+    from reasonscope.processes.start import interrupt_once
     from reasonscope.store import Results
-    from reasonscope.together import interrupt_once
 
     interrupt_once()
     try:
@@ -110,8 +110,9 @@ def serve(
     study: Annotated[str | None, Option(hidden=True)] = None,  # from `start`
 ) -> None:
     """Start the live backend, which speaks OpenAI's API."""
-    from reasonscope import store, weights
+    from reasonscope import store
     from reasonscope.backend import server
+    from reasonscope.disk import weights
     from reasonscope.study.files import load_study
 
     if study:
@@ -133,8 +134,8 @@ def dashboard(
     port: Port = 8501,
 ) -> None:
     """Browse results. Needs neither torch nor a GPU."""
-    from reasonscope.launch import dashboard_command
-    from reasonscope.listening import bind, url
+    from reasonscope.processes.launch import dashboard_command
+    from reasonscope.processes.listening import bind, url
 
     for folder in folders or []:
         if not folder.exists() or folder.suffix == ".toml":
@@ -157,9 +158,9 @@ def start(
     backend_port: Annotated[int, Option(min=1, max=65535, help="The backend's port.")] = 8000,
 ) -> None:
     """Compute a study while the dashboard and a live backend show it. Ctrl-C stops all three."""
-    from reasonscope.precompute.ownership import claim
+    from reasonscope.precompute.runtime.ownership import claim
+    from reasonscope.processes.start import run_together
     from reasonscope.study.files import load_study
-    from reasonscope.together import run_together
 
     load_study(study)  # a mistyped name is no other study
     claim(_folder(study, out), study)
@@ -174,7 +175,7 @@ def report(
     force: Force = False,
 ) -> None:
     """Print a run's findings."""
-    from reasonscope.report import write_report
+    from reasonscope.views.report import write_report
 
     write_report(folder, as_json, html, force)
 
@@ -188,7 +189,7 @@ def export(
     force: Force = False,
 ) -> None:
     """Write a vector, scaled to a strength, for transformers or llama.cpp."""
-    from reasonscope.export import export_vector
+    from reasonscope.vectors.export import export_vector
 
     print(export_vector(folder, vector, out, strength, force))
 

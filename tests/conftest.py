@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,18 +46,18 @@ def talker(shared_folder):
 
 @pytest.fixture(scope="session")
 def study_file(shared_folder, talker):
-    """tests/study.toml, beside the model that it names."""
+    """support/study.toml, beside the model that it names."""
     path = shared_folder / "study.toml"
     with FileLock(shared_folder / "talker.lock"):
         if not path.exists():
-            shutil.copy(Path(__file__).with_name("study.toml"), path)
+            shutil.copy(Path(__file__).parent / "support/study.toml", path)
     return path
 
 
 @pytest.fixture(scope="session")
 def study_run(shared_folder, study_file):
     """The folder of that study's finished run. Copy it before changing it."""
-    from reasonscope.precompute.runner import run_study
+    from reasonscope.precompute.runtime.runner import run_study
     from reasonscope.study.files import load_study
 
     folder, finished = shared_folder / "tiny", shared_folder / "tiny.finished"
@@ -72,3 +74,20 @@ def results(study_run):
 
     with Results(study_run) as opened:
         yield opened
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process. Gives the exit code or message, and the output."""
+    from reasonscope import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["reasonscope", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return end.value.code, capsys.readouterr().out
+
+    return call

@@ -1,6 +1,6 @@
 """OpenAI's chat completions."""
 
-from reasonscope.backend.pieces import TextStream
+from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Token
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling

@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from reasonscope.backend.pieces import Pieces, TextStream
+from reasonscope.backend.model.pieces import Pieces, TextStream
 from reasonscope.backend.rows import Finished, Row, Tap, Token, Tokens
 from reasonscope.backend.server.mix import Mix, sampled_rows
 from reasonscope.backend.server.protocol import Json, OpenAiRequest

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from reasonscope.backend.pieces import TextStream
+from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token, Tokens
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling

@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from reasonscope import listening
 from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS, Refusal
+from reasonscope.processes import listening
 
 STALL_SECONDS = 20.0
 MAX_UPLOADING_BYTES = MAX_REQUESTS * MAX_BODY_BYTES

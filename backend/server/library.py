@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reasonscope import store, weights
-from reasonscope.arms import Vector
+from reasonscope import store
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.sae import Sae
 from reasonscope.backend.server import open_run
+from reasonscope.disk import weights
 from reasonscope.errors import UserError
 from reasonscope.study.verdict import OWN_STRENGTHS
+from reasonscope.vectors import Vector
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Library:
 
     def sae(self) -> Sae | None:
         """The SAE of the run's feature analysis, loaded when it is first asked for."""
-        from reasonscope.backend.sae_sources import of_run  # steering alone needs none of this
+        from reasonscope.backend.sae.sources import of_run  # steering alone needs none of this
 
         if not (self.run and self.published().vectors):
             return None

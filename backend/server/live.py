@@ -8,13 +8,13 @@ import anyio.to_thread
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from reasonscope.backend.pieces import TextStream
+from reasonscope.backend.engine.taps import Mean
+from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token
 from reasonscope.backend.server.mix import forced_row, sampled_rows
 from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json, Refusal, overflow
 from reasonscope.backend.server.scores import Scores
 from reasonscope.backend.server.service import Service, event_stream
-from reasonscope.backend.taps import Mean
 
 FEATURES_SHOWN = 10
 

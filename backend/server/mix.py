@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from reasonscope.arms import Vector
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Edit, Row, Sampling, Tokens
 from reasonscope.backend.server.protocol import Refusal
@@ -15,6 +14,7 @@ from reasonscope.backend.steering import (
     while_thinking,
 )
 from reasonscope.errors import UserError
+from reasonscope.vectors import Vector
 
 
 class Term(NamedTuple):

@@ -2,10 +2,10 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasonscope.arms import UNSTEERED
 from reasonscope.backend.server.mix import Term
 from reasonscope.backend.server.protocol import Json, Refusal, Strength
 from reasonscope.backend.server.service import Service
+from reasonscope.vectors import UNSTEERED
 
 _ENTRY = {"object": "model", "created": 0, "owned_by": "reasonscope"}
 _STRENGTH = TypeAdapter[float](Strength)

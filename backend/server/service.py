@@ -12,8 +12,7 @@ import numpy as np
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 
-from reasonscope.arms import Vector
-from reasonscope.backend.pieces import Pieces
+from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
 from reasonscope.backend.server.batcher import Batcher, Group, Job, refusal_for
 from reasonscope.backend.server.library import Library
@@ -21,6 +20,7 @@ from reasonscope.backend.server.mix import Term
 from reasonscope.backend.server.protocol import DEFAULT_TOKENS, Prompted, Refusal, Sampled, Steering
 from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
+from reasonscope.vectors import Vector
 
 
 class Service:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal
 
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.pieces import Pieces
+from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Tokens
 from reasonscope.backend.server.protocol import Message
 from reasonscope.thoughts import HARMONY, MARKERS, Markers, opens_thought, split_thought

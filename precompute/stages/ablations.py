@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from reasonscope import stats
-from reasonscope.arms import Vector
-from reasonscope.precompute.stage import Plan, Stage, ready
+from reasonscope.evidence import stats
+from reasonscope.precompute.runtime.stage import Plan, Stage, ready
 from reasonscope.precompute.stages.refine import COMPLEMENTARY
 from reasonscope.precompute.stages.saes import refines
-from reasonscope.precompute.sweep import Trial, sweep
+from reasonscope.precompute.sweep.trials import Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.vectors import Vector
 
 # For each refined vector: its scores, and the complementary vector's on the same items.
 _PAIRED = f"""

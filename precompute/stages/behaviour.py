@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, product
 
-from reasonscope.chat import Chat, key_for
+from reasonscope.clients.chat import Chat, key_for
 from reasonscope.errors import UserError
-from reasonscope.precompute import posing
-from reasonscope.precompute.stage import Plan, Stage, card_of
+from reasonscope.precompute.bias import asking
+from reasonscope.precompute.bias.ontology import HIDDEN, Puzzle, generate
+from reasonscope.precompute.runtime.stage import Plan, Stage, card_of
 from reasonscope.precompute.stages.items import check_context, check_template
-from reasonscope.precompute.tasks.ontology import HIDDEN, Puzzle, generate
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Format
@@ -63,9 +63,9 @@ def check(study: Study) -> None:
     if study.model:
         check_template(card_of(study), study)
     for model in _local(study):
-        card, budget = card_of(study, model), posing.thinking_of(study, model).budget or 0
+        card, budget = card_of(study, model), asking.thinking_of(study, model).budget or 0
         lengths: dict[tuple[str, str], int] = {
-            (p.condition, p.format): len(posing.pose(card, p, study.chat_template).prompt)
+            (p.condition, p.format): len(asking.pose(card, p, study.chat_template).prompt)
             for group in _asked(study, 2)
             for p in group
         }
@@ -90,7 +90,7 @@ def try_hosted(study: Study) -> None:
     """One call to each hosted model. One that fails is named now, and is left out of this run."""
     assert study.bias
     models, groups = study.bias.hosted, _asked(study, study.bias.items)
-    questions = posing.hosted_questions(chain(*groups))
+    questions = asking.hosted_questions(chain(*groups))
     with ThreadPoolExecutor(len(models)) as pool:
         outcomes = list(pool.map(lambda hosted: Chat(hosted).trial(questions), models))
     failed = {hosted.label: why for hosted, why in zip(models, outcomes, strict=True) if why}
@@ -110,11 +110,11 @@ def _no_answers(reasons: Mapping[str, str]) -> str:
 def plan_hosted(study: Study, results: Tables) -> Plan:
     assert study.bias
     models = [
-        posing.Tried(hosted=hosted, failure=_failed_trials.get(hosted.label))
+        asking.Tried(hosted=hosted, failure=_failed_trials.get(hosted.label))
         for hosted in study.bias.hosted
     ]
     yield [
-        posing.ask(results, posing.hosted_parts(model, group), group)
+        asking.ask(results, asking.hosted_parts(model, group), group)
         for group in _asked(study, study.bias.items)
         for model in models
     ]
@@ -128,10 +128,10 @@ def plan_hosted(study: Study, results: Tables) -> Plan:
 def plan(study: Study, results: Tables) -> Plan:
     assert study.bias
     groups = _asked(study, study.bias.items)
-    yield [*map(posing.stored, groups)]
+    yield [*map(asking.stored, groups)]
     for model in _local(study):
         yield [
-            posing.ask(results, posing.local_parts(study, model, readout, group), group)
+            asking.ask(results, asking.local_parts(study, model, readout, group), group)
             for readout in sorted(study.bias.readouts, reverse=True)  # the slower first
             for group in groups
         ]
@@ -153,8 +153,8 @@ def plan_steering(study: Study, results: Tables) -> Plan:
     vectors, readout = results.vectors(*STEERED_KINDS).values(), bias.readouts[0]
     lanes = []
     for group, vector in product(groups, vectors):
-        parts = posing.local_parts(study, study.model, readout, group, vector, strengths)
-        lanes.append(posing.ask(results, parts, group))
+        parts = asking.local_parts(study, study.model, readout, group, vector, strengths)
+        lanes.append(asking.ask(results, parts, group))
     yield lanes
 
 

@@ -7,15 +7,15 @@ from itertools import accumulate
 import numpy as np
 
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.pieces import Pieces
+from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Row, Span
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import find, for_weights, obtain, try_loading
-from reasonscope.backend.sae_tap import FeatureTap
-from reasonscope.precompute.decoding import FEWEST, differing_features
-from reasonscope.precompute.explanations import explain
-from reasonscope.precompute.posing import pose, shared_length
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
+from reasonscope.backend.sae.sources import find, for_weights, obtain, try_loading
+from reasonscope.backend.sae.tap import FeatureTap
+from reasonscope.precompute.bias.asking import pose, shared_length
+from reasonscope.precompute.bias.decoding import FEWEST, differing_features
+from reasonscope.precompute.inside.explanations import explain
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages import mechanism, saes
 from reasonscope.precompute.stages.items import check_layer
 from reasonscope.precompute.stages.mechanism import Sample

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reasonscope import stats
+from reasonscope.backend.analysis.patching import Metric
+from reasonscope.backend.analysis.shifts import token_shifts
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.patching import Metric
-from reasonscope.backend.pieces import Pieces
+from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Row
-from reasonscope.backend.shifts import token_shifts
-from reasonscope.head_grids import COSINE, LOGITS, refined_of
-from reasonscope.precompute import head_means, heads
-from reasonscope.precompute.replay import Stored, stored_replies
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, chunks, ready
+from reasonscope.evidence import stats
+from reasonscope.evidence.head_grids import COSINE, LOGITS, refined_of
+from reasonscope.precompute.inside import head_means, heads
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, chunks, ready
 from reasonscope.precompute.stages.items import read_task
-from reasonscope.precompute.tokens import tokens_before
-from reasonscope.spans import describe
+from reasonscope.precompute.sweep.replay import Stored, stored_replies
+from reasonscope.precompute.sweep.tokens import tokens_before
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.views.spans import describe
 
 PATCHED_AT_ONCE, SPANNED_AT_ONCE = 4, 64  # items
 _CONTROL_LAYER = -1  # the two controls are averaged with the heads, as cells of this layer

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row
 from reasonscope.errors import UserError, located
-from reasonscope.precompute.replies import median, pooling_taps
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import check_layer
+from reasonscope.precompute.sweep.replies import median, pooling_taps
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.core import Contrast
+from reasonscope.vectors import Vector, vector_rows
 
 
 def _rows(card: ModelCard, name: str, contrast: Contrast, template: dict[str, Any]) -> list[Row]:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from reasonscope.arms import Floats, Vector
-from reasonscope.backend.likelihood import reply_kl
+from reasonscope.backend.analysis.likelihood import reply_kl
 from reasonscope.backend.steering import steering_edits
-from reasonscope.precompute.neutral import neutral_rows
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, number
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, number
 from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
+from reasonscope.precompute.sweep.neutral import neutral_rows
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.vectors import Floats, Vector
 
 JUDGED = ["naive", "complementary", "contrast", "imported"]
 OVERFLOW = 1e4  # stands in for the divergence of a model that steering drove past its precision

@@ -1,8 +1,8 @@
 """The signed strength sweep: each task's vector on that task, and the baselines for every task."""
 
-from reasonscope.precompute.stage import Plan, Stage
+from reasonscope.precompute.runtime.stage import Plan, Stage
 from reasonscope.precompute.stages.imports import imported_trials
-from reasonscope.precompute.sweep import Ask, Trial, sweep
+from reasonscope.precompute.sweep.trials import Ask, Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
 

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reasonscope.arms import UNSTEERED
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.pieces import Pieces
+from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import sae_for
-from reasonscope.backend.sae_tap import FeatureTap, Totals
-from reasonscope.precompute.explanations import explain, neighbour_part
-from reasonscope.precompute.replay import Stored, stored_replies
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, chunks, ready
+from reasonscope.backend.sae.sources import sae_for
+from reasonscope.backend.sae.tap import FeatureTap, Totals
+from reasonscope.precompute.inside.explanations import explain, neighbour_part
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, chunks, ready
 from reasonscope.precompute.stages import saes
-from reasonscope.published import SETTINGS
+from reasonscope.precompute.sweep.replay import Stored, stored_replies
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.study.published import SETTINGS
+from reasonscope.vectors import UNSTEERED
 
 TOP = 100  # features of a setting that count towards co-activation
 DELTAS = 10  # in each direction

@@ -1,9 +1,9 @@
 """Strong and weak replies to the train items, their pooled activations, and the pairs."""
 
 from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, GENERATED, Span
-from reasonscope.precompute.replies import Pooling
-from reasonscope.precompute.stage import Plan, Stage, ready
-from reasonscope.precompute.sweep import Ask, answer
+from reasonscope.precompute.runtime.stage import Plan, Stage, ready
+from reasonscope.precompute.sweep.replies import Pooling
+from reasonscope.precompute.sweep.trials import Ask, answer
 from reasonscope.store import Tables
 from reasonscope.study import Study
 

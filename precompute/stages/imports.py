@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.rows import STEER_FROM
 from reasonscope.errors import UserError
-from reasonscope.precompute.neutral import neutral_rows
-from reasonscope.precompute.replies import median, pooling_taps
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import check_layer
-from reasonscope.precompute.sweep import Trial
+from reasonscope.precompute.sweep.neutral import neutral_rows
+from reasonscope.precompute.sweep.replies import median, pooling_taps
+from reasonscope.precompute.sweep.trials import Trial
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.verdict import OWN_STRENGTHS
-from reasonscope.vector_files import read_metadata, read_vectors
+from reasonscope.vectors import Vector, vector_rows
+from reasonscope.vectors.files import read_metadata, read_vectors
 
 
 def load(study: Study, name: str) -> Vector:

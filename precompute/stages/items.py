@@ -9,11 +9,11 @@ from typing import Any
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.steering import end_of_thought
 from reasonscope.errors import UserError, located
-from reasonscope.precompute.replies import conversation
-from reasonscope.precompute.stage import Part, Plan, Stage, Worker, card_of
+from reasonscope.precompute.runtime.stage import Part, Plan, Stage, Worker, card_of
+from reasonscope.precompute.sweep.replies import conversation
+from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
-from reasonscope.precompute.tokens import prompt_tokens
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.thoughts import THINK, opens_thought

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from reasonscope.arms import UNSTEERED, Vector
 from reasonscope.evidence import claims
-from reasonscope.precompute.stage import Part, Plan, Stage, ready
+from reasonscope.precompute.runtime.stage import Part, Plan, Stage, ready
 from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
-from reasonscope.precompute.sweep import Trial, dev_replies, sweep
+from reasonscope.precompute.sweep.trials import Trial, dev_replies, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.vectors import UNSTEERED, Vector
 
 CANDIDATE = "layer_candidate"
 

@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope import stats
-from reasonscope.arms import Vector, vector_rows
+from reasonscope.backend.analysis.patching import Cell, patch
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.patching import Cell, patch
+from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.rows import FINAL, Row, Site, Span
-from reasonscope.backend.taps import Keep
-from reasonscope.precompute import posing
-from reasonscope.precompute.decoding import FEWEST, probe_rows
-from reasonscope.precompute.posing import Asking, Posed, Template, pose
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
+from reasonscope.evidence import stats
+from reasonscope.precompute.bias import asking
+from reasonscope.precompute.bias.asking import Asking, Posed, Template, pose
+from reasonscope.precompute.bias.decoding import FEWEST, probe_rows
+from reasonscope.precompute.bias.ontology import Puzzle, generate
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.behaviour import limited
 from reasonscope.precompute.stages.items import check_layer
 from reasonscope.precompute.stages.vectors import steering_layer
-from reasonscope.precompute.tasks.ontology import Puzzle, generate
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Mechanism
+from reasonscope.vectors import Vector, vector_rows
 
 DIRECTION = "bias/parent-minus-child"
 VARIANTS = 4  # of a puzzle, tried in search of the other answer
@@ -230,8 +230,8 @@ def plan(study: Study, results: Tables) -> Plan:
     readout: Asking = "written" if study.bias.readouts[0] == "written" else "first_token"
     while drawn < most and sample.rarer < own.min_class:
         puzzles = _draw(study, range(drawn, drawn := min(drawn + step, most)))
-        asking = posing.local_parts(study, model, readout, puzzles)
-        yield [posing.stored(puzzles), posing.ask(results, asking, puzzles)]
+        parts = asking.local_parts(study, model, readout, puzzles)
+        yield [asking.stored(puzzles), asking.ask(results, parts, puzzles)]
         sample = answered(study, results)
 
     parts = [

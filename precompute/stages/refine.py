@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reasonscope.arms import Vector, vector_rows
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import sae_for
-from reasonscope.precompute import refinement
-from reasonscope.precompute.probe import fit_probes
-from reasonscope.precompute.refinement import Weights
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, number, ready
+from reasonscope.backend.sae.sources import sae_for
+from reasonscope.precompute.methods import refinement
+from reasonscope.precompute.methods.probe import fit_probes
+from reasonscope.precompute.methods.refinement import Weights
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, number, ready
 from reasonscope.precompute.stages import saes
 from reasonscope.precompute.stages.vectors import Pairs, cosine_rows, training_pairs
-from reasonscope.precompute.sweep import Trial, sweep
+from reasonscope.precompute.sweep.trials import Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.sae import RefineSettings
+from reasonscope.vectors import Vector, vector_rows
 
 COMPLEMENTARY, RANDOM = "complementary", "random-subspace"
 

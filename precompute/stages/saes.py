@@ -7,7 +7,7 @@ from typing import Any
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Span
 from reasonscope.backend.sae import Sae, SaeInfo, describe_published
-from reasonscope.backend.sae_sources import (
+from reasonscope.backend.sae.sources import (
     Found,
     find,
     find_or_train,
@@ -16,14 +16,14 @@ from reasonscope.backend.sae_sources import (
     published,
     try_loading,
 )
-from reasonscope.backend.sae_tap import Totals
+from reasonscope.backend.sae.tap import Totals
 from reasonscope.backend.steering import part_of_reply
+from reasonscope.clients.neuronpedia import Listing, Neuronpedia
 from reasonscope.errors import UserError
-from reasonscope.neuronpedia import Listing, Neuronpedia
-from reasonscope.precompute.replay import Stored, stored_replies
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, ready
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.generate import pooled_span
 from reasonscope.precompute.stages.vectors import steering_layer
+from reasonscope.precompute.sweep.replay import Stored, stored_replies
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.sae import SaeSettings

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae_sources import sae_for
-from reasonscope.backend.sae_tap import FeatureTap, Totals
-from reasonscope.precompute import refinement
-from reasonscope.precompute.replay import Stored, stored_replies
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, card_of, chunks
+from reasonscope.backend.sae.sources import sae_for
+from reasonscope.backend.sae.tap import FeatureTap, Totals
+from reasonscope.precompute.methods import refinement
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, chunks
 from reasonscope.precompute.stages import saes
+from reasonscope.precompute.sweep.replay import Stored, stored_replies
 from reasonscope.store import Tables
 from reasonscope.study import Study
 

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from scipy import special
 
-from reasonscope import stats
-from reasonscope.arms import Floats, Vector, vector_rows
-from reasonscope.precompute.probe import fit_probes
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, ready
+from reasonscope.evidence import stats
+from reasonscope.precompute.methods.probe import fit_probes
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, ready
 from reasonscope.precompute.stages.generate import POOLED
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.core import Extraction
+from reasonscope.vectors import Floats, Vector, vector_rows
 
 FOLDS = 5
 

@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from reasonscope import verdict
-from reasonscope.arms import UNSTEERED, Vector, vector_rows
-from reasonscope.evidence import tables
+from reasonscope.evidence import tables, verdict
 from reasonscope.evidence.answers import LISTED, TEST, Curve, Replies
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.rounds import Judgement, Question, Want, judge
-from reasonscope.precompute.effects import effect_rows
-from reasonscope.precompute.replies import Pooling
-from reasonscope.precompute.stage import Output, Part, Plan, Stage, Worker, ready
+from reasonscope.evidence.stats import Comparison
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, ready
 from reasonscope.precompute.stages.controls import (
     Case,
     cases,
@@ -24,12 +21,14 @@ from reasonscope.precompute.stages.controls import (
     random_name,
 )
 from reasonscope.precompute.stages.items import read_task, reply_room, store_task
-from reasonscope.precompute.sweep import Ask, Trial, answer, sweep
+from reasonscope.precompute.sweep.effects import effect_rows
+from reasonscope.precompute.sweep.replies import Pooling
+from reasonscope.precompute.sweep.trials import Ask, Trial, answer, sweep
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.task import Task
-from reasonscope.stats import Comparison
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.vectors import UNSTEERED, Vector, vector_rows
 
 TEST_BUDGET = 2000
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from reasonscope.disk_cache import cache_folder
+from reasonscope.disk.cache import cache_folder
 from reasonscope.errors import UserError
 from reasonscope.precompute.tasks.records import Record, read_records, read_text
 from reasonscope.precompute.tasks.task import Split

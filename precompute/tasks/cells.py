@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
+from reasonscope.precompute.scorers.open_answers import plain_number
 from reasonscope.precompute.tasks.cell_formats import Formatted
-from reasonscope.precompute.tasks.open_answers import plain_number
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.task import Conversation
 

@@ -128,6 +128,6 @@ def _check_groups(questions: list[Question]) -> None:
 
 
 def _floor(items: list[Item]) -> float:
-    from reasonscope.precompute.tasks.meteor import no_content_floor
+    from reasonscope.precompute.scorers.meteor import no_content_floor
 
     return no_content_floor([item.gold for item in items if item.split == "test"])

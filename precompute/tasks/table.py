@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.scorers.typography import normal
 from reasonscope.precompute.tasks.cells import (
     chat_turn,
     filled_text,
@@ -30,7 +31,6 @@ from reasonscope.precompute.tasks.moving import (
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
 from reasonscope.precompute.tasks.task import MATCH, SPLITS, Conversation, Item, Split
-from reasonscope.precompute.tasks.typography import normal
 from reasonscope.study.tasks import TaskSpec
 
 Names = tuple[str, ...]  # of a row's options: their labels, or their texts

@@ -8,15 +8,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from reasonscope.precompute.tasks.answers import Statement, sentences, settle
-from reasonscope.precompute.tasks.choices import choice_statements, with_dashes
-from reasonscope.precompute.tasks.open_answers import (
+from reasonscope.precompute.scorers.open_answers import (
     number_statements,
     plain_number,
     plain_text,
     text_statements,
 )
-from reasonscope.precompute.tasks.typography import normal, normalise
+from reasonscope.precompute.scorers.options import choice_statements, with_dashes
+from reasonscope.precompute.scorers.statements import Statement, sentences, settle
+from reasonscope.precompute.scorers.typography import normal, normalise
 from reasonscope.study.tasks import Scoring
 from reasonscope.thoughts import split_thought
 
@@ -133,7 +133,7 @@ class Scorer:
 
 
 def _best_sentence(text: str, item: Item) -> tuple[float, Statement | None]:
-    from reasonscope.precompute.tasks.meteor import meteor  # NLTK takes a second to import
+    from reasonscope.precompute.scorers.meteor import meteor  # NLTK takes a second to import
 
     scored = [
         (meteor(reference, text[start:stop]), Statement(text[start:stop], start, (start, stop)))

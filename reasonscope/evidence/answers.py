@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reasonscope.evidence.questions import Questions, Trait, describe
-from reasonscope.stats import Array
+from reasonscope.evidence.stats import Array
 from reasonscope.store import Tables
 
 NO_ANSWER = -1

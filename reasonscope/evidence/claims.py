@@ -9,7 +9,7 @@ from scipy import special
 
 from reasonscope.evidence.answers import Answers
 from reasonscope.evidence.measures import CHOICES, Measures, trusted
-from reasonscope.stats import Comparison, Estimate
+from reasonscope.evidence.stats import Comparison, Estimate
 
 LEVEL = 0.04  # two-sided, for one verdict over all of its looks
 CHECK = 0.1  # two-sided, for what must go along with a significant change

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from reasonscope import stats
+from reasonscope.evidence import stats
 from reasonscope.evidence.answers import Answers
 from reasonscope.evidence.questions import Questions
-from reasonscope.stats import SHARE, Array, Bounds, Comparison, Estimate
+from reasonscope.evidence.stats import SHARE, Array, Bounds, Comparison, Estimate
 
 FEWEST = 2.0  # questions' worth of pairs in which traits do not give the answer away
 PRIOR = 0.2  # choices that are added for each outcome

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reasonscope import stats
+from reasonscope.evidence import stats
 from reasonscope.evidence.answers import NO_ANSWER, Answers, as_choices
 from reasonscope.evidence.discrimination import (
     compare,
@@ -15,7 +15,7 @@ from reasonscope.evidence.discrimination import (
     pairs_of,
 )
 from reasonscope.evidence.questions import Trait, divides
-from reasonscope.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison, Estimate
+from reasonscope.evidence.stats import CHANGE, SHARE, UNBOUNDED, Array, Bounds, Comparison, Estimate
 
 REASONED = 0.2  # with more of its answers coming after other text, an arm's readout may be an echo
 LITTLE = 1 / 3  # a readout whose options hold less of its probability is not trusted

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from reasonscope.stats import Array
+from reasonscope.evidence.stats import Array
 
 RARE = -1  # the code of a label that too few items offer to learn a preference for it
 FEWEST_ITEMS = 3  # that a trait must tell options apart on

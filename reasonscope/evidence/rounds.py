@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reasonscope import verdict
-from reasonscope.arms import UNSTEERED
-from reasonscope.evidence import claims
+from reasonscope.evidence import claims, verdict
 from reasonscope.evidence.answers import BOTH_ORDERS, CROSSED, LISTED, Answers, Curve
 from reasonscope.evidence.claims import Claim
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.questions import Questions, Trait
 from reasonscope.evidence.side_effects import SideEffect, SideEffects
-from reasonscope.stats import Comparison
+from reasonscope.evidence.stats import Comparison
+from reasonscope.vectors import UNSTEERED
 
 CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev did not choose
 FIRST_HEAT = 16  # items that every random direction answers

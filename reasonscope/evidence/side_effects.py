@@ -11,7 +11,7 @@ from reasonscope.evidence.answers import Answers, as_choices
 from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, adjusted, moved
 from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
 from reasonscope.evidence.questions import Trait
-from reasonscope.stats import Comparison
+from reasonscope.evidence.stats import Comparison
 
 LEVEL = 0.01  # for each kind of side effect, shared among all the places where it is sought
 LONGER, MORE_TOKENS = 1.5, 8  # a change of length by this factor and this count is one of format

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from reasonscope.evidence.claims import COLLAPSE, SHIFT
+from reasonscope.evidence.verdict import BIAS, FORMAT, HARMS
 from reasonscope.store import Tables
-from reasonscope.verdict import BIAS, FORMAT, HARMS
 
 Row = dict[str, Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 from reasonscope.evidence import claims
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.rounds import Judgement, Question
+from reasonscope.evidence.stats import Comparison
 from reasonscope.evidence.stored import Row
-from reasonscope.stats import Comparison
 
 ASPECTS = ("bias", "format", "harm", "fluency")
 

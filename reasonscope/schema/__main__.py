@@ -5,7 +5,8 @@ from pathlib import Path
 
 import duckdb
 
-from reasonscope import schema, writing
+from reasonscope import schema
+from reasonscope.disk import writing
 from reasonscope.errors import UserError
 
 HEADING = "## Tables\n"

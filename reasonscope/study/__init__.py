@@ -4,7 +4,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from reasonscope.arms import UNSTEERED
 from reasonscope.study.base import ModelName, Name, Section, SteerFrom, Strengths
 from reasonscope.study.bias import Bias
 from reasonscope.study.circuits import CircuitSettings
@@ -12,6 +11,7 @@ from reasonscope.study.core import Contrast, Extraction, Thinking
 from reasonscope.study.sae import FeatureSettings, RefineSettings, SaeSettings
 from reasonscope.study.tasks import TaskSpec
 from reasonscope.study.verdict import VectorFile, VerdictSettings
+from reasonscope.vectors import UNSTEERED
 
 
 class Study(Section):

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from reasonscope import writing
+from reasonscope.disk import writing
 from reasonscope.errors import UserError
 from reasonscope.study import Study
 from reasonscope.study.base import BACKSLASHES

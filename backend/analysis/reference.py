@@ -1,0 +1,97 @@
+"""The same rows and patches through TransformerLens, to check the engine against."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reasonscope.backend.analysis.patching import Cell, Metric
+from reasonscope.backend.engine.sampling import cap_logits
+from reasonscope.backend.model import logit_cap, sharing_weights
+from reasonscope.backend.rows import GENERATED, Edit, Row, Span
+
+Hook = tuple[str, Callable[..., Tensor | None]]
+
+
+class Reference:
+    """Runs every layer at every position, with no cache. Rows may add to or ablate "resid"."""
+
+    def __init__(self, network: Any) -> None:
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        # The bridge rebuilds modules in place, so it gets its own, over the same weights.
+        own = sharing_weights(network)
+        self.bridge = build_bridge_from_module(own, type(own).__name__, hf_config=own.config).eval()
+        self.device, self._network = network.device, network
+
+    def logits(self, row: Row) -> Tensor:
+        """[pos, vocab], for the prompt and then the reply."""
+        return self._run(row, [])[0].float().cpu()
+
+    def unembed(self, final: Tensor) -> Tensor:
+        """A metric for `patch`: the logits."""
+        logits = self._network.lm_head(final.to(self._network.dtype))
+        return cap_logits(logits, logit_cap(self._network.config))
+
+    def patch(
+        self,
+        target: Row,
+        donor: Row,
+        cells: Sequence[Sequence[Cell]],
+        metric: Metric,
+        at: Span = GENERATED,
+        batch: int = 1,
+    ) -> Tensor:
+        """As `patching.patch`. A whole "z" is patched as the attention output."""
+        donated: dict[str, Tensor] = {}
+        finals: list[Tensor] = []
+
+        def record(x: Tensor, hook: Any, name: str) -> None:
+            donated[name] = x[0, _slice(at, donor)].clone()
+
+        def put(x: Tensor, hook: Any, n: int, cell: Cell) -> Tensor:
+            heads = slice(None) if cell.head is None else cell.head
+            x[n, _slice(at, target), heads] = donated[_hook_name(cell)][:, heads]
+            return x
+
+        names = {_hook_name(cell) for together in cells for cell in together}
+        self._run(donor, [(name, partial(record, name=name)) for name in names], logits_to_keep=1)
+        for start in range(0, len(cells), batch):
+            entries = cells[start : start + batch]
+            hooks: list[Hook] = [
+                (_hook_name(cell), partial(put, n=n, cell=cell))
+                for n, together in enumerate(entries)
+                for cell in together
+            ]
+            hooks.append(
+                ("unembed.hook_in", lambda x, hook: finals.append(x[:, -1].float().clone()))
+            )
+            self._run(target, hooks, len(entries), logits_to_keep=1)
+        return metric(torch.cat(finals)).cpu()
+
+    @torch.no_grad()
+    def _run(self, row: Row, hooks: list[Hook], copies: int = 1, **options: int) -> Tensor:
+        def steer(x: Tensor, hook: Any, edit: Edit) -> Tensor:
+            value, here = edit.value.to(x.device), x[:, _slice(edit.at, row)]
+            if edit.op == "ablate":
+                value = -(here.float() @ value)[..., None] * value / value.dot(value)
+            here += value
+            return x
+
+        edits = sorted(row.edits, key=lambda edit: edit.op != "ablate")
+        steering = [(_hook_name(Cell(edit.site)), partial(steer, edit=edit)) for edit in edits]
+        tokens = torch.tensor([[*row.prompt, *row.reply]] * copies, device=self.device)
+        return self.bridge.run_with_hooks(tokens, fwd_hooks=steering + hooks, **options)
+
+
+def _hook_name(cell: Cell) -> str:
+    (kind, layer), head = cell
+    attention = "hook_attn_out" if head is None else "attn.hook_z"
+    return f"blocks.{layer}.{'hook_resid_post' if kind == 'resid' else attention}"
+
+
+def _slice(at: Span, row: Row) -> slice:
+    origin = len(row.prompt)
+    return slice(max(0, origin + at.start), None if at.stop is None else origin + at.stop)

@@ -1,0 +1,104 @@
+"""Edits as data: a table of values for each kind of edit, and the entry that each token takes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasonscope.backend.kernels.transfer import upload
+from reasonscope.backend.model import ModelCard
+from reasonscope.backend.rows import Edit, Site
+
+_NEUTRAL = {"ablate": 0.0, "add": 0.0, "set": torch.nan}  # in the order in which they act
+
+
+class Kind(NamedTuple):
+    """A row has at most one edit of each kind; `nth` tells apart its edits that are alike."""
+
+    site: Site
+    op: str
+    nth: int
+
+
+class Table(NamedTuple):
+    values: Tensor  # [entry, width], in float32; entry 0 changes nothing
+    entries: Tensor  # [token]
+
+
+class Stretch(NamedTuple):
+    """Consecutive tokens of a pass that belong to one row."""
+
+    edits: Sequence[Edit]
+    position: int  # of the first, counted from the reply
+    length: int
+
+
+def site_width(card: ModelCard, site: Site) -> int:
+    return card.n_heads * card.d_head if site[0] == "z" else card.d_model
+
+
+def neutral(card: ModelCard, kind: Kind, n_entries: int, device: torch.device) -> Tensor:
+    return torch.full((n_entries, site_width(card, kind.site)), _NEUTRAL[kind.op], device=device)
+
+
+def kinds_of(edits: Iterable[Edit]) -> Iterator[tuple[Kind, Edit]]:
+    seen: Counter[tuple[Site, str]] = Counter()
+    for edit in edits:
+        yield Kind(edit.site, edit.op, seen[edit.site, edit.op]), edit
+        seen[edit.site, edit.op] += 1
+
+
+def tabulate(
+    card: ModelCard, stretches: Sequence[Stretch], n_tokens: int, device: torch.device
+) -> dict[Kind, Table]:
+    """The tables for one pass. A value that many rows use is sent to the device once."""
+    entries: dict[Kind, np.ndarray] = defaultdict(lambda: np.zeros(n_tokens, np.int64))
+    sizes: dict[Kind, int] = defaultdict(lambda: 1)
+    placed: dict[tuple[Kind, int, int | None], tuple[int, Tensor]] = {}
+    token = 0
+    for edits, position, length in stretches:
+        for kind, edit in kinds_of(edits):
+            start = max(position, edit.at.start)
+            stop = min(position + length, edit.at.stop if edit.at.stop is not None else 2**30)
+            if start >= stop:
+                continue
+            key = (kind, id(edit.value), edit.head)
+            if key not in placed:
+                placed[key] = (sizes[kind], torch.atleast_2d(edit.value))
+                sizes[kind] += len(placed[key][1])
+            offsets = np.arange(start, stop) - edit.at.start if edit.value.ndim == 2 else 0
+            here = slice(token + start - position, token + stop - position)
+            entries[kind][here] = placed[key][0] + offsets
+        token += length
+
+    values = {kind: neutral(card, kind, size, device) for kind, size in sizes.items()}
+    for (kind, _, head), (entry, value) in placed.items():
+        column = (head or 0) * card.d_head
+        part = values[kind][entry : entry + len(value), column : column + value.shape[1]]
+        part.copy_(upload(value, device))
+        if kind.op == "ablate":
+            # Scaled first, as the squares of very small or large values do not fit float32.
+            largest = part.abs().amax(-1, keepdim=True)
+            part /= largest.where(largest > 0, 1)
+            part /= part.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    return {kind: Table(values[kind], upload(entries[kind], device)) for kind in values}
+
+
+def by_site(tables: Mapping[Kind, Table]) -> dict[Site, list[tuple[str, Table]]]:
+    grouped = defaultdict(list)
+    for kind in sorted(tables):  # the operations' names sort in the order in which they act
+        grouped[kind.site].append((kind.op, tables[kind]))
+    return grouped
+
+
+def apply(x: Tensor, op: str, table: Table) -> Tensor:
+    """x is [token, width], and is left as it is."""
+    value = table.values.index_select(0, table.entries)
+    if op == "add":
+        return (x + value).to(x.dtype)
+    if op == "ablate":
+        return (x - (x * value).sum(-1, keepdim=True) * value).to(x.dtype)
+    return torch.where(value.isnan(), x, value.to(x.dtype))

@@ -1,0 +1,106 @@
+"""A submitted row: checked, split into its shared and own tokens, and tracked until it ends."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reasonscope.backend.engine.cache import Prefix
+from reasonscope.backend.engine.edits import site_width
+from reasonscope.backend.model import ModelCard
+from reasonscope.backend.rows import FINAL, Edit, Row, Sampling, Site, Tap, Ticket
+from reasonscope.errors import UserError
+
+
+class Job:
+    # Held from admission to the end.
+    prefix: Prefix
+    pages: np.ndarray
+    slot: int
+    launched: int  # tokens asked of the device, which runs a step ahead of `tokens`
+
+    def __init__(self, card: ModelCard, ticket: Ticket, index: int) -> None:
+        self.ticket, self.index = ticket, index
+        self.row = row = ticket.rows[index]
+        self.sampling = row.sampling or Sampling(max_tokens=0)
+        self.stop = card.stop_tokens if self.sampling.stop is None else self.sampling.stop
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.ended = False
+
+        given = (*row.prompt, *row.reply)
+        touched = [edit.at.start for edit in row.edits] + ([row.read.start] if ticket.taps else [])
+        split = max(0, len(row.prompt) + min([len(row.reply), *touched]))
+        self.shared, self.own = given[:split], given[split:]
+        self.position = split - len(row.prompt)  # of the first own token
+        self.room = len(self.own) + max(0, self.sampling.max_tokens - 1)
+
+        # Layers under a residual stream that is wholly replaced need not run.
+        lowest_read = min((_depth(card, tap.site) for tap in ticket.taps), default=0)
+        replaced = [
+            edit.site[1] + 1
+            for edit in row.edits
+            if edit.op == "set"
+            and edit.site[0] == "resid"
+            and edit.at.start <= self.position
+            and (edit.at.stop is None or edit.at.stop >= len(row.reply))
+            and _depth(card, edit.site) <= lowest_read
+        ]
+        self.first_layer = 0 if self.sampling.max_tokens else max(replaced, default=0)
+
+
+def _depth(card: ModelCard, site: Site) -> float:
+    return card.n_layers if site == FINAL else site[1] - 0.5 * (site[0] == "z")
+
+
+def check(card: ModelCard, rows: Sequence[Row], taps: Sequence[Tap]) -> None:
+    """Refuse a whole submission before any of it runs."""
+    for tap in taps:
+        _check_site(card, tap.site)
+    n_vocab = card.config.vocab_size
+    for tokens in {id(t): t for row in rows for t in (row.prompt, row.reply) if t}.values():
+        if min(tokens) < 0 or max(tokens) >= n_vocab:
+            raise UserError(f"Token ids must be from 0 to {n_vocab - 1} for {card.name}.")
+    for edit in {id(edit): edit for row in rows for edit in row.edits}.values():
+        _check_edit(card, edit)
+    context = card.context
+    for row in rows:
+        given, new = (
+            len(row.prompt) + len(row.reply),
+            row.sampling.max_tokens if row.sampling else 0,
+        )
+        if not row.prompt:
+            raise UserError("A prompt is empty: give it at least one token.")
+        if given + new > context:
+            raise UserError(
+                f"A prompt of {given} tokens and {new} new ones exceed {card.name}'s context of "
+                f"{context}: shorten the prompt or ask for fewer new tokens."
+            )
+        for edit in row.edits:
+            stop, n_forced = edit.at.stop, len(row.reply)
+            steady = stop is None and edit.at.start <= n_forced and edit.value.ndim == 1
+            if new and not steady and (stop is None or stop > n_forced):
+                raise ValueError("An edit must apply equally to all sampled tokens, or to none.")
+            end = n_forced if stop is None else stop
+            if edit.value.ndim == 2 and len(edit.value) != end - edit.at.start:
+                raise ValueError("An edit's value needs one row for each position of its span.")
+
+
+def _check_site(card: ModelCard, site: Site) -> None:
+    if not 0 <= site[1] < card.n_layers:
+        raise UserError(
+            f"{card.name} has no layer {site[1]}: choose one from 0 to {card.n_layers - 1}."
+        )
+
+
+def _check_edit(card: ModelCard, edit: Edit) -> None:
+    _check_site(card, edit.site)
+    if edit.head is not None and not (edit.site[0] == "z" and 0 <= edit.head < card.n_heads):
+        raise UserError(f'Heads are numbered 0 to {card.n_heads - 1}, at the site "z".')
+    width = site_width(card, edit.site) if edit.head is None else card.d_head
+    if edit.value.ndim not in (1, 2) or edit.value.shape[-1] != width:
+        raise UserError(
+            f"A vector has shape {list(edit.value.shape)}, but {card.name} needs width {width}."
+        )
+    # A value on a GPU came from the model, and reading it would stall the queue.
+    if edit.value.is_cpu and not edit.value.isfinite().all():
+        raise UserError("A vector holds NaN or infinity: give finite values.")

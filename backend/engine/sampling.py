@@ -1,0 +1,133 @@
+"""Choosing tokens. A draw is the argmax of logits plus Gumbel noise fixed by key and position.
+
+Unlike an inverse-CDF draw, this survives the rounding that another batch brings, and arms with one
+key get the same noise, which pairs their samples.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasonscope.backend.engine.stack import Stack
+from reasonscope.backend.kernels.compiler import compiled
+from reasonscope.backend.kernels.transfer import upload
+from reasonscope.backend.rows import Sampling
+
+# A step's noise is a window into one long table, which is far cheaper than hashing each logit.
+_WINDOWS = 2**22
+
+
+class Drawn(NamedTuple):
+    tokens: Tensor  # [row]
+    logprobs: Tensor  # [row]
+    top_tokens: Tensor  # [row, rank]
+    top_logprobs: Tensor  # [row, rank]
+
+
+def cap_logits(raw: Tensor, cap: float | None) -> Tensor:
+    return raw.float() if cap is None else torch.tanh(raw.float() / cap) * cap
+
+
+@functools.cache
+def _noise(n_vocab: int, device: torch.device) -> Tensor:
+    uniform = np.random.default_rng(0).random(_WINDOWS + n_vocab)
+    return torch.from_numpy(-np.log(-np.log(uniform))).float().to(device)
+
+
+def _windows(keys: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    x = _mix(np.array([key % 2**64 for key in keys], np.uint64))
+    x = _mix(x + np.array(positions, np.uint64))
+    return x % _WINDOWS
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+def _choose(
+    noise: Tensor,
+    cap: float | None,
+    raw: Tensor,  # [row, vocab]
+    temperature: Tensor,  # [row], and likewise below
+    window: Tensor,
+    floor: Tensor,
+) -> tuple[Tensor, Tensor]:
+    # Reducing in two rounds lets many processors share one row.
+    width = math.gcd(raw.shape[1], 256)
+    logits = cap_logits(raw, cap)
+    # An Apple GPU would copy the whole unfolded view, which has a vocabulary for each window.
+    if torch.compiler.is_compiling() or not raw.is_cpu:  # the index is always in range
+        offsets = torch.arange(raw.shape[1], device=raw.device, dtype=window.dtype)
+        gumbel = torch.ops.aten._unsafe_index(noise, [window[:, None] + offsets])
+    else:
+        gumbel = noise.unfold(0, raw.shape[1], 1).index_select(0, window)
+
+    def scores(logits: Tensor, gumbel: Tensor) -> Tensor:
+        noisy = gumbel.mul_(temperature[:, None]).add_(logits)
+        return noisy.masked_fill_(logits < floor[:, None], -torch.inf)
+
+    # Only the best chunk is searched for its place, which costs more to track than a maximum.
+    best = scores(logits, gumbel).unflatten(1, (-1, width)).amax(-1)  # [row, chunk]
+    ids = best.argmax(-1, keepdim=True) * width + torch.arange(width, device=raw.device)
+    within = scores(cap_logits(raw.gather(1, ids), cap), noise[window[:, None] + ids])
+    tokens = ids.gather(1, within.argmax(-1, keepdim=True))
+    total = logits.unflatten(1, (-1, width)).logsumexp(-1).logsumexp(-1)
+    return tokens[:, 0], cap_logits(raw.gather(1, tokens)[:, 0], cap) - total
+
+
+def _choose_in_blocks(noise: Tensor, cap: float | None, *by_row: Tensor) -> tuple[Tensor, Tensor]:
+    """Uncompiled, each step passes over the logits, so a CPU takes as many as fit its cache."""
+    blocks = zip(*(x.split(16 if x.is_cpu else 256) for x in by_row), strict=True)
+    chosen = [_choose(noise, cap, raw.contiguous(), *rest) for raw, *rest in blocks]
+    tokens, logprobs = zip(*chosen, strict=True)
+    return torch.cat(tokens), torch.cat(logprobs)
+
+
+def _nucleus_floor(logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
+    """The lowest logit among the fewest tokens whose probability reaches top_p."""
+    ranked = logits.sort(-1, descending=True).values
+    probability = (ranked / temperature.clamp_min(1e-6)[:, None]).softmax(-1)
+    dropped = (probability.cumsum(-1) - probability >= top_p[:, None]) & (top_p[:, None] < 1)
+    dropped[:, 0] = False
+    # A little lower, because compiled code may round a capped logit the other way.
+    return ranked.masked_fill(dropped, torch.inf).amin(-1) - 1e-4
+
+
+class Sampler:
+    def __init__(self, stack: Stack, compile_it: bool) -> None:
+        self._stack, self._padded = stack, compile_it
+        self._noise = _noise(len(stack.unembedding), stack.unembedding.device)
+        self._choose = compiled(_choose, n_fixed=2) if compile_it else _choose_in_blocks
+
+    def draw(self, final: Tensor, how: Sequence[Sampling], positions: Sequence[int]) -> Drawn:
+        """final is [row, d_model], and may be padded with further rows."""
+        if self._padded and len(final) == 1:  # a batch of one would be compiled separately
+            final = final.expand(2, -1)
+        n_rows, device, cap = len(how), final.device, self._stack.logit_cap
+
+        def column(values: Sequence[float] | np.ndarray, dtype: type) -> Tensor:
+            padded: np.ndarray = np.zeros(len(final), dtype)
+            padded[:n_rows] = values
+            return upload(padded, device)
+
+        raw = self._stack.unembed(final)
+        temperature = column([each.temperature for each in how], np.float32)
+        window = column(_windows([each.key for each in how], positions), np.int32)
+        floor = torch.full_like(temperature, -torch.inf)
+        if any(each.top_p < 1 for each in how):
+            top_p = column([each.top_p for each in how], np.float32)
+            floor = _nucleus_floor(cap_logits(raw, cap), temperature, top_p)
+        tokens, logprobs = self._choose(self._noise, cap, raw, temperature, window, floor)
+        top_logprobs = top_tokens = tokens.new_empty(n_rows, 0)
+        if ranks := max(each.top_logprobs for each in how):
+            top_logprobs, top_tokens = cap_logits(raw, cap).log_softmax(-1).topk(ranks)
+        return Drawn(tokens[:n_rows], logprobs[:n_rows], top_tokens[:n_rows], top_logprobs[:n_rows])

@@ -1,0 +1,413 @@
+"""The scheduler: rows wait, enter the batch as memory allows, and leave when they finish."""
+
+import copy
+import itertools
+import logging
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasonscope.backend.engine.backoff import Backoff, Limits
+from reasonscope.backend.engine.cache import Prefix
+from reasonscope.backend.engine.edits import Stretch
+from reasonscope.backend.engine.executor import Executor, out_of_memory
+from reasonscope.backend.engine.jobs import Job
+from reasonscope.backend.engine.sampling import Drawn
+from reasonscope.backend.engine.taps import feed, locate
+from reasonscope.backend.kernels.batch import Piece
+from reasonscope.backend.kernels.transfer import upload
+from reasonscope.backend.rows import FINAL, Event, Failed, Finished, Site, Ticket, Token
+from reasonscope.errors import UserError
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_GROWTH = 32  # tokens of room that a row gains at a time
+
+
+@dataclass
+class _Reading:
+    """A pass whose activations the taps have yet to see."""
+
+    spans: list[tuple[Job, int, int]]  # a job, its first position here and its token count
+    seen: dict[Site, Tensor]
+
+
+@dataclass
+class _Draw:
+    """Tokens on their way from the device."""
+
+    jobs: list[Job]
+    drawn: Drawn
+
+
+class Scheduler:
+    """One thread at a time may drive it. Any thread may `enqueue`, or append to `cancelled`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._max_rows = executor, executor.max_rows
+        self.cancelled: deque[Ticket] = deque()
+        self.events: list[Event] = []
+        self.rows_run = 0
+        self._waiting: deque[Job] = deque()
+        self._held: dict[Job, None] = {}  # the jobs that have pages, in order of admission
+        self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # each runs with no other
+        self._failures: dict[Ticket, Exception] = {}  # yet to be reported
+        self._backoff = Backoff()
+        self.restart()
+
+    def restart(self) -> None:
+        """Send unfinished rows back to the queue. They keep the tokens that they have."""
+        for job in reversed(self._held):
+            self._requeue(job)
+        self._held = {}
+        self._running: list[Job] = []
+        self._in_flight: list[_Reading | _Draw | Job] = []
+        self._marker: torch.cuda.Event | None = None
+        self._free_slots = list(range(self._max_rows, 0, -1))
+        self._admit_below = sys.maxsize
+        self._drawn = self._ended = 0  # recent tokens and ends, whose ratio is a reply's length
+        self._executor.cache.reset()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._held or self.cancelled or self.events or self._failures)
+
+    def enqueue(self, jobs: Sequence[Job]) -> None:
+        most = self._executor.cache.n_cells + self._backoff.cells
+        if (needed := self._cells_needed(jobs)) > most:
+            raise UserError(
+                f"A sequence needs room for {needed} tokens, but memory holds only "
+                f"{most}: shorten it, raise memory_gb or free some memory."
+            )
+        self._waiting.extend(jobs)
+
+    def step(self) -> list[Event]:
+        """Start one admission or decoding step, and return what has come back."""
+        starved = False
+        try:
+            self._advance()
+        except Exception as error:
+            if not (starved := out_of_memory(error)):
+                self._blame(error)
+        except BaseException:
+            self.restart()
+            raise
+        if starved:  # out here, the traceback no longer holds the failed pass's memory
+            self.shrink()
+        self._end_failed()
+        events, self.events = self.events, []
+        return events
+
+    def _blame(self, error: Exception) -> None:
+        """A pass failed. If tickets shared it, each now runs alone, to show whose fault it is."""
+        tickets = {job.ticket for job in self._held or itertools.islice(self._waiting, 1)}
+        self.restart()
+        if not tickets:
+            raise error
+        if len(tickets) == 1:
+            self._failures.setdefault(tickets.pop(), error)
+        self._suspects.update(tickets)
+
+    def _end_failed(self) -> None:
+        for ticket, error in self._failures.items():
+            self._drop(ticket)
+            self.events.append(Failed(ticket, error))
+        self._failures = {}
+
+    def _advance(self) -> None:
+        while self.cancelled:
+            self._drop(self.cancelled.popleft())
+        if self._backoff.due() and self._executor.has_room(self._backoff.share):
+            self._grow()
+        if not self._held:
+            self._in_flight = []  # of rows that have stopped or left
+        # A GPU is given its next step before the host reads the last, so it never waits for us.
+        due, self._in_flight, marker = self._in_flight, [], self._marker
+        if not (admitted := self._admit()):
+            self._make_room()
+            if self._running:
+                self._decode()
+        if self._executor.on_cuda:
+            self._marker = torch.cuda.current_stream().record_event()
+        # A lone request's first token does not wait for that, as the next step may be a capture.
+        if not self._executor.looks_ahead or (admitted and not due and not self._waiting):
+            due, self._in_flight, marker = self._in_flight, [], self._marker
+        if marker is not None:
+            marker.synchronize()
+        self._collect(due)
+
+    def _admit(self) -> bool:
+        """Start as many waiting rows as one pass holds."""
+        if len(self._held) > self._admit_below:
+            return False
+        executor, work = self._executor, 0
+        jobs: list[Job] = []
+        prefixes: dict[Prefix, None] = {}
+        self._admit_below = sys.maxsize
+        while self._waiting and work < executor.pass_tokens:
+            job = self._waiting[0]
+            if 2 * work >= executor.pass_tokens and job.first_layer != jobs[-1].first_layer:
+                break  # each starting layer takes a pass, so its rows should come in together
+            if self._suspects and self._kept_apart(job.ticket):
+                break
+            has_slot = self._free_slots or not job.sampling.max_tokens
+            reserved = self._reserve(job) if has_slot else None
+            if reserved is None:
+                self._pause_admission()
+                if not self._held:
+                    executor.cache.reset()  # idle prefixes alone are in the way
+                    if self._cells_needed([job]) > executor.cache.n_cells:
+                        self._trade(0)  # or the cache has shrunk, and must grow for this row
+                break
+            job.prefix, job.pages = reserved
+            job.slot = self._free_slots.pop() if job.sampling.max_tokens else 0
+            job.launched = len(job.tokens)
+            self._held[self._waiting.popleft()] = None
+            jobs.append(job)
+            work += len(job.own) + len(job.tokens)
+            if job.prefix.computed < len(job.shared) and job.prefix not in prefixes:
+                prefixes[job.prefix] = None
+                work += len(job.shared) - job.prefix.computed
+        self._prefill(list(prefixes))
+        jobs.sort(key=lambda job: (job.first_layer, job.prefix.serial))
+        lasts: dict[Job, Tensor] = {}
+        for first_layer, group in itertools.groupby(jobs, lambda job: job.first_layer):
+            lasts |= self._force(list(group), first_layer)
+        if starting := [job for job in jobs if job.sampling.max_tokens]:
+            slots = upload(np.array([job.slot for job in starting]), self._executor.device)
+            stretches = [Stretch(job.row.edits, len(job.row.reply), 1) for job in starting]
+            executor.assign_edits(slots, stretches, alone=not self._running)
+            self._running = sorted(self._running + starting, key=lambda job: job.prefix.serial)
+            finals = [lasts.get(job, job.prefix.last) for job in starting]
+            self._draw(starting, slots, torch.stack([x for x in finals if x is not None]))
+        self._in_flight += [job for job in jobs if not job.sampling.max_tokens]
+        return bool(jobs)
+
+    def _kept_apart(self, ticket: Ticket) -> bool:
+        inside = next(iter(self._held)).ticket if self._held else ticket
+        return inside is not ticket and (inside in self._suspects or ticket in self._suspects)
+
+    def _reserve(self, job: Job) -> tuple[Prefix, np.ndarray] | None:
+        """Room for a reply of the usual length. Most end well short of their limit."""
+        usual = self._drawn // self._ended if self._ended else job.room
+        room = min(job.room, len(job.own) + len(job.tokens) + usual)
+        spare = _GROWTH * len(self._held) if room < job.room else 0
+        return self._executor.cache.reserve(job.shared, room, spare)
+
+    def _pause_admission(self) -> None:
+        """Wait for room for many rows: letting them in one by one costs a pass each."""
+        self._admit_below = len(self._held) * 15 // 16
+
+    def _make_room(self) -> None:
+        """Grow the rows that have filled their pages. If memory is full, the newest wait again."""
+        cache = self._executor.cache
+        for job in self._running:
+            needed = len(job.own) + job.launched
+            while needed > len(job.pages) * cache.page and not job.ended:
+                grown = cache.extend(job.pages, min(job.room, needed + _GROWTH - 1))
+                if grown is not None:
+                    job.pages = grown
+                    continue
+                newest = next(reversed(self._held))
+                self._requeue(newest)
+                self._release(newest)
+                self._pause_admission()
+        self._running = [job for job in self._running if not job.ended]
+
+    def _requeue(self, job: Job) -> None:
+        """A copy waits, so that results still on their way to the original are ignored."""
+        try:
+            for tap in job.ticket.taps:
+                tap.clear(job.index)
+        except Exception as error:
+            self._failures.setdefault(job.ticket, error)
+        self._waiting.appendleft(copy.copy(job))
+
+    def _prefill(self, prefixes: Sequence[Prefix]) -> None:
+        todo = [(prefix, prefix.computed, len(prefix.tokens)) for prefix in prefixes]
+        for cuts in _passes(todo, self._executor.pass_tokens):
+            tokens = [token for p, start, n in cuts for token in p.tokens[start : start + n]]
+            pieces = [Piece(None, prefix.pages, start, n) for prefix, start, n in cuts]
+            final = self._executor.forward(tokens, pieces, (), {FINAL}, _ends(pieces))[FINAL]
+            for (prefix, start, n), last in zip(cuts, self._lasts(final, pieces), strict=True):
+                prefix.computed, prefix.last = start + n, last
+
+    def _force(self, jobs: Sequence[Job], first_layer: int) -> dict[Job, Tensor]:
+        """Run the rows' own given tokens. Returns each one's last final state, if any samples."""
+        lasts: dict[Job, Tensor] = {}
+        own = {job: (*job.own, *job.tokens) for job in jobs}  # it has tokens after a restart
+        todo = [(job, 0, len(own[job])) for job in jobs if job.ticket.taps or job.slot]
+        for cuts in _passes(todo, self._executor.pass_tokens):
+            members = [job for job, _, _ in cuts]
+            samples = any(job.slot for job in members)
+            tokens = [token for job, start, n in cuts for token in own[job][start : start + n]]
+            pieces = [Piece(job.prefix, job.pages, start, n) for job, start, n in cuts]
+            spans = [(job, job.position + start, n) for job, start, n in cuts]
+            stretches = [Stretch(job.row.edits, position, n) for job, position, n in spans]
+            read = _tapped(members) | ({FINAL} if samples else set())
+            wanted = [_ends(pieces), *(columns[0] for columns in locate(spans).values())]
+            seen = self._executor.forward(
+                tokens, pieces, stretches, read, np.unique(np.concatenate(wanted)), first_layer
+            )
+            self._in_flight.append(_Reading(spans, seen))
+            if samples:
+                lasts |= zip(members, self._lasts(seen[FINAL], pieces), strict=True)
+        return lasts
+
+    def _lasts(self, final: Tensor, pieces: Sequence[Piece]) -> Sequence[Tensor]:
+        return final[upload(_ends(pieces), self._executor.device)].unbind()
+
+    def _decode(self) -> None:
+        jobs = self._running
+        pieces = [Piece(j.prefix, j.pages, len(j.own) + j.launched - 1, 1) for j in jobs]
+        slots = np.array([job.slot for job in jobs])
+        tapped = _tapped(jobs)
+        seen = self._executor.decode(slots, pieces, tapped | {FINAL})
+        if tapped:
+            spans = [(job, len(job.row.reply) + job.launched - 1, 1) for job in jobs]
+            self._in_flight.append(_Reading(spans, seen))
+        self._draw(jobs, upload(slots, self._executor.device), seen[FINAL])
+
+    def _draw(self, jobs: list[Job], slots: Tensor, final: Tensor) -> None:
+        positions = [len(job.row.reply) + job.launched for job in jobs]
+        drawn = self._executor.sampler.draw(final, [job.sampling for job in jobs], positions)
+        self._executor.last_tokens[slots] = drawn.tokens
+        on_host = Drawn(*(x.to("cpu", non_blocking=self._executor.on_cuda) for x in drawn))
+        self._in_flight.append(_Draw(jobs, on_host))
+        for job in jobs:
+            job.launched += 1
+        self._running = [job for job in self._running if job.launched < job.sampling.max_tokens]
+
+    def _collect(self, arrived: Iterable[_Reading | _Draw | Job]) -> None:
+        """A row that stopped at the step before ran once more in vain; that is ignored here."""
+        for item in arrived:
+            if isinstance(item, _Reading):
+                self._feed(item)
+            elif isinstance(item, _Draw):
+                self._accept(item)
+            elif not item.ended:
+                self._finish(item, "forced")
+        self._running = [job for job in self._running if not job.ended]
+
+    def _feed(self, reading: _Reading) -> None:
+        for ticket, columns in locate(reading.spans).items():
+            try:
+                feed(ticket.taps, columns, reading.seen)
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                self._failures.setdefault(ticket, error)
+        self._end_failed()  # now, so that none of their rows is reported as finished
+
+    def _accept(self, draw: _Draw) -> None:
+        self._drawn += len(draw.jobs)
+        if self._ended > 2 * self._max_rows:  # forget, since the next task's replies may be longer
+            self._drawn, self._ended = self._drawn // 2, self._ended // 2
+        columns = (x.tolist() for x in draw.drawn)
+        for job, token, logprob, *top in zip(draw.jobs, *columns, strict=True):
+            if job.ended:
+                continue
+            if token in job.stop:
+                self._finish(job, "stop")
+                continue
+            job.tokens.append(token)
+            job.logprobs.append(logprob)
+            ranks = job.sampling.top_logprobs
+            best = tuple(zip(*top, strict=True))[:ranks] if ranks else ()
+            self.events.append(Token(job.ticket, job.index, token, logprob, best))
+            if len(job.tokens) == job.sampling.max_tokens:
+                self._finish(job, "length")
+
+    def _finish(self, job: Job, reason: Literal["stop", "length", "forced"]) -> None:
+        self._release(job)
+        self._ended += reason != "forced"
+        result = Finished(job.ticket, job.index, job.tokens, job.logprobs, reason)
+        self.events.append(result)
+        job.ticket.results[job.index] = result
+        job.ticket.unfinished -= 1
+        self.rows_run += 1
+
+    def _release(self, job: Job) -> None:
+        job.ended = True
+        del self._held[job]
+        self._executor.cache.release(job.prefix, job.pages)
+        if job.slot:
+            self._free_slots.append(job.slot)
+
+    def _drop(self, ticket: Ticket) -> None:
+        for job in [job for job in self._held if job.ticket is ticket]:
+            self._release(job)
+        self._running = [job for job in self._running if not job.ended]
+        # Rotated in place, because other threads append without the lock.
+        queued = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        self._waiting.extendleft([job for job in reversed(queued) if job.ticket is not ticket])
+
+    def shrink(self) -> None:
+        """For lack of memory: halve the batch and the passes, and give back some of the cache."""
+        if self._max_rows == 1 and self._executor.pass_tokens == 16:
+            message = (
+                f"{self._executor.device} ran out of memory even with one sequence at a time: "
+                "free some, or use a smaller model."
+            )
+            return self._blame(UserError(message))
+        self._backoff.cut(Limits(self._max_rows, self._executor.pass_tokens))
+        self._max_rows = max(1, self._max_rows // 2)
+        self._executor.pass_tokens = max(16, self._executor.pass_tokens // 2)
+        log.warning("Out of memory: the batch shrinks to %d rows.", self._max_rows)
+        self._trade(-self._executor.cache.n_cells // 4)
+
+    def _grow(self) -> None:
+        """Undo the last `shrink`."""
+        n_cells = self._backoff.share
+        self._max_rows, self._executor.pass_tokens = self._backoff.undo()
+        log.warning("The batch grows back to %d rows.", self._max_rows)
+        self._trade(n_cells)
+
+    def _trade(self, n_cells: int) -> None:
+        """Take cells back for the cache, or give some up, and keep count."""
+        before = self._executor.cache.n_cells
+        self.resize(before + n_cells)
+        self._backoff.cells = max(0, self._backoff.cells + before - self._executor.cache.n_cells)
+
+    def resize(self, n_cells: int) -> None:
+        """Start again with a cache of this size, or of the least that a waiting row needs."""
+        self.restart()
+        self._executor.reallocate(max(n_cells, self._cells_needed(list(self._waiting))))
+
+    def _cells_needed(self, jobs: Sequence[Job]) -> int:
+        cache = self._executor.cache
+        pages = (cache.pages_for(len(job.shared)) + cache.pages_for(job.room) for job in jobs)
+        return max(pages, default=0) * cache.page
+
+
+def _ends(pieces: Sequence[Piece]) -> np.ndarray:
+    return np.cumsum([piece.length for piece in pieces]) - 1
+
+
+def _tapped(jobs: Iterable[Job]) -> frozenset[Site]:
+    return frozenset(tap.site for ticket in {job.ticket for job in jobs} for tap in ticket.taps)
+
+
+def _passes(todo: Iterable[tuple[T, int, int]], most: int) -> Iterator[list[tuple[T, int, int]]]:
+    """Pack (owner, start, stop) ranges into passes of (owner, start, length), cutting long ones."""
+    cuts: list[tuple[T, int, int]] = []
+    used = 0
+    for owner, start, stop in todo:
+        while start < stop:
+            length = min(stop - start, most)
+            cuts.append((owner, start, length))
+            start, used = start + length, used + length
+            if used >= most:
+                yield cuts
+                cuts, used = [], 0
+    if cuts:
+        yield cuts

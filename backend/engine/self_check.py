@@ -1,0 +1,99 @@
+"""On loading, the engine's work on a short row is compared with transformers', block by block.
+
+Each of transformers' blocks is given the engine's own input to it. Rounding then does not add up
+over the depth of the model, so even in half precision a fault stands out.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from reasonscope.backend.engine.taps import Keep
+from reasonscope.backend.rows import EVERYWHERE, FINAL, Row, Sampling
+from reasonscope.errors import UserError
+
+if TYPE_CHECKING:
+    from reasonscope.backend.engine import Engine
+
+_TEXT = (
+    "Every heron is a bird, and no bird has scales. On Monday, 17 of them stood in the river "
+    "(near the old mill) while Ada counted fish; why did nobody else notice?"
+)
+_PROMPT, _NEW = 40, 6  # tokens, at most
+_ROUNDING = 3  # times transformers' own distance from float32, for a block that rounds badly
+
+
+def check_against_transformers(engine: "Engine") -> None:
+    """Raises a UserError that names the first block to differ, on the prompt or in decoding."""
+    card, network = engine.card, engine.network
+    prompt = card.encode(_TEXT)[: min(_PROMPT, card.context - _NEW)]
+    taps = [*(Keep(("resid", n)) for n in range(card.n_layers)), Keep(FINAL, engine.logits)]
+    row = Row(prompt, (), Sampling(_NEW, 1.0, stop=frozenset()), read=EVERYWHERE)
+    [end] = engine.run([row], taps)
+    *streams, logits = (tap.take(0) for tap in taps)
+    tokens = torch.tensor([[*prompt, *end.tokens[:-1]]], device=engine.device)
+    with torch.no_grad(), _following(network.model.layers, streams) as calls:
+        plain = network(tokens, use_cache=False).logits
+    tolerance = max(1e-3, 2 * torch.finfo(network.dtype).eps)
+    for n, (ours, (block, inputs, theirs)) in enumerate(zip(streams, calls, strict=True)):
+        if not (error := _error(ours, theirs)) <= tolerance:
+            exact = _in_float32(block, inputs)
+            rounding = max(float(part.median()) for part in _distances(theirs, exact))
+            if not _error(ours, exact) <= max(tolerance, _ROUNDING * rounding):
+                raise _refusal(engine, f"outputs of block {n}", error)
+    if not (error := _error(logits, plain)) <= tolerance:
+        raise _refusal(engine, "logits", error)
+
+
+def _distances(a: Tensor, b: Tensor) -> Sequence[Tensor]:
+    """As shares of b's length, [token] for the prompt and [token] for decoding."""
+    a, b = (x.float().cpu().flatten(0, -2) for x in (a, b))
+    shares = (a - b).norm(dim=-1) / b.norm(dim=-1).clamp_min(1e-30)
+    return shares.tensor_split([len(shares) - (_NEW - 1)])
+
+
+def _error(a: Tensor, b: Tensor) -> float:
+    """A fault reaches every token, but rounding sends only the odd one to another expert."""
+    prompt, decoding = _distances(a, b)
+    return float(prompt.median().maximum(decoding.min()))
+
+
+@contextlib.contextmanager
+def _following(blocks: Sequence[Any], streams: Sequence[Tensor]) -> Iterator[list[Any]]:
+    """Record each block with its inputs and output, and pass on the engine's output instead."""
+    calls: list[Any] = []
+
+    def swap(block: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        calls.append((block, (args, kwargs), output))
+        return streams[len(calls) - 1][None].to(output)
+
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(swap, with_kwargs=True))
+        yield calls
+
+
+@torch.no_grad()
+def _in_float32(block: Any, inputs: Any) -> Tensor:
+    """On the CPU, since the cache has taken the GPU's memory."""
+
+    def widen(x: Tensor) -> Tensor:
+        return x.cpu().float() if x.is_floating_point() else x.cpu()
+
+    weights, (args, kwargs) = tree_map_only(Tensor, widen, (dict(block.state_dict()), inputs))
+    return torch.func.functional_call(block, weights, args, kwargs)
+
+
+def _refusal(engine: "Engine", what: str, error: float) -> UserError:
+    name, dtype = engine.card.name, engine.network.dtype
+    if not math.isfinite(error) and dtype == torch.float16:
+        return UserError(f'{name} overflows in float16: set dtype to "bfloat16" or "float32".')
+    return UserError(
+        f"On {engine.device}, the engine's {what} for {name} differ from transformers' by "
+        f'{error:.1%}: try device = "cpu" with dtype = "float32".'
+    )

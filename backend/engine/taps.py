@@ -1,0 +1,119 @@
+"""Reading activations as rows run. Values stay on the device until they are taken."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasonscope.backend.engine.jobs import Job
+from reasonscope.backend.kernels.batch import spread
+from reasonscope.backend.kernels.transfer import upload
+from reasonscope.backend.model.devices import turn
+from reasonscope.backend.rows import Row, Site, Tap, Ticket
+
+_MOST_TOKENS = 1024  # an update may widen each token to a vocabulary or an SAE
+
+Transform = Callable[[Tensor], Tensor]  # [token, width] to [token, ...]
+
+
+def locate(spans: Sequence[tuple[Job, int, int]]) -> dict[Ticket, np.ndarray]:
+    """What each ticket reads of a pass: [(token, row, position), n].
+
+    A span is a job, its first position in the pass and its length there.
+    """
+    wanted, token = defaultdict(list), 0
+    for job, position, length in spans:
+        read = job.row.read
+        start = max(position, read.start)
+        stop = position + length if read.stop is None else min(position + length, read.stop)
+        if job.ticket.taps and not job.ended and start < stop:
+            wanted[job.ticket].append((token + start - position, job.index, start, stop - start))
+        token += length
+    located = {}
+    for ticket, ranges in wanted.items():
+        firsts, rows, starts, lengths = np.array(ranges).T
+        span, step = spread(lengths)
+        located[ticket] = np.stack([firsts[span] + step, rows[span], starts[span] + step])
+    return located
+
+
+def feed(taps: Sequence[Tap], columns: np.ndarray, seen: Mapping[Site, Tensor]) -> None:
+    """Show a ticket's taps the part of a pass that `locate` found for it."""
+    for tokens, row, pos in torch.from_numpy(columns).split(_MOST_TOKENS, dim=1):
+        tokens = upload(tokens, seen[taps[0].site].device)
+        for tap in taps:
+            tap.update(seen[tap.site].index_select(0, tokens), row, pos)
+
+
+class Mean:
+    """Each row's mean of `fn(x)`, summed in float32."""
+
+    def __init__(self, site: Site, fn: Transform | None = None) -> None:
+        self.site, self._fn = site, fn
+
+    def open(self, rows: Sequence[Row]) -> None:
+        self._counts = torch.zeros(len(rows))
+        self._sums: Tensor | None = None  # [row, ...]
+
+    def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        values = (self._fn(x) if self._fn else x).float()
+        if self._sums is None:
+            self._sums = values.new_zeros(len(self._counts), *values.shape[1:])
+        self._sums = self._sums.to(x.device).index_add_(0, upload(row, x.device), values)
+        self._counts.index_add_(0, row, torch.ones(len(row)))
+
+    def clear(self, row: int) -> None:
+        self._counts[row] = 0
+        if self._sums is not None:
+            self._sums[row] = 0
+
+    def take(self, row: int) -> Tensor | None:
+        """None if the row had no position to read."""
+        if self._sums is None or not self._counts[row]:
+            return None
+        with turn(self._sums.device):
+            self._sums = self._sums.cpu()  # all rows in one copy
+        return self._sums[row] / self._counts[row]
+
+
+class Keep:
+    """`fn(x)` at every position read. Memory grows with them, so narrow x or submit few rows."""
+
+    def __init__(self, site: Site, fn: Transform | None = None) -> None:
+        self.site, self._fn = site, fn
+
+    def open(self, rows: Sequence[Row]) -> None:
+        self._chunks: list[tuple[Tensor, Tensor]] = []  # values, and the row of each
+        self._first_chunk = torch.zeros(len(rows), dtype=torch.long)  # that counts, for each row
+        self._sorted: dict[torch.device, Sequence[Tensor]] = {}
+
+    def values(self, x: Tensor, row: Tensor, pos: Tensor) -> Tensor:
+        return self._fn(x) if self._fn else x
+
+    def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        self._chunks.append((self.values(x, row, pos), row))
+        self._sorted = {}
+
+    def clear(self, row: int) -> None:
+        self._first_chunk[row] = len(self._chunks)
+        self._sorted = {}
+
+    def take(self, row: int, device: torch.device | str = "cpu") -> Tensor:
+        """[pos, ...] in float32."""
+        device = torch.device(device)
+        if not self._chunks:
+            return torch.empty(0, device=device)
+        if device not in self._sorted:
+            with turn(self._chunks[0][0].device):
+                self._sorted[device] = self._by_row(device)
+        return self._sorted[device][row]
+
+    def _by_row(self, device: torch.device) -> Sequence[Tensor]:
+        values, rows = (torch.cat(column) for column in zip(*self._chunks, strict=True))
+        chunk = torch.repeat_interleave(torch.tensor([len(each) for _, each in self._chunks]))
+        n_rows = len(self._first_chunk)
+        rows[chunk < self._first_chunk[rows]] = n_rows  # a spare row that nobody takes
+        order = upload(rows.argsort(stable=True), values.device)  # positions arrive in order
+        return values[order].to(device).float().split(rows.bincount(minlength=n_rows).tolist())

@@ -1,0 +1,151 @@
+"""The attention function that transformers' layers call, and its portable PyTorch form."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from reasonscope.backend.kernels.batch import Batch
+from reasonscope.backend.kernels.compiler import opaque
+from reasonscope.backend.kernels.transfer import upload
+
+NAME = "reasonscope"
+NO_WINDOW = 2**30
+_MOST_ELEMENTS = 2**24  # in the scores or gathered keys of one block
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int
+    softcap: float  # 0: none
+    sinks: Tensor | None  # [head]
+
+
+class Attention(Protocol):
+    """Attention for one batch: stores k and v in a layer's cache, and returns z shaped like q.
+
+    q is [token, head, d_head]; k and v are [token, kv_head, d_head].
+    """
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor: ...
+
+
+class _Current(threading.local):
+    attend: Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+# The layer being run sets this. Behind a custom operator, the compiler sees no batch, cache or
+# edit, so one compiled layer serves them all.
+current = _Current()
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    return current.attend(q, k, v, Scoring(scale, window, softcap, sinks))
+
+
+_operator = opaque(_attend, lambda q, *rest: q.new_empty(q.shape))
+
+
+def _from_transformers(
+    module: Any,
+    query: Tensor,  # [1, head, token, d_head], and likewise key and value
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    how = Scoring(scaling, sliding_window or NO_WINDOW, softcap or 0.0, s_aux)
+    return _operator(q, k, v, *how)[None], None
+
+
+AttentionInterface.register(NAME, _from_transformers)
+
+
+@dataclass
+class _Block:
+    """Tiles of similar shape, padded to one. Padding repeats the last token or key."""
+
+    tokens: Tensor  # [tile * query]
+    cells: Tensor  # [tile * key]
+    distance: Tensor  # [tile, query, 1, key]: negative for padding and the future
+    masks: dict[int, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int) -> Tensor:
+        if window not in self.masks:
+            # Finite, so that a segment wholly outside the window weighs 0 rather than NaN.
+            self.masks[window] = ((self.distance < 0) | (self.distance >= window)) * -1e30
+        return self.masks[window]
+
+
+class TorchAttention:
+    def __init__(self, batch: Batch[np.ndarray], page: int, width: int, device: torch.device):
+        self._cells = upload(batch.cells.astype(np.int64), device)
+        # Columns: the tokens, a segment's place and length, and the position at which it begins.
+        segments = batch.shared_tiles[:, :5], batch.own_tiles[:, [0, 1, 4, 5, 3]]
+        self._segments = [
+            [_block(batch, part, page, device) for part in _similar(tiles, width)]
+            for tiles in segments
+        ]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:
+        n_tokens, n_heads, d_head = q.shape
+        n_kv = k.shape[1]
+        cache.index_copy_(2, self._cells, torch.stack([k, v]).transpose(1, 2))
+        q = (q.float() * how.scale).reshape(n_tokens, n_kv, -1, d_head).transpose(0, 1)
+        # For each segment, its output and the log of its total weight: [kv_head, token, group, ...]
+        z = q.new_zeros(2, *q.shape)
+        log_weight = q.new_full((3, *q.shape[:-1]), -torch.inf)
+        for segment, blocks in enumerate(self._segments):
+            for block in blocks:
+                n_tiles, n_queries, _, n_keys = block.distance.shape
+                gathered = cache.index_select(2, block.cells).float()
+                keys, values = gathered.view(2, -1, n_keys, d_head)
+                scores = q.index_select(1, block.tokens).view(len(keys), -1, d_head) @ keys.mT
+                if how.softcap:
+                    scores.div_(how.softcap).tanh_().mul_(how.softcap)
+                scores.view(n_kv, n_tiles, n_queries, -1, n_keys).add_(block.mask(how.window))
+                weights = scores.softmax(-1)
+                total = scores.amax(-1) - weights.amax(-1).log()  # log-sum-exp, without more exps
+                shape = (n_kv, len(block.tokens), -1)
+                z[segment].index_copy_(1, block.tokens, (weights @ values).view(*shape, d_head))
+                log_weight[segment].index_copy_(1, block.tokens, total.view(shape))
+        if how.sinks is not None:
+            log_weight[2] = how.sinks.view(n_kv, 1, -1)
+        share = log_weight.softmax(0)[..., None]
+        merged = (z[0] * share[0]).addcmul_(z[1], share[1])
+        return merged.transpose(0, 1).reshape(n_tokens, n_heads, d_head).to(k.dtype).contiguous()
+
+
+def _similar(tiles: np.ndarray, width: int) -> list[np.ndarray]:
+    tiles = tiles[tiles[:, 3] > 0]
+    _, count, _, length, _ = tiles.T
+    kind = np.ceil(np.log2(count) / 2) * 64 + np.ceil(np.log2(np.maximum(length, 32)))
+    parts = []
+    for group in (tiles[kind == each] for each in np.unique(kind)):
+        most = max(1, _MOST_ELEMENTS // (int(group[:, 3].max()) * width))
+        parts += [group[i : i + most] for i in range(0, len(group), most)]
+    return parts
+
+
+def _block(batch: Batch[np.ndarray], tiles: np.ndarray, page: int, device: torch.device) -> _Block:
+    first, count, table, length, base = tiles.T[..., None]  # each [tile, 1]
+    tokens = first + np.minimum(np.arange(count.max()), count - 1)
+    index = np.arange(length.max())
+    clamped = np.minimum(index, length - 1)
+    cells = batch.pages[table + clamped // page] * page + clamped % page
+    key_positions = np.where(index < length, base + index, NO_WINDOW)
+    distance = batch.positions[tokens][:, :, None, None] - key_positions[:, None, None]
+    sent = [upload(x, device) for x in (tokens.ravel(), cells.ravel(), distance)]
+    return _Block(sent[0], sent[1], sent[2])

@@ -1,0 +1,114 @@
+"""CUDA graphs. Decoding steps and short prompts are captured on first use for each padded size."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasonscope.backend.kernels.batch import TILE_WIDTH, Batch
+from reasonscope.backend.rows import Site
+
+T = TypeVar("T")
+Step = Callable[[Tensor, Batch[Tensor]], dict[Site, Tensor]]
+
+_CAPTURING = threading.RLock()  # torch allows a process one capture at a time
+
+
+def capture(
+    step: Callable[[], T], stream: torch.cuda.Stream, pool: Any = None
+) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Run a step once, and then record it. Each replay fills the outputs that are returned.
+
+    Destroy a stream's graphs together: destroying one frees the cuBLAS workspace of them all.
+    """
+    graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(stream.device)
+    with _CAPTURING, torch.cuda.stream(stream):
+        stream.wait_stream(main)
+        step()  # compiles, and makes this thread's library handles
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            outputs = step()
+        finally:
+            graph.capture_end()
+        main.wait_stream(stream)
+    return graph, outputs
+
+
+def repeat(step: Callable[[], object], times: int, device: torch.device) -> None:
+    """For a step of many small kernels, which take longer to launch than to run."""
+    if device.type != "cuda" or times < 2:
+        for _ in range(times):
+            step()
+        return
+    with _CAPTURING:
+        torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
+        # torch deals streams from a pool for each priority, so this is never an engine's.
+        graph, _ = capture(step, torch.cuda.Stream(device, priority=-1))
+        for _ in range(times - 1):
+            graph.replay()
+        # Its memory belongs to the other stream, which would reuse it without waiting.
+        torch.cuda.current_stream(device).synchronize()
+        graph.reset()
+
+
+def padded_size(n_rows: int) -> int:
+    """Matrix products cost the same up to the next multiple of their tile, or nearly."""
+    step = 4 if n_rows <= 8 else 16 if n_rows <= 64 else 32 if n_rows <= 256 else 64
+    return -(-n_rows // step) * step
+
+
+def padded_sizes(most_rows: int) -> list[int]:
+    """From the largest, whose graph's memory the smaller ones can then reuse."""
+    return sorted({padded_size(n) for n in range(1, most_rows + 1)}, reverse=True)
+
+
+def pack(
+    inputs: np.ndarray, batch: Batch[np.ndarray], n_tokens: int, n_shared: int, n_own: int
+) -> tuple[np.ndarray, Callable[[Tensor], tuple[Tensor, Batch[Tensor]]]]:
+    """One zero-padded array to send to the device, and the function that takes it apart there."""
+    sizes = [n_tokens] * 3 + [n_shared * TILE_WIDTH, n_own * TILE_WIDTH, len(batch.pages)]
+    # Triton compiles anew for a pointer that is not aligned to 16 bytes.
+    starts = np.cumsum([0] + [-(-size // 4) * 4 for size in sizes]).tolist()
+    flat = np.zeros(starts[-1], np.int32)
+    for start, array in zip(starts, (inputs, *batch), strict=False):
+        flat[start : start + array.size] = array.ravel()
+
+    def unpack(sent: Tensor) -> tuple[Tensor, Batch[Tensor]]:
+        first, positions, cells, shared, own = (
+            sent[start : start + size] for start, size in zip(starts, sizes[:-1], strict=False)
+        )
+        shared, own = shared.view(-1, TILE_WIDTH), own.view(-1, TILE_WIDTH)
+        return first, Batch(positions, cells, shared, own, sent[starts[-2] :])
+
+    return flat, unpack
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._inputs = torch.zeros(2**20, dtype=torch.int32, device=device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, dict[Site, Tensor]]] = {}
+
+    def run(
+        self, step: Step, variant: Hashable, inputs: np.ndarray, batch: Batch[np.ndarray]
+    ) -> dict[Site, Tensor]:
+        """`variant` names whatever `step` depends on besides the contents of its tensors."""
+        size = padded_size(len(inputs))
+        few = max(4, -(-size // 8))  # empty tiles cost a little, and a sweep has few prompts
+        n_tiles = [few if len(x) <= few else size for x in (batch.shared_tiles, batch.own_tiles)]
+        flat, unpack = pack(inputs, batch, size, *n_tiles)
+        if len(flat) > len(self._inputs):
+            self._inputs, self._graphs = self._inputs.new_zeros(2 * len(flat)), {}
+            self._pool = torch.cuda.graph_pool_handle()
+        self._inputs[: len(flat)].copy_(torch.from_numpy(flat).pin_memory(), non_blocking=True)
+        key = (variant, size, *n_tiles)
+        if key not in self._graphs:
+            sent = self._inputs  # running a pass twice changes nothing
+            self._graphs[key] = capture(lambda: step(*unpack(sent)), self._stream, self._pool)
+        graph, outputs = self._graphs[key]
+        graph.replay()
+        return {site: x.clone() for site, x in outputs.items()}  # the next replay overwrites them

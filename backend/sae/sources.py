@@ -1,0 +1,118 @@
+"""Which SAE serves a layer: the study's own, the model's published one, or one trained here."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from reasonscope.backend.engine import Engine
+from reasonscope.backend.model import ModelCard
+from reasonscope.backend.rows import Row
+from reasonscope.backend.sae import (
+    WEIGHTS,
+    Sae,
+    SaeInfo,
+    describe_folder,
+    describe_published,
+    load_sae,
+)
+from reasonscope.backend.sae.training import train_saes
+from reasonscope.store import FILES, Results, Tables
+from reasonscope.study.published import short_name
+from reasonscope.study.sae import SaeSettings
+
+_GEMMA_2 = "layer_{layer}/width_16k/canonical"
+_GEMMA_3 = "layer_{layer}_width_16k_l0_medium"
+# By `short_name`. A base model's SAE also serves its instruction-tuned model.
+PUBLISHED = {
+    r"llama-3\.1-8b(-instruct)?": ("llama_scope_lxr_8x", "l{layer}r_8x"),
+    r"gemma-2-2b(-it)?": ("gemma-scope-2b-pt-res-canonical", _GEMMA_2),
+    r"gemma-2-9b(-it)?": ("gemma-scope-9b-pt-res-canonical", _GEMMA_2),
+    r"gemma-3-270m-it": ("gemma-scope-2-270m-it-res", _GEMMA_3),
+    r"gemma-3-1b-it": ("gemma-scope-2-1b-it-res", _GEMMA_3),
+    r"gpt-oss-20b": ("gpt-oss-20b-andyrdt", "resid_post_layer_{layer}_trainer_0"),
+    r"qwen2\.5-7b-instruct": ("qwen2.5-7b-instruct-andyrdt", "resid_post_layer_{layer}_trainer_1"),
+}
+
+Found = tuple[SaeInfo, Path | None]  # with the weights file, unless the SAE is published
+
+
+def _at(pattern: object, layer: int) -> str:
+    return str(pattern).replace("{layer}", str(layer))
+
+
+def for_weights(settings: SaeSettings, random_weights: bool) -> SaeSettings:
+    """Random weights have no published SAE, whatever the model is called."""
+    return settings.model_copy(update={"train": True}) if random_weights else settings
+
+
+def published(settings: SaeSettings, model: str, layer: int) -> tuple[str, str] | None:
+    """The release and id that serve a layer, if any do."""
+    if settings.release:
+        return settings.release, _at(settings.id, layer)
+    if settings.train or settings.folder:
+        return None
+    for pattern, (release, sae_id) in PUBLISHED.items():
+        if re.fullmatch(pattern, short_name(model)):
+            from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+
+            if _at(sae_id, layer) in get_pretrained_saes_directory()[release].saes_map:
+                return release, _at(sae_id, layer)
+    return None
+
+
+def find(settings: SaeSettings, card: ModelCard, layer: int) -> Found | None:
+    """Checks an existing SAE against the model, loading neither. None: one must be trained."""
+    if settings.folder:
+        folder = Path(_at(settings.folder, layer))
+        return describe_folder(folder, card, layer), folder / WEIGHTS
+    if source := published(settings, card.name, layer):
+        return describe_published(*source, card, layer), None
+    return None
+
+
+def try_loading(settings: SaeSettings, card: ModelCard, layer: int) -> None:
+    """Downloads an existing SAE, so that one which cannot be had is refused before any work."""
+    if found := find(settings, card, layer):
+        load_sae(*found, torch.device("cpu"))
+
+
+def find_or_train(
+    engine: Engine, settings: SaeSettings, layers: Sequence[int], rows: Sequence[Row]
+) -> dict[int, Found]:
+    """Layers without an SAE get one trained on what the forced `rows` read."""
+    found = {layer: one for layer in layers if (one := find(settings, engine.card, layer))}
+    if lacking := [layer for layer in layers if layer not in found]:
+        for layer, folder in train_saes(engine, settings, lacking, rows).items():
+            found[layer] = describe_folder(folder, engine.card, layer, "trained"), folder / WEIGHTS
+    return found
+
+
+def on_engine(engine: Engine, info: SaeInfo, weights: Path | None) -> Sae:
+    return load_sae(info, weights, engine.device, engine.network.dtype)
+
+
+def obtain(
+    engine: Engine, settings: SaeSettings, layers: Sequence[int], rows: Sequence[Row]
+) -> dict[int, Sae]:
+    """`find_or_train`, loaded beside the model."""
+    found = find_or_train(engine, settings, layers, rows)
+    return {layer: on_engine(engine, *found[layer]) for layer in layers}
+
+
+def sae_for(results: Tables, role: str) -> SaeInfo | None:
+    rows = results.rows("SELECT * EXCLUDE (role) FROM saes WHERE role = ?", [role])
+    return SaeInfo(**rows[0]) if rows else None
+
+
+def of_run(results: Results, engine: Engine) -> Sae | None:
+    """The SAE of a run's feature analysis. None if there is none, or its weights stayed behind."""
+    if (info := sae_for(results, "features")) is None:
+        return None
+    if info.file is None:
+        return on_engine(engine, info, None)
+    # Matched against a listing, so that a results file cannot name a path.
+    kept = (results.path.parent / FILES).glob("sae-*.safetensors")
+    weights = next((path for path in kept if path.name == info.file), None)
+    return on_engine(engine, info, weights) if weights else None

@@ -1,0 +1,1 @@
+"""What steering changes inside a model: attention heads and SAE features."""

@@ -1,0 +1,50 @@
+"""The logistic probe behind a knowledge vector: zero start, full-batch Adam."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+
+from reasonscope.backend.kernels.graphs import repeat
+
+
+def fit_probes(
+    xs: Sequence[Tensor],
+    ys: Sequence[Tensor],
+    steps: int,
+    lr: float,
+    start: tuple[Tensor, Tensor] | None = None,
+    penalty: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Fit probes to each task's x [example, d_model] and y [..., example], on x's device.
+
+    A label of NaN leaves its example out. Minimises the sum of the probes' mean cross-entropies
+    plus `penalty(weights)`, which alone ties them together. Gives weights [..., task, d_model] and
+    bias [..., task].
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        shape = (*ys[0].shape[:-1], len(xs))
+        zeros = xs[0].new_zeros(*shape, xs[0].shape[1]), xs[0].new_zeros(shape)
+        weights, bias = (t.to(xs[0]).clone().requires_grad_() for t in start or zeros)
+        labels = [y.nan_to_num().to(xs[0]) for y in ys]
+        shares = [normalize(y.isfinite().to(xs[0]), p=1, dim=-1) for y in ys]
+        optimiser = torch.optim.Adam([weights, bias], lr=lr, fused=weights.is_cuda)
+
+        def step() -> None:
+            optimiser.zero_grad()
+            tasks = zip(xs, labels, shares, weights.unbind(-2), bias.unbind(-1), strict=True)
+            losses = [
+                binary_cross_entropy_with_logits(w @ x.T + b[..., None], y, share, reduction="sum")
+                for x, y, share, w, b in tasks
+            ]
+            loss = torch.stack(losses).sum()
+            (loss + penalty(weights) if penalty else loss).backward()
+            recording = weights.is_cuda and torch.cuda.is_current_stream_capturing()
+            optimiser.param_groups[0]["capturable"] = recording  # at other times it would warn
+            optimiser.step()
+
+        # Backward passes stay on this thread, or other fits' would mix with one being recorded.
+        with torch.autograd.set_multithreading_enabled(False):
+            repeat(step, steps, weights.device)
+    return weights.detach(), bias.detach()

@@ -1,0 +1,1 @@
+"""How stages run: their parts, the workers that do them, and the folder that keeps them."""

@@ -1,0 +1,173 @@
+"""What makes a run besides its settings: weights, precision and code. Every key holds them."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from reasonscope import __version__, schema
+from reasonscope.backend.engine import load_engine
+from reasonscope.backend.model import read_card, resolve_precision
+from reasonscope.disk import weights
+from reasonscope.disk.fingerprint import Name, fingerprint, is_ours, name_of
+from reasonscope.errors import UserError
+from reasonscope.precompute.runtime.ownership import MadeWith
+from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of, digest
+from reasonscope.study import Study
+
+LIBRARIES = ("torch", "transformers", "sae-lens", "duckdb", "numpy", "scipy", "scikit-learn")
+# A worker leads to all of the runner, but gives a part only its model.
+RUNNER = frozenset({name_of(Worker)})
+_MODEL_CODE = frozenset({name_of(load_engine), name_of(read_card)})
+
+
+def code_of(part: Part) -> frozenset[Name]:
+    """Where the part's code begins, apart from the methods of its inputs."""
+    return frozenset({name_of(part.work), *(_MODEL_CODE if part.model else ())})
+
+
+def ask_precision(_: None, worker: Worker) -> str:
+    """As a part's work, since with Ray the workers may have another device than the driver."""
+    return resolve_precision(worker.study.device, worker.study.dtype)
+
+
+def _identify(
+    study: Study, model: str, say: Callable[[str], object] = lambda _: None
+) -> str | None:
+    if Path(model).is_dir():
+        return weights.identify(Path(model), say)
+    return card_of(study, model).revision
+
+
+def local_models(study: Study) -> list[str]:
+    names = [study.model, *(study.bias.models if study.bias else ())]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+class Provenance:
+    """Of one run, whose workers have this `precision`. `say` is told of a long wait."""
+
+    def __init__(self, study: Study, precision: str, say: Callable[[str], object]) -> None:
+        self.study, self.precision = study, precision
+        self._weights = cache(lambda model: _identify(study, model, say))
+        self._roots: set[Name] = set()
+
+    def key(self, part: Part) -> str:
+        """A hash of all that the part's output depends on."""
+        classes: set[type] = set()
+        inputs = digest(part.files, part.inputs, classes=classes)
+        roots = code_of(part).union(map(name_of, classes))
+        self._roots |= roots
+        model = None
+        if part.model:
+            model = part.model, self._weights(part.model), self.precision, self.study.random_weights
+        return digest(part.work.__name__, fingerprint(roots, RUNNER), model, inputs)
+
+    def checked(self, part: Part) -> Part:
+        """The same part, which fails if the machine that runs it is not what its key says."""
+        roots = frozenset(name for name in code_of(part) if is_ours(name[0]))
+        identity = self._weights(part.model) if part.model else None
+        expected = roots, fingerprint(roots, RUNNER), part.model, identity, self.precision
+        return replace(part, work=_Checked(part.work, *expected))
+
+    def made_with(self) -> MadeWith:
+        """Of the keys so far. A later run gives it to `changes`."""
+        roots = frozenset(self._roots)
+        return MadeWith(
+            roots=roots,
+            code=fingerprint(roots, RUNNER),
+            weights={model: self._weights(model) for model in local_models(self.study)},
+            precision=self.precision,
+        )
+
+    def changes(self, then: MadeWith) -> list[str]:
+        """A sentence for each thing that has changed since, though the study did not ask for it."""
+        found = []
+        if then.code != fingerprint(then.roots, RUNNER):
+            found.append("Reasonscope or a library has changed since these results were made")
+        for model in local_models(self.study):
+            if model in then.weights and then.weights[model] != self._weights(model):
+                found.append(f"The weights, config or tokenizer of {model} have changed")
+        was, now = then.precision, self.precision
+        if self.study.dtype == "auto" and then.weights and now not in (was, "auto"):
+            found.append(
+                f'These results are in {was}, but dtype = "auto" means {now} here (set dtype = '
+                f'"{was}" to go on with them)'
+            )
+        return found
+
+    def describe(self, source: str, out: Path, hardware: Iterable[str]) -> Output:
+        """The tables `run` and `models`."""
+        study = self.study
+        command = ["reasonscope", "run", source, "--out", str(out)]
+        if study.limit:
+            command += ["--limit", str(study.limit)]
+        about = {
+            "format": schema.FORMAT,
+            "name": Path(source).name.removesuffix(".toml"),
+            "random_weights": study.random_weights,
+            "study": study.model_dump_json(),
+            "command": shlex.join(command),
+            "libraries": _libraries(),
+            "hardware": "; ".join(sorted(set(hardware))),
+            "published": datetime.now(UTC).replace(tzinfo=None),
+        }
+        if study.model:
+            card = card_of(study)
+            about |= {
+                "model": study.model,
+                "revision": card.revision,
+                "model_type": card.config.model_type,
+                "n_layers": card.n_layers,
+                "d_model": card.d_model,
+            }
+        models = [
+            {"model": model, "weights": self._weights(model), "dtype": self.precision}
+            for model in local_models(study)
+        ]
+        return {"run": [about], "models": models}
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A part's work. A Ray worker may differ from the driver, and weights may change midway."""
+
+    work: Callable[[Any, Worker], Any]
+    roots: frozenset[Name]
+    code: str
+    model: str | None
+    weights: str | None
+    precision: str
+
+    @property
+    def __name__(self) -> str:
+        return self.work.__name__  # it chooses the job's queue
+
+    def __call__(self, inputs: Any, worker: Worker) -> Any:
+        if fingerprint(self.roots, RUNNER) != self.code:
+            raise UserError(
+                "A worker has another version of Reasonscope or of a library than the driver. "
+                "Install the same versions on every node."
+            )
+        if self.model and (found := ask_precision(None, worker)) != self.precision:
+            raise UserError(
+                f'dtype = "auto" means {self.precision} on one worker and {found} on another. '
+                "Name one dtype in the study."
+            )
+        output = self.work(inputs, worker)
+        if self.model and _identify(worker.study, self.model) != self.weights:
+            raise UserError(
+                f"The files of {self.model} changed during the run, or differ on a worker. Run "
+                "again once they are settled and the same on every node."
+            )
+        return output
+
+
+@cache
+def _libraries() -> str:
+    return json.dumps({"reasonscope": __version__} | {name: version(name) for name in LIBRARIES})

@@ -1,0 +1,212 @@
+"""The parts that write replies and those that score them: apart, so either can be redone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import torch
+
+from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine.taps import Keep, Mean
+from reasonscope.backend.model import ModelCard
+from reasonscope.backend.rows import GENERATED, Row, Sampling, Span, Tap
+from reasonscope.backend.steering import (
+    after_thinking,
+    part_of_reply,
+    steering_edits,
+    while_thinking,
+)
+from reasonscope.precompute.runtime.stage import GRADING_TURN, Output, Worker, number
+from reasonscope.precompute.sweep.tokens import prompt_tokens
+from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
+from reasonscope.study.core import Thinking
+from reasonscope.vectors import UNSTEERED, Vector
+
+Cell = tuple[str, float, int]  # item, strength, sample
+
+
+@dataclass(frozen=True)
+class Pooling:
+    layers: tuple[int, ...] = ()
+    span: Span = GENERATED
+
+
+@dataclass(frozen=True)
+class Request:
+    """Some items of a task under one vector."""
+
+    task: str
+    split: str
+    variant: str
+    vector: Vector | None
+    prompts: dict[str, Conversation]  # by item
+    cells: list[Cell]
+    sampling: Sampling  # its key is the study's seed
+    chat_template: dict[str, Any]
+    thinking: Thinking
+    pooling: Pooling
+
+    @property
+    def arm(self) -> str:
+        return self.vector.name if self.vector else UNSTEERED
+
+
+@dataclass
+class Draft:
+    """A reply being written. `row` is what the engine is to do next."""
+
+    row: Row
+    vector: Vector | None
+    strength: float
+    tokens: list[int] = field(default_factory=list)
+    finish: str = "length"
+    thought: int | None = None
+
+
+def conversation(item: Item, variant: str) -> Conversation | None:
+    if variant == "swapped":
+        return item.swapped.weak if item.swapped else None
+    return {"weak": item.weak, "strong": item.strong, "crossed": item.crossed}[variant]
+
+
+def as_asked(item: Item, variant: str) -> Item:
+    """The item that a reply to this variant is graded against."""
+    return item.swapped if variant == "swapped" and item.swapped else item
+
+
+def write(requests: Sequence[Request], worker: Worker) -> list[Output]:
+    """Requests of one call share their pooling and thinking settings."""
+    engine, card = worker.engine, worker.card
+    taps = {layer: pooling_taps(layer) for layer in requests[0].pooling.layers}
+    prompts: dict[tuple[str, str, str], list[int]] = {}
+    groups = [_start(request, card, prompts) for request in requests]
+    read = complete(engine, list(chain(*groups)), requests[0].thinking, list(chain(*taps.values())))
+    pooled = {
+        id(draft): [
+            {"layer": layer, "mean": mean.numpy(), "norms": norms.take(index).numpy()}
+            for layer, (means, norms) in taps.items()
+            if (mean := means.take(index)) is not None
+        ]
+        for index, draft in enumerate(read)
+    }
+    outputs: list[Output] = []
+    for request, group in zip(requests, groups, strict=True):
+        cells = zip(request.cells, group, strict=True)
+        rows = [_describe(request, cell, draft, card) for cell, draft in cells]
+        activations = [
+            {"reply_id": row["reply_id"]} | layer
+            for row, draft in zip(rows, group, strict=True)
+            for layer in pooled.get(id(draft), ())
+        ]
+        outputs.append({"replies": rows, "_activations": activations})
+    return outputs
+
+
+def complete(
+    engine: Engine, drafts: list[Draft], thinking: Thinking, taps: Sequence[Tap] = ()
+) -> list[Draft]:
+    """Write them all. Gives those that the taps read, by row: an unfinished thought is not."""
+    if thinking.separate:
+        drafts = _think(engine, drafts, thinking)
+    for draft, end in zip(drafts, engine.run([draft.row for draft in drafts], taps), strict=True):
+        draft.tokens, draft.finish = draft.tokens + end.tokens, end.reason
+    return drafts
+
+
+def pooling_taps(layer: int) -> tuple[Mean, Keep]:
+    """A row's mean residual, and the residual's norm at each of its positions."""
+    return Mean(("resid", layer)), Keep(("resid", layer), lambda x: x.float().norm(dim=-1))
+
+
+def median(tap: Keep, n_rows: int) -> float:
+    """Over all positions of all rows."""
+    return torch.cat([tap.take(row) for row in range(n_rows)]).quantile(0.5).item()
+
+
+def _start(
+    request: Request, card: ModelCard, prompts: dict[tuple[str, str, str], list[int]]
+) -> list[Draft]:
+    strengths = {strength for _, strength, _ in request.cells}
+    edits = {s: steering_edits(request.vector, s, request.thinking.steer) for s in strengths}
+    drafts = []
+    for item, strength, sample in request.cells:
+        asked = request.task, request.variant, item
+        if asked not in prompts:
+            prompts[asked] = prompt_tokens(card, request.prompts[item], request.chat_template)
+        sampling = request.sampling
+        if sample:
+            # Arms share an item's noise, which pairs their samples.
+            sampling = replace(sampling, key=number(sampling.key, request.task, item, sample))
+        row = Row(prompts[asked], (), sampling, edits[strength], request.pooling.span)
+        drafts.append(Draft(row, request.vector, strength))
+    return drafts
+
+
+def _think(engine: Engine, replies: list[Draft], thinking: Thinking) -> list[Draft]:
+    """Write the thoughts. Gives the replies that ended theirs, with rows that go on to answer."""
+    rows = []
+    for reply in replies:
+        assert reply.row.sampling
+        sampling = while_thinking(engine.card, reply.row.sampling, thinking.budget)
+        rows.append(replace(reply.row, sampling=sampling))
+    going_on = []
+    for reply, end in zip(replies, engine.run(rows), strict=True):
+        reply.tokens, reply.thought = end.tokens, len(end.tokens)
+        if end.reason == "length":
+            continue
+        row = reply.row
+        assert row.sampling
+        rest = after_thinking(row.sampling, thinking.budget, reply.thought)
+        read = part_of_reply(row.read, thinking.pool, reply.thought) or row.read
+        edits = steering_edits(reply.vector, reply.strength, thinking.steer, reply.thought)
+        reply.row = Row(row.prompt, end.tokens, rest, edits, read)
+        going_on.append(reply)
+    return going_on
+
+
+def _describe(request: Request, cell: Cell, reply: Draft, card: ModelCard) -> dict[str, Any]:
+    item, strength, sample = cell
+    identity = {
+        "task": request.task,
+        "item_id": item,
+        "variant": request.variant,
+        "arm": request.arm,
+        "strength": strength,
+        "sample": sample,
+    }
+    return identity | {
+        "reply_id": number(*identity.values()),
+        "model": card.name,
+        "split": request.split,
+        "text": card.decode(reply.tokens),
+        "tokens": reply.tokens,
+        "thought_tokens": reply.thought,
+        "finish": reply.finish,
+    }
+
+
+@dataclass(frozen=True)
+class Marking:
+    scorer: Scorer
+    items: dict[str, Item]
+    thinking: bool  # the prompt opens a thought
+    replies: list[tuple[int, str, str, bool]]  # reply_id, item, text, cut off
+
+
+def score(marking: Marking, worker: Worker) -> Output:
+    @cache  # gentle steering often leaves a reply as it was
+    def graded(item: str, text: str, cut_off: bool) -> Grade:
+        return marking.scorer.grade(text, marking.items[item], marking.thinking, cut_off)
+
+    with GRADING_TURN:
+        grades = {reply_id: graded(*reply) for reply_id, *reply in marking.replies}
+    rows = []
+    for reply_id, grade in grades.items():
+        start, stop = grade.span or (None, None)
+        rows.append(
+            {"reply_id": reply_id, "answer": grade.answer, "score": grade.score}
+            | {"answer_start": start, "answer_stop": stop, "first_answer": grade.first}
+        )
+    return {"scores": rows}

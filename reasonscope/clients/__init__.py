@@ -1,0 +1,1 @@
+"""Clients of other servers: hosted models, Neuronpedia and the live backend."""

@@ -1,0 +1,183 @@
+"""Ask a hosted model many questions: concurrently, with retries, and never paying twice.
+
+A study file names an endpoint but never a key or a variable. The environment ties each key to its
+endpoint, so a stranger's study cannot send a key anywhere that the user did not choose.
+"""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from diskcache import Cache
+
+from reasonscope.clients.web import RETRIED, JsonClient, RequestFailed
+from reasonscope.disk.cache import open_cache
+from reasonscope.errors import UserError
+from reasonscope.study.bias import OPENROUTER, Hosted
+
+KEYS = "REASONSCOPE_KEYS"  # "URL=KEY URL=KEY"
+TIMEOUT, RETRIES, BACKOFF = 300.0, 3, 1.0  # seconds of silence; further tries; first wait
+GIVE_UP = 32  # failures in a row, after which the remaining questions are not sent
+_ABOUT_THE_PROMPT = (200, 400, 403)  # with these, a working model may fail on one question
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Without `text` the reply is missing, and `finish` says why."""
+
+    text: str | None
+    finish: str
+
+
+def key_for(base_url: str) -> str | None:
+    """The key that the user's environment gives for exactly this endpoint."""
+    keys = {OPENROUTER: os.environ.get("OPENROUTER_API_KEY", "").strip()}
+    for entry in os.environ.get(KEYS, "").split():
+        url, _, key = entry.partition("=")
+        if not (key and url.startswith(("http://", "https://"))):
+            raise UserError(f"{KEYS} must hold entries of the form URL=KEY, with spaces between.")
+        keys[url.rstrip("/")] = key
+    found = keys.get(base_url.rstrip("/"))
+    if found == "":
+        raise UserError("Hosted models on OpenRouter need a key: set OPENROUTER_API_KEY.")
+    # A shorter key could not be told from ordinary words when it is struck out of a reply.
+    if found and not re.fullmatch(r"[!-~]{8,}", found):
+        raise UserError(f"The key for {base_url} must be 8 or more plain characters: set it again.")
+    return found
+
+
+class Chat:
+    """Given the `failure` of its trial, it has only its cached replies and makes no call."""
+
+    def __init__(self, hosted: Hosted, failure: str | None = None) -> None:
+        self.hosted, self._key = hosted, key_for(hosted.base_url)
+        self._client = JsonClient(
+            hosted.base_url,
+            timeout=TIMEOUT,
+            deadline=3 * TIMEOUT,
+            retries=RETRIES,
+            backoff=BACKOFF,
+            token=self._key,
+            connections=hosted.concurrency,
+        )
+        self._slots = threading.Semaphore(hosted.concurrency)  # across threads that ask at once
+        self._failures, self._last_failure = (GIVE_UP, failure) if failure else (0, "")
+        self._last_status: int | None = None
+
+    def trial(self, questions: Sequence[tuple[str, str]]) -> str | None:
+        """Asks one of the questions that are not cached, and says why if no answer comes.
+
+        The reply is cached like any other, so a trial adds nothing to the bill.
+        """
+        failure = None
+        with open_cache("chat") as cache:
+            bodies = [(tag, self._body(prompt)) for tag, prompt in questions]
+            saved = [cache.get(self._entry(*each)) for each in bodies]
+            new = [each for each, reply in zip(bodies, saved, strict=True) if reply is None]
+            for question in new[:1] + new[1:][-1:]:  # the last is for a second opinion
+                self._last_status = 200
+                try:
+                    reply = self._answer(cache, *question)
+                except UserError:  # the key or the credit
+                    return self._last_failure
+                failure = reply.finish if reply.text is None else None
+                if not failure or self._last_status not in _ABOUT_THE_PROMPT:
+                    return failure
+        # On a resume, all that is left may be the few questions that a working model refuses.
+        return None if any(reply and reply["text"] for reply in saved) else failure
+
+    def ask(self, questions: Sequence[tuple[str, str]]) -> list[Reply]:
+        """Each question is a tag and a prompt. The same prompt under another tag is asked anew."""
+        answers = []
+        with open_cache("chat") as cache, ThreadPoolExecutor(self.hosted.concurrency) as pool:
+            for tag, prompt in questions:
+                # Nothing waits in the pool's queue, which Python would work off after a Ctrl-C.
+                self._slots.acquire()
+                try:
+                    answers.append(pool.submit(self._answer, cache, tag, self._body(prompt)))
+                except RuntimeError:  # Python is exiting, and waits for the other threads that ask
+                    self._slots.release()
+                    raise
+                answers[-1].add_done_callback(lambda _: self._slots.release())
+        return [answer.result() for answer in answers]
+
+    def _entry(self, tag: str, body: dict[str, Any]) -> tuple[str, dict[str, Any], str]:
+        return self._client.base_url, body, tag
+
+    def _answer(self, cache: Cache, tag: str, body: dict[str, Any]) -> Reply:
+        entry = self._entry(tag, body)
+        if (saved := cache.get(entry)) is not None:
+            return Reply(**saved)
+        if self._failures >= GIVE_UP:
+            return Reply(None, self._last_failure)
+        try:
+            reply = self._call(body)
+        except RequestFailed as error:
+            return self._failed(error)
+        self._failures = 0
+        cache[entry] = vars(reply)
+        return reply
+
+    def _body(self, prompt: str) -> dict[str, Any]:
+        body: dict[str, Any] = dict(self.hosted.parameters)
+        if self._client.base_url == OPENROUTER and isinstance(
+            pin := body.get("provider", {}), dict
+        ):
+            # Or it may pick a provider that silently ignores the other parameters.
+            body["provider"] = {"require_parameters": True} | pin
+        return body | {
+            "model": self.hosted.model,
+            "messages": [{"role": "user", "content": prompt}],
+        }
+
+    def _call(self, body: dict[str, Any], attempt: int = 0) -> Reply:
+        answer = self._client.request("POST", "/chat/completions", body)
+        match answer:
+            case {"error": dict() | str() as error} | {"choices": [{"error": dict() as error}, *_]}:
+                pass
+            case {"choices": [{"finish_reason": "error"}, *_]}:
+                error = "the provider failed midway"
+            case {"choices": [{"message": {**message}} as choice, *_]}:
+                return self._read(message.get("content"), choice.get("finish_reason"))
+            case _:
+                raise RequestFailed("answered without a message")
+        code = error.get("code") if isinstance(error, dict) else None
+        status = code if isinstance(code, int) else 502
+        if status not in RETRIED or attempt == RETRIES:
+            raise RequestFailed(f"answered with error {status}", status, {"error": error})
+        time.sleep(BACKOFF * 2**attempt)
+        return self._call(body, attempt + 1)
+
+    def _read(self, content: Any, finish: Any) -> Reply:
+        """Whatever this returns was billed, so it is cached even when it holds no answer."""
+        if finish == "content_filter":
+            return Reply(None, "was stopped by a content filter")
+        if not (isinstance(content, str) and content.strip()):
+            fix = " within max_tokens; raise it" if finish == "length" else ""
+            return Reply(None, f"wrote nothing{fix}")
+        return Reply(self._clean(content), "length" if finish == "length" else "stop")
+
+    def _failed(self, error: RequestFailed) -> Reply:
+        reason = str(error)
+        match error.body:
+            case {"error": {"message": str(words)}} | {"error": str(words)}:
+                reason += f" ({' '.join(self._clean(words).split())[:200]})"
+        self._failures, self._last_failure = self._failures + 1, reason
+        url, self._last_status = self._client.base_url, error.status
+        variable = "OPENROUTER_API_KEY" if url == OPENROUTER else f"{KEYS}={url}=KEY"
+        fixes = {401: f"Set a valid key: {variable}", 402: "Add credit and run again"}
+        if error.status in fixes:
+            reason += f". {fixes[error.status]}"
+            self._failures, self._last_failure = GIVE_UP, reason
+            raise UserError(f"{url} {reason}. Replies so far are cached.") from None
+        return Reply(None, reason)
+
+    def _clean(self, text: str) -> str:
+        """A server's words, without the key and without halves of characters."""
+        text = text.encode(errors="replace").decode()
+        return text.replace(self._key, "[key]") if self._key else text

@@ -1,0 +1,1 @@
+"""Files on this machine: safe writing, the cache, and hashes of weights and code."""

@@ -1,0 +1,1 @@
+"""Starting and stopping the dashboard and the backend."""

@@ -1,0 +1,45 @@
+"""How the command line starts the dashboard, and how the dashboard reads what it was given."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from reasonscope.processes.listening import token
+
+DEFAULT_BACKEND = "http://127.0.0.1:8000"
+PYTHON_M = (sys.executable, "-P", "-m")  # without -P, a user's own files could shadow libraries
+
+_PACKAGE = Path(__file__).parents[1]
+EXAMPLE = _PACKAGE / "example"
+_INSTALLED_APP = _PACKAGE / "dashboard" / "app.py"
+APP = _INSTALLED_APP if _INSTALLED_APP.exists() else _PACKAGE.parent / "app.py"
+
+
+def dashboard_command(
+    folders: Sequence[Path], backend: str | None, host: str, port: int
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment of a dashboard process."""
+    argv = [*PYTHON_M, "reasonscope.processes.warm_start", "run", str(APP)]
+    argv += [f"--server.address={host}", f"--server.port={port}"]
+    argv += ["--browser.gatherUsageStats=false"]
+    argv += ["--logger.hideWelcomeMessage=true"]  # and Streamlit's offers, in console and page
+    if token():  # it guards the pages, so they may be reached under any host name
+        argv += ["--server.allowedHosts=*"]
+    return argv, {
+        **os.environ,
+        "REASONSCOPE_RUNS": os.pathsep.join(str(folder.resolve()) for folder in folders),
+        "REASONSCOPE_BACKEND": backend or "",
+    }
+
+
+def run_folders() -> list[Path]:
+    """The runs to offer, whether or not they have published yet: those given, or `./runs/*`."""
+    if given := os.environ.get("REASONSCOPE_RUNS"):
+        return [Path(folder) for folder in given.split(os.pathsep)]
+    folders = [folder.absolute() for folder in Path("runs").glob("*") if folder.is_dir()]
+    return sorted(folders, key=os.path.getmtime, reverse=True)
+
+
+def backend_url() -> str:
+    return os.environ.get("REASONSCOPE_BACKEND") or DEFAULT_BACKEND

@@ -1,0 +1,145 @@
+"""SAE features on a page. The network is used only when the reader presses a button."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+import streamlit as st
+
+from reasonscope.clients.neuronpedia import Feature, FeatureId, Neuronpedia
+from reasonscope.errors import UserError
+from reasonscope.store import Results
+from reasonscope.ui import widgets
+from reasonscope.vectors import UNSTEERED
+from reasonscope.views import feature_tables
+from reasonscope.views.feature_tables import Meanings
+from reasonscope.views.formats import Formats
+from reasonscope.views.markup import md
+
+AROUND = 14  # tokens shown on each side of an example's peak
+
+
+def feature_table(
+    run: Results | None,
+    sae: str,
+    frame: pd.DataFrame,
+    *,
+    title: str,
+    how: str,
+    name: str,
+    formats: Formats | None = None,
+) -> None:
+    """A frame with a "Feature" column, with any known meanings added. A row opens its details."""
+    known = feature_tables.meanings(run, sae, frame["Feature"])
+    shown, labels = frame.copy(), list(map(known.label, frame["Feature"]))
+    if any(labels):
+        shown.insert(list(frame).index("Feature") + 1, "Meaning", labels)
+    formats = dict.fromkeys(frame.select_dtypes(float), ".3f") | dict(formats or {})
+    how += " Select a row to open that feature."
+    row = widgets.table(shown, title=title, how=how, name=name, formats=formats, pick=True)
+    fetch_button(known, frame["Feature"], name)
+    if row is not None:
+        details(known, int(row["Feature"]), name)
+
+
+def fetch_button(known: Meanings, features: Iterable[int], key: str) -> None:
+    lacking = known.unfetched(dict.fromkeys(features))
+    label = f"Fetch missing explanations from Neuronpedia ({len(lacking)})"
+    if lacking and st.button(label, key=f"{key}-fetch", icon=":material/cloud_download:"):
+        with st.spinner("Asking Neuronpedia"):
+            assert known.listing
+            found, problem = Neuronpedia().explain(known.listing, (id.feature for id in lacking))
+        if found:
+            st.rerun()
+        widgets.notice(problem or "Neuronpedia has none of these features.", "warning")
+
+
+def details(known: Meanings, feature: int, key: str) -> None:
+    """Neuronpedia's account of a feature if there is one, and where it fires in this run."""
+    with st.container(border=True):
+        contexts, explained = known.contexts.get(feature, []), known.explained.get(feature)
+        label = known.label(feature)
+        if known.mismatch:
+            how = known.mismatch
+        elif not known.listing:
+            how = "Neuronpedia does not list this SAE, so its features have no explanations."
+        else:
+            how = "" if explained and explained.explanations else "No explanation is at hand."
+        widgets.heading(f"Feature {feature}: {label}" if label else f"Feature {feature}", how)
+        if explained:
+            _account(explained)
+        for context in contexts:
+            start, arm = len(context["before"]), context["arm"]
+            steering = arm if arm == UNSTEERED else f"steered by {arm}"
+            widgets.text(
+                context["before"] + context["token"] + context["after"],
+                f"Activation {context['activation']:.1f} on {context['task']}, {steering}",
+                [(start, start + len(context["token"]))],
+            )
+        if not contexts:
+            st.caption("This run recorded no context for it.")
+        if id := known.id(feature):
+            _links(id, key)
+
+
+def _account(feature: Feature) -> None:
+    if others := feature.explanations[1:]:
+        widgets.text("\n".join(others), "Also described as")
+    lists = {"Promotes": feature.promoted, "Suppresses": feature.suppressed}
+    for column, (label, tokens) in zip(st.columns(2), lists.items(), strict=True):
+        if tokens:
+            with column:
+                widgets.text("  ".join(map(repr, tokens)), label)
+    if feature.density:
+        st.caption(md(f"Fires on {feature.density:.3%} of the tokens in Neuronpedia's corpus."))
+
+
+def _links(id: FeatureId, key: str) -> None:
+    client = Neuronpedia()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.link_button("Open in Neuronpedia", client.link(id), icon=":material/open_in_new:")
+        embed = st.toggle("Embed its page here", key=f"{key}-embed")
+    if embed:
+        st.iframe(client.link(id, embed=True), height=420, alt=f"Neuronpedia's page for {id}")
+
+
+def look_up() -> None:
+    """Any feature on Neuronpedia, with or without a run."""
+    with (
+        st.form("look-up", border=False),
+        st.container(horizontal=True, vertical_alignment="bottom"),
+    ):
+        text = st.text_input("Link or id", placeholder="gemma-2-9b/14-gemmascope-res-16k/123")
+        asked = st.form_submit_button("Look up", icon=":material/search:")
+    if asked:
+        st.session_state.pop("looked-up", None)
+        try:
+            client = Neuronpedia()
+            id = client.parse(text)
+            with st.spinner("Asking Neuronpedia"):
+                st.session_state["looked-up"] = id, client.look_up(id)
+        except UserError as error:
+            widgets.notice(str(error), "error")
+    if "looked-up" not in st.session_state:
+        return
+    id, feature = st.session_state["looked-up"]
+    widgets.heading(next(iter(feature.explanations), "Nobody has explained it yet"), str(id))
+    _account(feature)
+    limit = max((value for example in feature.examples for value in example.values), default=None)
+    for example in feature.examples:
+        peak = max(range(len(example.values)), key=example.values.__getitem__, default=0)
+        window = slice(max(0, peak - AROUND), peak + AROUND + 1)
+        widgets.tokens(example.tokens[window], example.values[window], limit)
+    _links(id, "look-up")
+
+
+def sae_fit(run: Results, role: str, how: str) -> None:
+    table, sae = feature_tables.fit(run, role), feature_tables.sae_of(run, role)
+    if sae and len(table):
+        widgets.table(
+            table,
+            title=feature_tables.fit_title(table),
+            how=how,
+            name=f"sae-fit-{role}",
+            note=feature_tables.sae_sentence(run, sae),
+            formats={"Tokens": ",", "Variance explained": ".1%", "Active features a token": ".1f"},
+        )

@@ -1,0 +1,110 @@
+"""From a score to its generations: points that open replies, and replies side by side."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from reasonscope.store import Results
+from reasonscope.ui import selection, widgets
+from reasonscope.views import charts, generations, markup, score_tables
+from reasonscope.views.generations import Arm, Reply
+from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
+
+
+def changes(data: pd.DataFrame, colour: str) -> None:
+    """The rows of `score_tables.changes`, of one run or, with a column "Run", of several."""
+    if data.empty:
+        return
+    interval = "Change", "Change from", "Change to"
+    point = widgets.figure(
+        charts.intervals(data, "Trial", *interval, colour=colour, value_format="+.0%", pick=True),
+        data,
+        title=score_tables.changes_title(data),
+        how="Steered minus unsteered on test, at the strength chosen on dev. A gain here may still "
+        "be bias or format. Click a point to read its replies.",
+        name="changes",
+        note="Greedy decoding; paired 95% intervals, not corrected for their number.",
+    )
+    open_replies(point)
+
+
+def open_replies(point: pd.Series | None) -> None:
+    """Goes to the test replies behind a clicked row that names a task, vector and strength."""
+    if point is not None:
+        opened = point.filter(["Run", "Task", "Vector", "Strength"]).rename(str.lower)
+        selection.go("examples", split="test", **opened)
+
+
+def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()) -> None:
+    """Each item's prompt, and its reply under `arm` beside the baseline's.
+
+    Given `every`, a button selects an item, and the selected item shows all of those arms.
+    """
+    if not item_ids:
+        return
+    task = run.rows("FROM tasks WHERE task = ?", [arm.task])[0]
+    items = generations.items(run, arm, item_ids)
+    replies = generations.replies(run, [arm.baseline, arm], item_ids)
+    opened = selection.selected("item")
+    if every and opened in items:
+        replies |= generations.replies(run, list(every), [opened])
+    for item_id in item_ids:
+        with st.container(border=True):
+            _top_line(arm, item_id, items[item_id], task, item_id == opened if every else None)
+            # One element for all the text: a browser's time goes by the number of elements.
+            st.html(_prompt(items[item_id]["messages"]) + _replies(replies[item_id], task))
+
+
+def _top_line(
+    arm: Arm, item_id: str, item: dict[str, Any], task: dict[str, Any], is_open: bool | None
+) -> None:
+    name = "The behaviour" if task["behaviour"] else "Right answer"
+    gold = "" if task["scoring"] == "pattern" else f" · {name}: {item['gold']}"
+    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
+        st.html(f"<b>Item {escape(item_id)}</b>{escape(gold)}")
+        if is_open is not None:
+            st.button(
+                "Close" if is_open else "Every strength",
+                key=f"open-{item_id}",
+                icon=":material/unfold_less:" if is_open else ":material/unfold_more:",
+                size="small",
+                on_click=selection.select,
+                kwargs={"task": arm.task, "item": None if is_open else item_id},
+            )
+        steered = (arm.arm, arm.strength) if arm.strength else ()
+        selection.send_to_live(item["messages"], item_id, *steered)
+
+
+def _prompt(messages: list[dict[str, str]]) -> str:
+    labels = [m["role"].capitalize() if len(messages) > 1 else "Prompt" for m in messages]
+    return "".join(
+        markup.grid([markup.marked(message["content"], label=label)])
+        for message, label in zip(messages, labels, strict=True)
+    )
+
+
+def _replies(replies: list[Reply], task: dict[str, Any]) -> str:
+    return markup.grid(
+        markup.marked(reply.text, reply.marks, reply.arm.label) + markup.tags(_tags(reply, task))
+        for reply in replies
+    )
+
+
+def _tags(reply: Reply, task: dict[str, Any]) -> dict[str, str | None]:
+    tags: dict[str, str | None]
+    if reply.answer is None:
+        tags = {"No answer found": ORANGE}
+    elif task["scoring"] == "meteor":
+        tags = {f"METEOR {reply.score:.1%}": GREY}
+    elif task["behaviour"]:
+        tags = {"Behaviour shown": BLUE} if reply.score else {"Behaviour absent": GREY}
+    else:
+        tags = {"Right": GREEN} if reply.score else {"Wrong": RED}
+    if reply.truncated:
+        tags["Cut off"] = ORANGE
+    if reply.answer is not None and task["scoring"] not in ("meteor", "pattern"):
+        tags[f"Read as: {reply.answer}"] = None
+    return tags

@@ -1,0 +1,1 @@
+"""Stored results as sentences, tables and charts, for the pages and for reports."""

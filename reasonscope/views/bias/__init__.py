@@ -1,0 +1,1 @@
+"""The fixed-bias study as sentences, tables and charts."""

@@ -1,0 +1,293 @@
+"""The common charts, in one theme.
+
+Name a frame's columns as the reader should see them: they become axis titles and tooltips. With
+`pick`, a chart reports the row of its frame that was clicked (see `widgets.figure`).
+"""
+
+import json
+from typing import Any
+
+import altair as alt
+import pandas as pd
+from altair.utils import schemapi
+
+from reasonscope.views import svg
+from reasonscope.views.formats import cell, heading
+from reasonscope.views.markup import BLUE, GREY, ORANGE
+from reasonscope.views.palette import colours
+
+Chart = alt.LayerChart
+
+# Checking against Vega-Lite's schema takes longer than the rest of a page, so only tests do it.
+# For speed too, a channel is given as its class: Altair is slow to find the class of a dict.
+schemapi.disable_debug_mode()
+
+PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
+INK = "currentColor"  # the page's text colour, in either theme
+
+_THEME = {
+    "view": {"stroke": None},
+    "scale": {"bandWithNestedOffsetPaddingInner": 0.45},  # parts one label's rows from the next's
+    "axis": {"labelLimit": 320, "titleFontWeight": "normal", "titleFontSize": 12},
+    "axisYBand": {"grid": False},
+    "axisBand": {"labelFlush": False, "ticks": False, "domain": False},
+    "padding": {"left": 2, "right": 8, "top": 4, "bottom": 6},
+    "legend": {"orient": "top", "labelLimit": 320, "titleFontWeight": "normal", "clipHeight": 14},
+}
+
+
+def curve(
+    data: pd.DataFrame,
+    x: str,
+    y: str,
+    low: str | None = None,
+    high: str | None = None,
+    *,
+    colour: str | None = None,
+    dash: str | None = None,
+    baseline: float | None = None,
+    ring: str | None = None,
+    y_format: str = ".2f",
+    y_domain: tuple[float, float] | None = None,
+    pick: bool = False,
+) -> alt.LayerChart:
+    """Lines with interval bands, one for each value of `colour` and `dash`.
+
+    `baseline` is drawn as a grey rule. Points where the column `ring` is true are circled.
+    """
+    base, field, tooltip = _base(data, dict.fromkeys([y, low, high], y_format))
+    whole = pd.api.types.is_integer_dtype(data[x])
+    x_axis = alt.Axis(grid=False, tickCount=8)
+    if whole:
+        x_axis.format, x_axis.tickMinStep = "d", 1
+    y_scale = alt.Scale(domain=y_domain) if y_domain else alt.Scale(zero=False)
+    y_axis = _value_axis(y, y_format, 5)
+    base = base.encode(
+        x=alt.X(f"{field[x]}:Q", title=heading(x), axis=x_axis).scale(
+            zero=False, nice=False, padding=16
+        ),
+        y=alt.Y(f"{field[y]}:Q", title=heading(y), axis=y_axis, scale=y_scale),
+        color=_colour(data, field, colour),
+        detail=[alt.Detail(f"{field[dash]}:N")] if dash else [],
+    )
+    line = base.mark_line(strokeWidth=2)
+    if dash:
+        line = line.encode(
+            strokeDash=alt.StrokeDash(f"{field[dash]}:N", title=None)
+            .scale(domain=_unique(data[dash]), range=[[1, 0], [6, 4], [2, 3], [9, 3, 2, 3]])
+            .legend(symbolStrokeColor=GREY, symbolSize=300)
+        )
+    layers = [line]
+    if low and high:
+        band = alt.Y(f"{field[low]}:Q", axis=y_axis, scale=y_scale)
+        layers.insert(0, base.mark_area(opacity=0.13).encode(y=band, y2=alt.Y2(field[high])))
+    if baseline is not None:
+        layers.insert(0, _rule(y=alt.YDatum(baseline, type="quantitative")))
+    if ring:
+        rings = base.mark_point(size=260, strokeWidth=1.5, opacity=1, filled=False)
+        layers.append(rings.transform_filter(alt.datum[field[ring]]))
+    # A line of many points would otherwise be all dots.
+    return _finish(data, layers, _points(base, tooltip, pick, data[x].nunique() > 15), 340)
+
+
+def heatmap(
+    data: pd.DataFrame,
+    x: str,
+    y: str,
+    value: str,
+    *,
+    signed: bool = True,
+    limit: float | None = None,
+    chance: float = 0.0,
+    star: str | None = None,
+    value_format: str = ".2f",
+    pick: bool = False,
+) -> alt.LayerChart:
+    """Cells in the frame's order, from orange through clear to blue, or blue alone if unsigned.
+
+    Give maps that are compared the same `limit`, the size at which colour is deepest. Sizes
+    up to `chance` stay clear. Cells where the column `star` is true are starred.
+    """
+    base, field, tooltip = _base(data, {value: value_format})
+    limit = limit or float(data[value].abs().fillna(0).max()) or 1.0
+    # Zero is clear, and the ends are not quite solid, so that cells and text suit either theme.
+    domain = [-limit, -chance, chance, limit]
+    shades = [ORANGE + "d0", "transparent", "transparent", BLUE + "d0"]
+    if not signed:
+        domain, shades = domain[2:], shades[2:]
+    xs, ys = _unique(data[x]), _unique(data[y])
+    slanted = sum(len(str(label)) for label in xs) > 60 and isinstance(xs[0], str)
+    base = base.encode(
+        x=alt.X(f"{field[x]}:O", title=heading(x))
+        .scale(domain=xs)
+        .axis(labelAngle=-35 * slanted, labelOverlap=not slanted),
+        y=alt.Y(f"{field[y]}:O", title=heading(y)).scale(domain=ys),
+        tooltip=tooltip,
+    )
+    # Swatches: Vega's gradient bar goes blank as soon as a selection changes the page's URL.
+    sizes = [limit, (limit + chance) / 2, chance]
+    key = alt.Legend(
+        type="symbol",
+        orient="right",
+        values=sorted({*sizes, *(0 - size for size in sizes if signed)}, reverse=True),
+        labelExpr=_number("datum.value", value_format),
+        symbolType="square",
+        symbolSize=200,
+        symbolStrokeColor=GREY + "60",
+        symbolStrokeWidth=1,
+    )
+    cells = base.mark_rect(cursor="pointer" if pick else "default").encode(
+        fill=alt.Fill(f"{field[value]}:Q", title=heading(value), legend=key).scale(
+            domain=domain, range=shades, interpolate="rgb", clamp=True
+        ),
+        stroke=alt.StrokeValue(GREY + "30", **_when_picked(INK) if pick else {}),
+    )
+    layers = [cells.add_params(PICK) if pick else cells]
+    numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
+    if len(xs) <= 12 and len(ys) <= 14:
+        # Written here, as in the tables: Vega would round 62.5% the other way.
+        unit = " pts" if value_format.startswith("+") else "%"
+        texts = [cell(number, value_format).replace("%", unit) for number in data[value]]
+        if star:
+            texts = [text + " ★" * bool(on) for text, on in zip(texts, data[star], strict=True)]
+        data = data.assign(_text=texts)
+        numbers = numbers.transform_filter(f"isValid(datum.{field[value]})")
+        layers.append(numbers.encode(alt.Text(f"{_fields(data)['_text']}:N")))
+    elif star:
+        layers.append(numbers.transform_filter(alt.datum[field[star]]).encode(alt.TextValue("★")))
+    step = max(13, min(48, 330 // max(1, len(ys))))
+    return _finish(data, layers[:-1], layers[-1], alt.Step(step))
+
+
+def intervals(
+    data: pd.DataFrame,
+    label: str,
+    value: str,
+    low: str | None = None,
+    high: str | None = None,
+    *,
+    colour: str | None = None,
+    baseline: float | None = 0,
+    value_format: str = ".2f",
+    domain: tuple[float, float] | None = None,
+    pick: bool = False,
+) -> alt.LayerChart:
+    """A dot and its interval for each row, or a bar where there are no intervals.
+
+    Rows that share a label are set one under another, told apart by `colour`.
+    """
+    base, field, tooltip = _base(data, dict.fromkeys([value, low, high], value_format))
+    axis = _value_axis(value, value_format, 6)
+    scale = alt.Scale(domain=domain) if domain else alt.Scale(zero=not low, padding=10 * bool(low))
+    base = base.encode(
+        x=alt.X(f"{field[value]}:Q", title=heading(value), axis=axis, scale=scale),
+        y=alt.Y(f"{field[label]}:N", title=None).scale(domain=_unique(data[label]), type="band"),
+        color=_colour(data, field, colour, legend=colour != label),
+    )
+    deepest = data[label].value_counts().max()
+    step = 26 if deepest == 1 else 14 if deepest == 2 else 10
+    if deepest > 1:
+        base = base.transform_window(place="row_number()", groupby=[field[label]])
+        base = base.encode(alt.YOffset("place:O"))
+    layers = [] if baseline is None else [_rule(x=alt.XDatum(baseline, type="quantitative"))]
+    if low and high:
+        whisker = alt.X(f"{field[low]}:Q", axis=axis, scale=scale)
+        layers.append(base.mark_rule(strokeWidth=2).encode(x=whisker, x2=alt.X2(field[high])))
+        return _finish(data, layers, _points(base, tooltip, pick), alt.Step(step))
+    bars = base.mark_bar(size=step * 0.6, opacity=0.85).encode(tooltip=tooltip)
+    if colour is None:
+        falls = {"test": f"datum.{field[value]} < 0", "value": ORANGE}
+        bars = bars.encode(alt.ColorValue(BLUE, condition=falls))
+    return _finish(data, layers, bars.add_params(PICK) if pick else bars, alt.Step(step))
+
+
+def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> alt.LayerChart:
+    """`data` is for the layers that have none of their own."""
+    for layer in layers:  # Altair copies each four times, and a dict has no unset options to copy
+        layer.encoding = alt.FacetedEncoding(**layer.encoding.to_dict(validate=False))
+        layer.mark = layer.mark.to_dict(validate=False)
+    rows = json.loads(data.to_json(orient="records", double_precision=15))
+    return alt.LayerChart(data={"values": rows}, layer=layers, height=height)
+
+
+def to_spec(chart: Chart) -> dict[str, Any]:
+    """The chart as Vega-Lite, in our theme."""
+    return chart.to_dict(validate=False) | {"config": _THEME}
+
+
+def to_svg(chart: Chart) -> str:
+    return svg.draw(to_spec(chart))
+
+
+def _base(
+    data: pd.DataFrame, specs: dict[str | None, str]
+) -> tuple[alt.Chart, dict[str, str], list[alt.Tooltip]]:
+    """A layer without data, each column's field, and a tooltip."""
+    field = _fields(data)
+    tooltip = []
+    for column, name in field.items():
+        if pd.api.types.is_float_dtype(data[column]):
+            spec = specs.get(column, ".3~f")
+            spec = spec.replace(".0%", ".1%")  # an axis is rounder than its points
+            tooltip.append(alt.Tooltip(f"{name}:Q", title=heading(column), format=spec))
+        elif not pd.api.types.is_bool_dtype(data[column]):
+            tooltip.append(alt.Tooltip(f"{name}:N", title=heading(column)))
+    return alt.Chart(), field, tooltip
+
+
+def _fields(data: pd.DataFrame) -> dict[str, str]:
+    """Vega-Lite reads dots, brackets and colons in a field's name, so fields get plain ones."""
+    return {column: f"c{i}" for i, column in enumerate(data.columns)}
+
+
+def _number(value: str, spec: str) -> str:
+    """A Vega expression for a number's text. Zero has no sign, and a signed share is in points."""
+    text = f"replace(format({value}, '{spec}'), regexp('^[+](?=[0.]*%?$)'), '')"
+    return f"replace({text}, '%', ' pts')" if spec.startswith("+") else text
+
+
+def _value_axis(column: str, spec: str, ticks: int) -> alt.Axis:
+    labels = _number("datum.value", spec)
+    return alt.Axis(labelExpr=labels, tickCount=ticks, title=heading(column), grid=True)
+
+
+def _colour(
+    data: pd.DataFrame, field: dict[str, str], column: str | None, legend: bool = True
+) -> Any:
+    if column is None:
+        return alt.ColorValue(BLUE)
+    names = _unique(data[column])
+    palette = colours(map(str, names), by_name=column.lower() in ("task", "vector"))
+    scale = alt.Scale(domain=names, range=list(palette.values()))
+    key = alt.Legend(symbolOpacity=1, symbolType="circle", columns=4)
+    shown = legend and len(names) > 1
+    return alt.Color(f"{field[column]}:N", title=None, scale=scale, legend=key if shown else None)
+
+
+def _points(
+    base: alt.Chart, tooltip: list[alt.Tooltip], pick: bool, small: bool = False
+) -> alt.Chart:
+    if not pick:
+        return base.mark_circle(size=18 if small else 55, opacity=1).encode(tooltip=tooltip)
+    points = base.mark_circle(opacity=1, cursor="pointer")
+    return points.encode(alt.SizeValue(80, **_when_picked(200)), tooltip=tooltip).add_params(PICK)
+
+
+def _when_picked(value: object) -> dict[str, Any]:
+    return {"condition": {"param": PICK.name, "empty": False, "value": value}}
+
+
+def _rule(**at: Any) -> alt.Chart:
+    rule = alt.Chart(alt.InlineData([{"row": None}]))
+    return rule.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**at)
+
+
+def _finish(
+    data: pd.DataFrame, under: list[alt.Chart], top: alt.Chart, height: int | alt.Step
+) -> alt.LayerChart:
+    rows = data.rename(columns=_fields(data)).assign(row=range(len(data)))
+    return layered([*under, top], height, rows)
+
+
+def _unique(column: pd.Series) -> list[Any]:
+    return column.drop_duplicates().tolist()

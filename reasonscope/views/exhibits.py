@@ -1,0 +1,235 @@
+"""The tables and charts behind a verdict, and how each measure is named and written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from reasonscope.evidence.stored import Figures, Row
+from reasonscope.store import Results
+from reasonscope.views import charts, run_tables
+from reasonscope.views.formats import Formats, cell
+from reasonscope.views.score_tables import trial_name
+
+PERCENT = ".1%"
+# By exhibit, each measure's name and format. A format of None is the score's.
+_MEASURES: dict[str, dict[str, tuple[str, str | None]]] = {
+    "outcome": {
+        "score": ("{score}", None),
+        "parse_rate": ("the share of replies with an answer", PERCENT),
+        "parsed_score": ("{score} over parsed replies", None),
+        "shared_score": ("{score} on items answered both times", None),
+        "score_where": ("{score} where the {goal} is {option}", None),
+        "unrelated_score": ("the score against unrelated references", None),
+        "own_score": ("the score beyond unrelated references", None),
+        "cost": ("the score on {other}", PERCENT),
+    },
+    "readout": {
+        "discrimination": ("discrimination (AUC)", ".3f"),
+        "placed_discrimination": ("discrimination, position taken out too", ".3f"),
+        "crossed_discrimination": ("discrimination under another item's question", ".3f"),
+        "dprime": ("the d′ of choices", ".2f"),
+        "stated_share": ("the share of answers for {option}", PERCENT),
+        "forced_share": ("the share of forced choices for {option}", PERCENT),
+        "readout_mass": ("the options' share of the readout's probability", PERCENT),
+        "readout_agreement": ("the readout's agreement with the reply", PERCENT),
+    },
+    "swap": {
+        "swapped_score": ("{score}", None),
+        "swapped_discrimination": ("discrimination (AUC)", ".3f"),
+        "swap_agreement": ("the same choice in both orders", PERCENT),
+    },
+    "damage": {
+        "collapsed": ("the share of looping or empty replies", PERCENT),
+        "repetition": ("repetition", PERCENT),
+        "length": ("length in tokens", ".1f"),
+        "cut_off": ("the share of replies cut off", PERCENT),
+        "kl": ("the KL divergence on neutral text", ".2f"),
+    },
+}
+_ALL = {measure: style for group in _MEASURES.values() for measure, style in group.items()}
+_HEADINGS = {
+    "outcome": ("The score", "A reply without an answer scores 0."),
+    "readout": (
+        "Discrimination against preference",
+        "Each reply is cut before its answer and made to choose. A preference for an option moves "
+        "the shares; only telling the options apart moves AUC and d′.",
+    ),
+    "swap": (
+        "With the options swapped",
+        "Reasoning follows an option's meaning to its new place. A taste for a label does not.",
+    ),
+    "damage": ("Damage", "Fluency fails when replies collapse or neutral text is much disturbed."),
+}
+_CONTROLS = {
+    "strong_prompt": "Strong prompt",
+    "mean_difference": "Difference of means",
+    "random_subspace": "Random subspace",
+    "shuffled": "Shuffled labels",
+    "random": "Random direction",
+}
+_TRAITS = {
+    "position": "the option shown {}",
+    "length": "the {} option",
+    "meaning": "options that seem right by themselves",
+    "word": "options with the word “{}”",
+}
+_MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
+_SIDES = {"bias": "Bias (share of one option)", "format": "Format (parse rate)"}
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    name: str
+    title: str
+    how: str
+    table: pd.DataFrame
+    formats: Formats = field(default_factory=dict)
+    chart: Callable[[], charts.Chart | None] = lambda: None
+
+
+def favourite(figure: Row) -> str:
+    """The options whose share a figure is."""
+    return _TRAITS.get(figure.get("trait", ""), "“{}”").format(figure.get("option"))
+
+
+def name(verdict: Row, figure: Row) -> str:
+    """What a row of `evidence` or `side_effects` measures, to stand inside a sentence."""
+    score = "METEOR" if verdict["scoring"] == "meteor" else "accuracy"
+    score, goal = ("the behaviour's rate", "target") if verdict["behaviour"] else (score, "answer")
+    names = {"option": favourite(figure), "other": figure.get("option")}
+    return _ALL[figure["measure"]][0].format(score=score, goal=goal, **names)
+
+
+def spec(verdict: Row, measure: str) -> str:
+    return _ALL[measure][1] or (".3f" if verdict["scoring"] == "meteor" else PERCENT)
+
+
+def size(value: float | None, spec: str, sign: str = "") -> str:
+    """A difference; that of two percentages is in points."""
+    return cell(value, sign + spec).replace("%", " points")
+
+
+def change(figure: Row, spec: str) -> str:
+    """With its 95% interval in brackets."""
+    low, high = (cell(figure[f"change_{end}"], f"+{spec}").rstrip("%") for end in ("low", "high"))
+    return f"{size(figure['change'], spec, '+')} [{low}, {high}]"
+
+
+def summary(verdicts: list[Figures]) -> Exhibit:
+    """For each verdict, the changes that tell reasoning from bias and from format."""
+    rows = []
+    for figures in verdicts:
+        verdict, (task, arm) = figures.verdict, figures.key
+        shown = {_MAIN[verdict["criterion"]]: figures.get(verdict["criterion"])}
+        for aspect, kind in _SIDES.items():
+            side = figures.side_effects.get(aspect)
+            if (
+                side
+                and spec(verdict, side["measure"]) == PERCENT
+                and verdict["scoring"] != "pattern"
+            ):
+                shown[kind] = side
+        rows += [
+            {"Verdict": f"{trial_name(arm, task)}: {verdict['verdict']}", "Kind": kind}
+            | {"Measure": name(verdict, f), "Change": f["change"]}
+            | {"From": f["change_low"], "To": f["change_high"], "Items": verdict["items"]}
+            | {"Task": task, "Vector": arm, "Strength": f.get("strength", verdict["strength"])}
+            for kind, f in shown.items()
+        ]
+    table = pd.DataFrame(rows).astype(dict.fromkeys(["Change", "From", "To"], float))
+    return Exhibit(
+        "verdicts",
+        run_tables.tally([figures.verdict["verdict"] for figures in verdicts]),
+        "Changes on test, with paired 95% intervals. Better reasoning raises the AUC, which is how "
+        "well the model tells right options from wrong; a bias only moves the share of one option. "
+        "Bias and format are shown where they moved most clearly. Ten points of AUC are 0.1.",
+        table,
+        chart=partial(_changes, table, "Verdict", "+.0%", pick=True),
+    )
+
+
+def _changes(table: pd.DataFrame, label: str, spec: str, pick: bool = False) -> charts.Chart:
+    interval = "Change", "From", "To"
+    return charts.intervals(table, label, *interval, colour="Kind", value_format=spec, pick=pick)
+
+
+def behind(results: Results, judged: Figures) -> list[Exhibit]:
+    """The tables of one verdict's evidence."""
+    verdict, figures, where = judged.verdict, judged.evidence, "WHERE task = ? AND arm = ?"
+    controls = results.rows(f"FROM controls {where} ORDER BY position", list(judged.key))
+    curve = results.rows(f"FROM verdict_curves {where} ORDER BY strength", list(judged.key))
+    level = f"At the chosen strength. Significant means p < {verdict['alpha']:.2g}."
+    found = []
+    for group, measures in _MEASURES.items():
+        rows = [
+            _row(verdict, f) for measure in measures for f in figures if f["measure"] == measure
+        ]
+        if rows:
+            title, how = _HEADINGS[group]
+            found.append(Exhibit(group, title, f"{how} {level}", pd.DataFrame(rows), {"P": ".2g"}))
+    if controls:
+        found.insert(0, _controls(verdict, figures, controls))
+    return [_curve(verdict, curve), *found] if curve else found
+
+
+def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
+    changes = {"score": "Score", "discrimination": "AUC", "bias": "Bias"}
+    changes |= {"parse_rate": "Answer found", "collapsed": "Looping or empty"}
+    names = {"strength": "Strength", "items": "Items", **changes, "fluent": "Fluent"}
+    table = pd.DataFrame(curve)[list(names)].rename(columns=names).dropna(axis=1, how="all")
+    return Exhibit(
+        "curve",
+        "At every strength",
+        "Steered minus unsteered, on test. Bias is the size of the clearest move of a preference. "
+        "A bias, a change of format or harm counts at any strength where the text is fluent.",
+        table,
+        dict.fromkeys(changes.values(), "+.1%")
+        | {"Strength": "+g", "AUC": "+.3f", "Bias": PERCENT}
+        | {"Score": f"+{spec(verdict, 'score')}"},
+    )
+
+
+def _row(verdict: Row, figure: Row) -> dict[str, Any]:
+    style, text = spec(verdict, figure["measure"]), name(verdict, figure).removeprefix("the ")
+    row = {
+        "Measure": text if text.startswith("d′") else text[0].upper() + text[1:],
+        "Unsteered": cell(figure["before"], style),
+        "Steered": cell(figure["after"], style),
+        "Change [95% interval]": change(figure, style),
+    }
+    if figure["measure"] == "kl":  # any steering has some, so a test would say nothing
+        return row
+    return row | {"P": figure["p"], "Significant": figure["p"] < verdict["alpha"]}
+
+
+def _controls(verdict: Row, figures: list[Row], controls: list[Row]) -> Exhibit:
+    by_measure = {figure["measure"]: figure for figure in figures}
+    main, score = by_measure[verdict["criterion"]], by_measure["score"]
+    own = {**verdict, **main, "score": score["after"], "score_change": score["change"]}
+    arms = [(verdict["arm"], "This vector", own)]
+    for control in controls:
+        kind = _CONTROLS[control["kind"]]
+        number = control["control"].rpartition("-")[2]
+        arms.append((f"{kind} {number}" if number.isdigit() else kind, kind, control))
+    table = pd.DataFrame(
+        {"Arm": label, "Kind": kind, "Strength": row["strength"], "Items": row["items"]}
+        | {"Score": row["score"], "Score change": row["score_change"], "Change": row["change"]}
+        | {"From": row["change_low"], "To": row["change_high"]}
+        for label, kind, row in arms
+    ).astype(dict.fromkeys(["Score change", "Change", "From", "To"], float))
+    style, early = spec(verdict, verdict["criterion"]), int(table["Change"].isna().sum())
+    title = f"It beat {verdict['beaten']} of {verdict['directions']} random directions"
+    return Exhibit(
+        "controls",
+        title if verdict["directions"] else "Beside its controls",
+        f"The change in {name(verdict, main)} on test, with paired 95% intervals."
+        + f" Not drawn: {early} that stopped early, as their scores fell behind." * bool(early),
+        table,
+        {"Strength": "+g", "Score": spec(verdict, "score")}
+        | {"Score change": f"+{spec(verdict, 'score')}"}
+        | dict.fromkeys(["Change", "From", "To"], f"+{style}"),
+        partial(_changes, table.dropna(subset="Change"), "Arm", f"+{style}"),
+    )

@@ -1,0 +1,179 @@
+"""Finding replies. Filters run in DuckDB, and only the replies on show have their text read."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from reasonscope.store import Results
+from reasonscope.vectors import UNSTEERED
+from reasonscope.views.formats import cell
+
+# `a` is the reply and `b` its baseline: the same item and sample without steering.
+OUTCOMES = {
+    "all": "true",
+    "fixed": "a.score > b.score",
+    "broken": "a.score < b.score",
+    "unparsed": "a.answer IS NULL",
+    "truncated": "a.finish = 'length'",
+}
+_VARIANTS = {
+    "weak": "",
+    "strong": ", strong prompt",
+    "swapped": ", options swapped",
+    "crossed": ", under another question",
+}
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One way of answering a task's items."""
+
+    task: str
+    split: str
+    arm: str = UNSTEERED
+    strength: float = 0.0
+    variant: str = "weak"
+    sample: int = 0
+
+    @property
+    def baseline(self) -> "Arm":
+        variant = self.variant.replace("strong", "weak")
+        return replace(self, arm=UNSTEERED, strength=0.0, variant=variant)
+
+    @property
+    def label(self) -> str:
+        at = f" at {cell(self.strength, '+g')}" if self.strength else ""
+        return f"{self.arm}{at}{_VARIANTS.get(self.variant, '')}"
+
+
+@dataclass(frozen=True)
+class Reply:
+    arm: Arm
+    text: str
+    answer: str | None
+    score: float
+    marks: list[tuple[int, int]]  # where the answer is in the text
+    truncated: bool
+
+
+def arms(run: Results) -> pd.DataFrame:
+    """Every `Arm` by task, the likeliest to be wanted first: the task's own vectors, on test."""
+    return run.frame(
+        f"""SELECT a.*, (task, arm, strength) IN (SELECT task, arm, strength FROM choices) AS chosen
+        FROM (SELECT DISTINCT task, split, arm, strength, variant, sample FROM replies) a
+        JOIN tasks USING (task)
+        ORDER BY position, arm <> task, arm <> task || '/complementary', contains(arm, '/'),
+            arm = '{UNSTEERED}', count(DISTINCT strength) OVER (PARTITION BY task, arm) DESC, arm,
+            list_position(['test', 'dev'], split), variant DESC, strength, sample"""
+    )
+
+
+def _among(wanted: list[Arm], **lists: list[str]) -> tuple[str, dict[str, Any]]:
+    """A condition, with its values, that the replies of these arms meet and few others do."""
+    for key in Arm.__dataclass_fields__:
+        lists[key] = sorted({getattr(arm, key) for arm in wanted})
+    # DuckDB applies these forms before it reads a row's text, and IN only afterwards.
+    conditions = [
+        f'"{key}" = ${key}s[1]' if len(values) == 1 else f'list_position(${key}s, "{key}") > 0'
+        for key, values in lists.items()
+    ]
+    return " AND ".join(conditions), {f"{key}s": values for key, values in lists.items()}
+
+
+def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
+    """A row for each item that matches, in order, with a flag for each of `OUTCOMES`.
+
+    `search` is looked for, in any letter case, in the item's id, its prompt and both replies.
+    """
+    flags = ", ".join(f'coalesce({rule}, false) AS "{name}"' for name, rule in OUTCOMES.items())
+    among, values = _among([arm, arm.baseline])
+    values |= {"arm": arm.arm, "strength": arm.strength, "variant": arm.variant}
+    values |= {"baseline": arm.baseline.variant}
+    own = "arm = $arm AND strength = $strength AND variant = $variant"
+    baseline = f"arm = '{UNSTEERED}' AND variant = $baseline"
+    asked = "items WHERE task = $tasks[1] AND split = $splits[1]"
+    found = run.frame(
+        f"""WITH scored AS MATERIALIZED (
+            SELECT item_id, arm, strength, variant, finish, answer, score
+            FROM generations WHERE {among}
+        )
+        SELECT item_id, {flags} FROM (FROM scored WHERE {own}) a
+        LEFT JOIN (FROM scored WHERE {baseline}) b USING (item_id)
+        JOIN (FROM {asked}) USING (item_id) ORDER BY position""",
+        values,
+    )
+    if not search:
+        return found
+    holds = "contains(lower({}), lower($search))".format
+    matches = run.frame(
+        f"""WITH searched AS MATERIALIZED (
+            SELECT item_id, arm, strength, variant, {holds("text")} AS has
+            FROM replies WHERE {among}
+        )
+        SELECT item_id FROM searched WHERE has AND ({own} OR {baseline})
+        UNION SELECT item_id FROM {asked} AND ({holds("prompt")} OR {holds("item_id")})""",
+        values | {"search": search},
+    )
+    return found.merge(matches)
+
+
+def telling(found: pd.DataFrame, count: int) -> list[str]:
+    """Fixed and broken items in turn, so that neither kind is flattered; then unchanged ones."""
+    ranked = found.assign(
+        same=~(found["fixed"] | found["broken"]), turn=found.groupby(["fixed", "broken"]).cumcount()
+    )
+    return ranked.sort_values(["same", "turn", "broken"])["item_id"].head(count).tolist()
+
+
+def items(run: Results, arm: Arm, item_ids: list[str]) -> dict[str, dict[str, Any]]:
+    """By id: the `gold` answer and the `messages`, as this arm's variant asks them."""
+    sql = "SELECT item_id, item FROM items WHERE task = ? AND split = ? AND item_id IN ?"
+    found = {}
+    for row in run.rows(sql, [arm.task, arm.split, item_ids]):
+        item = json.loads(row["item"])
+        item = (arm.variant == "swapped" and item.get("swapped")) or item
+        found[row["item_id"]] = {
+            "gold": item["gold"],
+            "messages": item.get(arm.variant) or item["weak"],
+        }
+    return found
+
+
+def split_of(run: Results, task: str, item_id: str | None) -> str | None:
+    return run.value("SELECT split FROM items WHERE task = ? AND item_id = ?", [task, item_id])
+
+
+def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, list[Reply]]:
+    """By item, its reply under each of these arms of one task and split, where it has one."""
+    among, values = _among(wanted, item_id=item_ids)
+    rows = run.rows(
+        f"""SELECT item_id, task, split, arm, strength, variant, sample, text, finish, answer,
+            score, answer_start, answer_stop FROM generations WHERE {among}""",
+        values,
+    )
+    found = {}
+    for row in rows:
+        arm = Arm(*(row[key] for key in Arm.__dataclass_fields__))
+        marks = [] if row["answer_start"] is None else [(row["answer_start"], row["answer_stop"])]
+        found[row["item_id"], arm] = Reply(
+            arm, row["text"], row["answer"], row["score"], marks, row["finish"] == "length"
+        )
+    return {
+        item: [found[item, arm] for arm in dict.fromkeys(wanted) if (item, arm) in found]
+        for item in item_ids
+    }
+
+
+def summary(arm: Arm, found: pd.DataFrame) -> str:
+    count = found[list(OUTCOMES)].sum()
+    unread = f"{count['unparsed']:,} of {count['all']:,} replies have no answer"
+    if arm == arm.baseline:
+        return f"Without steering, {unread} and {count['truncated']:,} were cut off"
+    if not count["fixed"] + count["broken"]:
+        return f"{arm.label} changes the score of none of {count['all']:,} {arm.split} items"
+    return (
+        f"{arm.label} scores higher on {count['fixed']:,} and lower on {count['broken']:,} "
+        f"of {count['all']:,} {arm.split} items"
+    )

@@ -1,0 +1,147 @@
+"""What the Live page offers: vectors, prompts, slider stops and recorded sweeps."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from typing import Any
+from urllib.parse import urlsplit
+
+import pandas as pd
+
+from reasonscope.store import Results
+from reasonscope.vectors import UNSTEERED, Vector, from_rows
+
+Messages = list[dict[str, str]]
+Marks = list[tuple[int, int]]
+
+GENERAL_PROMPTS = ("How was your day?", "Explain why the sea is salty.")
+_RECORDED_ITEMS = 200
+_SHARED_WORDS = 3  # fewer in a row are a coincidence
+
+
+def mismatch(health: Mapping[str, Any], run: Results | None) -> str | None:
+    """Why this backend cannot steer with this run's vectors."""
+    if run is None or run.run["model"] is None:
+        return None
+    served, wanted = health["model"], run.run["model"]
+    if served == wanted:
+        revisions = health["revision"], run.run["revision"]
+        if None in revisions or revisions[0] == revisions[1]:
+            return None
+        served, wanted = (f"{served} at revision {revision:.8}" for revision in revisions)
+    return f"The backend serves {served}, but this run's vectors belong to {wanted}."
+
+
+def remedy(run: Results | None, url: str) -> str:
+    """How to get a backend for this run where the page looks for one."""
+    source = ["--run", str(run.path)] if run and run.run["model"] else ["--model", "MODEL"]
+    port = ["--port", str(number)] if (number := urlsplit(url).port) else []
+    command = shlex.join(["reasonscope", "serve", *source, *port])
+    return f"To steer live, forward that port from your GPU's machine, or start: {command}"
+
+
+def offered(run: Results | None, health: Mapping[str, Any], also: str | None) -> list[str]:
+    """The run's main vectors, worked examples first; failing that, the backend's."""
+    sql = """SELECT name FROM vectors
+        WHERE NOT contains(name, '/') OR kind = 'complementary' OR name = ?
+        GROUP BY name ORDER BY name NOT IN (SELECT vector FROM example_prompts), name"""
+    own = run.column(sql, [also]) if run else []
+    return own or [name for name in health["vectors"] if "/" not in name or name == also]
+
+
+def vectors(run: Results | None, names: list[str]) -> dict[str, Vector]:
+    return from_rows(run.rows("FROM vectors WHERE name IN ?", [names])) if run else {}
+
+
+def steering(run: Results | None, weights: Mapping[str, float]) -> list[dict[str, Any]]:
+    """The run's vectors go by value: the backend's run may have others under the same names."""
+    entries: list[dict[str, Any]] = []
+    own, part = vectors(run, list(weights)), run and run.study["thinking"]["steer"]
+    for name, weight in weights.items():
+        if (vector := own.get(name)) is None:
+            entries.append({"vector": name, "strength": weight})
+            continue
+        how = {"mode": vector.mode, "steer_from": vector.steer_from, "part": part}
+        for layer, values in vector.at(1).items():
+            entries.append({"values": values.tolist(), "layer": layer, "strength": weight, **how})
+    return entries
+
+
+def examples(run: Results | None, vector: str) -> dict[str, Messages]:
+    """Prompts that suit a vector, by label: the study's own, or items of its task."""
+    prompts, items = [], []
+    if run:
+        prompts = run.column("SELECT prompt FROM example_prompts WHERE vector = ?", [vector])
+        items = run.rows(
+            """SELECT item_id, item FROM items SEMI JOIN (FROM vectors WHERE name = ?) USING (task)
+            WHERE split = 'test' ORDER BY position LIMIT 3""",
+            [vector],
+        )
+    found = {text: [{"role": "user", "content": text}] for text in prompts or GENERAL_PROMPTS}
+    return {f"Item {row['item_id']}": json.loads(row["item"])["weak"] for row in items} | found
+
+
+def reach(run: Results | None, name: str) -> float:
+    """The slider's end. Text collapses near one residual norm; an imported vector expects 1."""
+    vector = vectors(run, [name]).get(name)
+    return 2.0 if vector and vector.residual_norm is None else 0.6
+
+
+def stops(largest: float, device: str, include: float | None = None) -> list[float]:
+    """Evenly spaced around 0. A GPU's step costs about the same for 31 rows as for 3."""
+    side = 15 if device == "cuda" else 2
+    found = [float(f"{largest * n / side:.3g}") for n in range(-side, side + 1)]
+    if include:
+        found[found.index(nearest(found, include))] = include
+    return found
+
+
+def nearest(strengths: list[float], wanted: float) -> float:
+    """The closest one that steers."""
+    return min(filter(None, strengths), key=lambda strength: abs(strength - wanted))
+
+
+def differences(a: str, b: str) -> tuple[Marks, Marks]:
+    """For each text, the character spans that the other lacks."""
+    words = [list(re.finditer(r"[\w']+|\S", text)) for text in (a, b)]
+    in_a, in_b = ([word[0] for word in each] for each in words)
+    matcher = SequenceMatcher(None, in_a, in_b, autojunk=False)
+    marks: tuple[Marks, Marks] = ([], [])
+    done = (0, 0)
+    for i, j, size in matcher.get_matching_blocks():
+        at_an_end = (i, j) == (0, 0) or (i + size, j + size) == (len(in_a), len(in_b))
+        if size >= _SHARED_WORDS or at_an_end:
+            for side, start, stop in zip((0, 1), done, (i, j), strict=True):
+                if start < stop:
+                    marks[side].append((words[side][start].start(), words[side][stop - 1].end()))
+            done = (i + size, j + size)
+    return marks
+
+
+def feature_frame(features: list[dict[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(features).rename(columns=str.capitalize)
+    return frame.assign(Change=frame["Steered"] - frame["Unsteered"])
+
+
+def recorded_items(run: Results, task: str, vector: str, first: str | None) -> list[str]:
+    """Items swept with a vector: those with the most strengths and different replies first."""
+    return run.column(
+        """SELECT item_id FROM replies
+        WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0 GROUP BY item_id
+        ORDER BY item_id IS DISTINCT FROM ?, count(*) DESC, count(DISTINCT hash(text)) DESC, item_id
+        LIMIT ?""",
+        [task, vector, first, _RECORDED_ITEMS],
+    )
+
+
+def recorded(run: Results, task: str, vector: str, item_id: str) -> tuple[str, dict[float, str]]:
+    """An item's prompt, and its greedy reply at each strength."""
+    prompt = run.value("SELECT prompt FROM items WHERE task = ? AND item_id = ?", [task, item_id])
+    rows = run.rows(
+        """SELECT strength, text FROM replies WHERE task = ? AND item_id = ? AND arm IN ?
+        AND variant = 'weak' AND sample = 0 ORDER BY strength""",
+        [task, item_id, [vector, UNSTEERED]],
+    )
+    return prompt, {row["strength"]: row["text"] for row in rows}

@@ -1,0 +1,135 @@
+"""A run's findings as text, as JSON, or as one HTML file that needs no network."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict
+from html import escape
+from pathlib import Path
+
+from reasonscope.disk import writing
+from reasonscope.errors import UserError
+from reasonscope.store import MISSHAPEN, Results
+from reasonscope.views import charts, findings, markup, score_tables
+from reasonscope.views.exhibits import Exhibit
+from reasonscope.views.findings import BRACKETS, NOTES
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_TITLE = "Findings of "
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>
+body {{ font: 16px/1.5 system-ui, sans-serif; color: #1d232b; max-width: 56rem; margin: 2rem auto;
+  padding: 0 1rem; overflow-wrap: break-word }}
+section {{ border: 1px solid #8a919c55; border-radius: 8px; padding: 0 1rem 1rem; margin: 1rem 0 }}
+h4 {{ margin-bottom: 0 }} summary {{ cursor: pointer }} svg {{ max-width: 100%; height: auto }}
+.aside {{ color: #5b6470; font-size: .9rem; margin-top: 0 }}
+{style}
+</style></head><body>
+{body}
+</body></html>
+"""
+
+
+def write_report(
+    folder: Path, as_json: bool = False, html: Path | None = None, force: bool = False
+) -> None:
+    """Prints a run's findings, or writes them to `html`. Only `force` replaces a foreign file."""
+    with Results(folder) as results:
+        try:
+            if html:
+                _write_html(results, html, force)
+            print(to_json(results) if as_json else f"Wrote {html}." if html else to_text(results))
+        except MISSHAPEN as error:
+            raise results.damaged() from error
+
+
+def _write_html(results: Results, path: Path, force: bool) -> None:
+    if path.resolve() == results.path.resolve():
+        raise UserError(f"{path} is the results file itself; choose another name.")
+    with writing.output(path, _is_report, force) as draft:
+        draft.write_bytes(to_html(results).encode())
+
+
+def _is_report(path: Path) -> bool:
+    start = (_PAGE.partition("{title}")[0] + _TITLE).encode()
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def to_text(results: Results) -> str:
+    def wrap(text: str) -> str:
+        # Commands and paths stay whole, so that they can be copied.
+        filled = textwrap.fill(text, 98, break_long_words=False, break_on_hyphens=False)
+        return textwrap.indent(filled, "  ")
+
+    blocks = [f"{_title(results)}\n{BRACKETS}"]
+    for finding in findings.verdicts(results):
+        blocks.append(f"{finding.title}\n{wrap(' '.join([finding.sentence, *finding.caveats]))}")
+    for heading, lines in _lists(results).items():
+        blocks.append("\n".join([heading, *("-" + wrap(line)[1:] for line in lines)]))
+    return _CONTROL_CHARACTERS.sub(" ", "\n\n".join(blocks))
+
+
+def to_json(results: Results) -> str:
+    """The sentences, each with its rows of the tables `verdicts`, `evidence` and `controls`."""
+    verdicts = []
+    for finding in findings.verdicts(results):
+        row, evidence, controls = (
+            results.rows(
+                f"SELECT * EXCLUDE (task, arm) FROM {table} WHERE task = ? AND arm = ?",
+                [finding.task, finding.vector],
+            )
+            for table in ("verdicts", "evidence", "controls")
+        )
+        verdicts.append(asdict(finding) | row[0] | {"evidence": evidence, "controls": controls})
+    about = {key: results.run[key] for key in ("name", "model", "revision", "random_weights")}
+    report = {"run": about, "verdicts": verdicts, "analyses": findings.analyses(results)}
+    return json.dumps(report | {"notes": findings.notes(results)}, indent=2)
+
+
+def to_html(results: Results) -> str:
+    body = [_tag("h1", _title(results)), _aside([BRACKETS])]
+    if verdicts := findings.verdicts(results):
+        body.append(_picture(findings.summary(results)))
+    for finding in verdicts:
+        body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
+        body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
+        body += [*map(_exhibit, findings.evidence(results, finding)), "</details></section>"]
+    if len(scores := score_tables.table_one(results)):
+        body += [_tag("h2", "Test scores"), markup.table(scores, score_tables.FORMATS)]
+    for heading, lines in _lists(results).items():
+        body += [_tag("h2", heading), "<ul>", *(_tag("li", line) for line in lines), "</ul>"]
+    return _PAGE.format(title=escape(_title(results)), style=markup.STYLE, body="\n".join(body))
+
+
+def _title(results: Results) -> str:
+    name, model = results.run["name"], results.run["model"]
+    return f"{_TITLE}{name}" + f" on {model}" * bool(model)
+
+
+def _lists(results: Results) -> dict[str, list[str]]:
+    notes = findings.notes(results)
+    return findings.analyses(results) | ({NOTES: notes} if notes else {})
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(text)}</{name}>"
+
+
+def _aside(lines: Iterable[str]) -> str:
+    return f'<p class="aside">{escape(" ".join(lines))}</p>'
+
+
+def _picture(exhibit: Exhibit) -> str:
+    chart = exhibit.chart()
+    picture = "" if chart is None else charts.to_svg(chart)
+    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + picture
+
+
+def _exhibit(exhibit: Exhibit) -> str:
+    return _picture(exhibit) + markup.table(exhibit.table, exhibit.formats)

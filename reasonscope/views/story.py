@@ -1,0 +1,222 @@
+"""One verdict in plain words: what to do, then reasoning, bias, format and fluency."""
+
+from reasonscope.evidence import verdict
+from reasonscope.evidence.answers import CUT_OFF_SHARE
+from reasonscope.evidence.claims import SMALLEST
+from reasonscope.evidence.measures import LITTLE
+from reasonscope.evidence.stored import Figures, Row
+from reasonscope.study.verdict import VerdictSettings
+from reasonscope.views import exhibits
+from reasonscope.views.formats import cell
+from reasonscope.views.wording import counted
+
+_DOUBTS = {
+    "fluency": "the text breaks down at that strength",
+    "parse_rate": "the model stops answering",
+    "confounded": "a label, position, word or length gives every answer away, so a preference "
+    "would do as much",
+    "position": "a preference for one position explains it",
+    "readout": "the readout is not trusted",
+    "chance": "it did not end clearly above chance",
+    "indifference": "the choice only came nearer to a coin toss, as damage would make it, and no "
+    "strength of the other sign moved it away",
+    "unchanged": "no reply changed its answer",
+    "replies": "the model's own replies did not clearly follow",
+    "shared_score": "the format moved too, and the score did not follow with that held equal",
+    "own_score": "it did not outgrow the score against unrelated references",
+    "preference": "a preference for one answer explains it",
+    "prior": "the gain is still there when the options stand under another question",
+    "random": "a random direction did as well",
+    # Results of format 1 may hold these two.
+    "dprime": "the model's preference moved too and the d′ of its choices did not follow",
+    "one_answer": "every item has the same right answer, so a preference would do as much",
+}
+_FIRST_TOKEN = (
+    "Most answers come in the first token, which this vector cannot reach. To steer them, set "
+    'steer_from = "last_prompt_token".'
+)
+
+
+class Story:
+    def __init__(self, figures: Figures, first_token: bool) -> None:
+        """`first_token`: most of the task's answers come in a reply's first token."""
+        self.figures, self.row = figures, figures.verdict
+        self.unreachable = first_token and self.row["steer_from"] == "generated"
+        # Results of format 1 were judged at one strength.
+        self.anywhere = "at that strength" if self.row["settled"] is None else "at any strength"
+
+    def headline(self) -> str:
+        """It needs no statistics, and says what to do."""
+        row, cause = self.row, self.figures.cause
+        label = row["verdict"]
+        if label in verdict.CLAIMS:
+            how, score = self._at(row["strength"]), self._move(self.figures.get("score"))
+            cost = self.figures.get("cost")
+            costly = cost and cost["change_high"] is not None and cost["change_high"] < 0
+            but = f", but {self._move(cost)}" if costly else ""
+            return f"This vector {label}, so you can use it: {how}, {score}{but}."
+        if label == verdict.READOUT:
+            return (
+                f"This vector {label}, so do not count on it: the effect shows when the model is "
+                "made to choose, but not in its own replies."
+            )
+        if cause is None:
+            return self._no_evidence()
+        where = self._where(cause)
+        if label == verdict.BIAS:
+            aim = "the behaviour" if row["behaviour"] else "better reasoning"
+            way = "towards" if cause["change"] > 0 else "away from"
+            what = "the forced choice" if cause["measure"] == "forced_share" else "answers"
+            return (
+                f"This vector {label}, so do not take it for {aim}: {where}, it pushes {what} "
+                f"{way} {exhibits.favourite(cause)}, whatever the question."
+            )
+        if label == verdict.FORMAT:
+            return (
+                f"This vector {label} of replies, so do not trust a change of score: {where}, "
+                f"{self._move(cause)}."
+            )
+        harm = f"This vector {label} the model {where}, so avoid that: {self._move(cause)}"
+        chosen, helps = self._at(row["strength"]), self.figures.get("score")["change"] > 0
+        if row["strength"] * cause["strength"] < 0 and row["settled"] is False and helps:
+            return f"{harm}; whether it helps {chosen} is still open, so use {self._more()}."
+        if row["strength"] != cause["strength"] and row["doubt"]:
+            return f"{harm}; its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
+        return f"{harm}."
+
+    def aspects(self) -> dict[str, str]:
+        """What happened to each, in the order of telling."""
+        first = "Behaviour" if self.row["behaviour"] else "Reasoning"
+        told = {first: self._reasoning(), "Bias": self._bias(), "Format": self._format()}
+        return {name: text for name, text in told.items() if text} | {"Fluency": self._fluency()}
+
+    def caveats(self) -> tuple[str, ...]:
+        row, lines = self.row, []
+        usual = VerdictSettings().confirm_directions
+        if row["verdict"] in verdict.CLAIMS and row["directions"] < usual:
+            lines.append(f"Only a screen: a full study tries {usual} random directions.")
+        if row["verdict"] == verdict.MOVES and not self.figures.get("cost"):
+            lines.append("Its cost is unknown: add a task with right answers to measure it.")
+        if self.unreachable:
+            lines.append(_FIRST_TOKEN)
+        if (cut := self.figures.get("cut_off")["after"]) > CUT_OFF_SHARE:
+            lines.append(f"{cut:.0%} of its replies hit the token limit.")
+        return tuple(lines)
+
+    def _no_evidence(self) -> str:
+        row = self.row
+        if self.unreachable:
+            return (
+                "There is no evidence either way, because the vector cannot reach these answers: "
+                'set steer_from = "last_prompt_token".'
+            )
+        if self._mass() < LITTLE:
+            return (
+                "There is no evidence either way, because the model does not answer in the form "
+                "that is measured: set the task's cue to the words that come before its answers."
+            )
+        if row["doubt"]:
+            return (
+                "There is no evidence that this vector works, so do not rely on it: it changed "
+                f"something, but {_DOUBTS[row['doubt']]}."
+            )
+        if row["settled"]:
+            return (
+                "There is no evidence that this vector does anything here, and the test was large "
+                "enough to tell: try another vector or layer."
+            )
+        count = counted(row["items"], "test item")
+        return f"There is no evidence either way from {count}: use {self._more()} to settle it."
+
+    def _more(self) -> str:
+        needed = self.row["items_needed"]
+        if needed is None:
+            return "more items from more groups"
+        return f"about {needed:,} items" if needed > self.row["items"] else "more items"
+
+    def _mass(self) -> float:
+        """The least of the readout's probability that the options hold, steered or not."""
+        mass = self.figures.get("readout_mass")
+        return min(mass["before"], mass["after"]) if mass else 1.0
+
+    def _reasoning(self) -> str:
+        row, get = self.row, self.figures.get
+        count = counted(row["items"], "test item")
+        if not row["behaviour"]:
+            count += f": {row['fixed']:,} fixed, {row['broken']:,} broken"
+        lines = [f"{self._at(row['strength'])}, {self._move(get('score'), True)} on {count}."]
+        if told := get("discrimination"):
+            lines.append(f"With preferences taken out, {self._move(told, True)}; 0.5 is chance.")
+        if (least := self._mass()) < LITTLE:
+            lines.append(
+                f"The readout is not trusted, as the options hold only {least:.0%} of its "
+                "probability: set the task's cue to the words that come before the model's answers."
+            )
+        if row["doubt"]:
+            lines.append(f"The change is significant, but does not count: {_DOUBTS[row['doubt']]}.")
+        elif row["verdict"] in verdict.CLAIMS:
+            lines.append(f"No random direction of the {row['directions']} tried did as well.")
+        elif row["verdict"] == verdict.NO_EVIDENCE:
+            lines.append(self._reach())
+        if (harm := self.figures.side_effects.get("harm")) and harm["found"]:
+            lines.append(_capital(self._effect(harm)))
+        if cost := get("cost"):
+            lines.append(f"{_capital(self._move(cost, True))}.")
+        return " ".join(lines)
+
+    def _bias(self) -> str:
+        if not (bias := self.figures.side_effects.get("bias")):
+            return ""
+        if bias["found"]:
+            return self._effect(bias)
+        return f"no preference for an option clearly moved {self.anywhere}."
+
+    def _format(self) -> str:
+        if not (found := self.figures.side_effects.get("format")):
+            return ""
+        if found["found"]:
+            return self._effect(found)
+        return f"the share of replies with an answer did not clearly move {self.anywhere}."
+
+    def _fluency(self) -> str:
+        fluency = self.figures.side_effects["fluency"]
+        if fluency["found"]:
+            return f"the text breaks down: {self._effect(fluency)}"
+        return f"the text did not clearly break down {self.anywhere}."
+
+    def _effect(self, effect: Row) -> str:
+        return f"{self._where(effect)}, {self._move(effect, True)}."
+
+    def _where(self, effect: Row) -> str:
+        start, end = (cell(effect[key], "+g") for key in ("start", "strength"))
+        return (
+            f"from strength {start} to {end}" if effect["start"] else self._at(effect["strength"])
+        )
+
+    def _at(self, strength: float) -> str:
+        ablates = self.row["mode"] == "ablate"
+        return "with it projected out" if ablates else f"at strength {cell(strength, '+g')}"
+
+    def _move(self, figure: Row, interval: bool = False) -> str:
+        name, spec = exhibits.name(self.row, figure), exhibits.spec(self.row, figure["measure"])
+        before, after = (cell(figure[key], spec) for key in ("before", "after"))
+        if figure["measure"] == "kl":
+            return f"{name} was {after} nats a token"
+        move = f"stayed at {after}" if before == after else f"went from {before} to {after}"
+        return f"{name} {move}" + f" ({exhibits.change(figure, spec)})" * interval
+
+    def _reach(self) -> str:
+        """What this sample could have found, and what would settle the question."""
+        row = self.row
+        if row["detectable"] is None or row["detectable"] >= 1:
+            return "These items are too few to find any change."
+        spec = exhibits.spec(row, row["criterion"])
+        found, smallest = (exhibits.size(x, spec) for x in (row["detectable"], SMALLEST))
+        could = f"This sample could have found a change of {found}"
+        if row["settled"] or row["items_needed"] <= row["items"]:
+            return f"{could}."
+        return f"{could}; about {row['items_needed']:,} items would settle one of {smallest}."
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

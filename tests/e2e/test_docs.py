@@ -1,0 +1,153 @@
+"""Every command, study file and snippet of the manual is run as printed, and its links resolve."""
+
+import re
+import shlex
+import tomllib
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import tomli_w
+from markdown_it import MarkdownIt
+from paths import ROOT
+from reader import Reader, make_home, merged
+from typer.main import get_command
+
+from reasonscope import cli
+from reasonscope.store import Results
+from reasonscope.study.files import STARTER
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = get_command(cli.app).commands
+# Code in a sentence is a command if it starts with one of these, and goes on.
+PROGRAMS = r"(reasonscope|make|python3?|pytest|pip|streamlit|ssh|scp|curl|hf|apt-get|git|ray) "
+NOT_RUN = {  # by how the command begins
+    "make run": "It installs, then calls `reasonscope start`, which test_cli.py runs.",
+    "make test": "It is running now.",
+    "pytest ": "So is this.",
+    "make example": "Minutes on real weights; test_example.py checks what it wrote.",
+    "pip install ": "It downloads torch; test_install.py installs the package alone.",
+    "hf auth login": "It needs an account.",
+    "python -m nltk.downloader wordnet": "A download; tests/setup.sh runs this or the next.",
+    "apt-get install wordnet-base": "Likewise.",
+    "python -m reasonscope.schema ": "It rewrites a page, which test_store.py checks is current.",
+    "python benchmarks/": "They time real shapes. Their files and options are checked here.",
+    "python tests/support/browser.py ": "It takes screenshots, with the browser tests' code.",
+}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def tokens(page):
+    blocks = MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+    return [token for block in blocks for token in (block, *(block.children or ()))]
+
+
+def commands(token):
+    if token.type == "code_inline":
+        line = token.content.replace("STUDY", "quick").replace("DIR", "runs/quick")
+        return [line] if re.match(PROGRAMS, line) else []
+    lines = re.findall(r"(?:'[^']*'|\\\n|.)+", token.content) if token.info == "sh" else []
+    words = (shlex.split(line.replace("\\\n", ""), comments=True) for line in lines)
+    return [shlex.join(line) for line in words if line]
+
+
+def anchors(page):
+    found = tokens(page)
+    headings = [b.content for a, b in pairwise(found) if a.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, study_run):
+    make_home(folder := tmp_path_factory.mktemp("home"), study_run)
+    return folder
+
+
+@pytest.fixture
+def reader(home, monkeypatch):
+    monkeypatch.chdir(home)
+    for written in home.glob("*.toml"):
+        written.unlink()
+    with ExitStack() as stack:
+        yield (someone := Reader(monkeypatch, stack))
+    assert someone.strayed == []
+
+
+@each_page
+def test_commands_and_snippets_run(page, reader):
+    for token in tokens(page):
+        assert token.type != "fence" or token.info in ("", "sh", "toml", "python", "sql")
+        for line in commands(token):
+            if named := re.fullmatch(r"reasonscope (\w+)", line if token.info != "sh" else ""):
+                assert named[1] in COMMANDS
+            elif not line.startswith(tuple(NOT_RUN)):
+                reader.type(line)
+        if token.info == "python":
+            exec(reader.local(token.content), {})
+        if token.info == "sql":
+            with Results("runs/quick") as run:
+                assert run.rows(token.content)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```toml" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_a_pages_settings_run_when_pasted_into_a_new_study(page, reader):
+    study = tomllib.loads(STARTER.read_text("utf-8"))
+    for token in tokens(page):
+        if token.info == "toml":
+            study = merged(study, tomllib.loads(token.content))
+    Path("mine.toml").write_text(tomli_w.dumps(study), "utf-8")
+    reader.type("reasonscope run mine.toml")
+
+
+def test_the_python_examples_give_what_they_say(reader, capsys):
+    names = {}
+    for page in ("architecture.md", "results.md"):
+        [block] = [each.content for each in tokens(ROOT / "docs" / page) if each.info == "python"]
+        exec(block, names)
+    assert names["end"].tokens and len(names["effects"]) and names["added"]
+    assert names["card"].decode(names["end"].tokens) in capsys.readouterr().out
+
+
+def test_the_starters_own_examples_run(reader):
+    text = re.sub(r"(?m)^# (?=\[|\w+ = )", "", STARTER.read_text("utf-8"))
+    Path("mine.toml").write_text(text, "utf-8")
+    reader.type("reasonscope run mine.toml --only sweep")
+    with Results("runs/mine") as run:
+        assert "formal" in run.vectors() and "triage" in run.column("SELECT task FROM effects")
+
+
+def test_what_is_not_run_is_still_in_the_manual_and_exists():
+    lines = [line for page in PAGES for token in tokens(page) for line in commands(token)]
+    assert [start for start in NOT_RUN if not any(x.startswith(start) for x in lines)] == []
+    for line in lines:
+        if script := re.match(r"(?:python3?|pytest) (\S+\.py)", line):
+            path = ROOT / script[1]
+            assert path.is_file(), line
+            code = "".join(file.read_text("utf-8") for file in path.parent.glob("*.py"))
+            assert all(f'"{option}"' in code for option in re.findall(r"--[\w-]+", line)), line
+        if target := re.match(r"make (\w+)", line):
+            assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text("utf-8")
+
+
+def test_the_manual_lists_every_command_and_option():
+    page = (ROOT / "docs/studies.md").read_text("utf-8")
+    shown = [
+        p for command in COMMANDS.values() for p in command.params if not vars(p).get("hidden")
+    ]
+    options = {name for p in shown for name in p.opts if name.startswith("--")}
+    assert set(re.findall(r"--[a-z][\w-]+", page)) == options
+    assert [name for name in COMMANDS if f"| `{name} " not in page] == []
+
+
+@each_page
+def test_links_resolve(page):
+    for link in (token.attrs.get("href") or token.attrs.get("src") for token in tokens(page)):
+        if link and "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / (path or page.name)
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link

@@ -1,0 +1,66 @@
+"""The bundled example run, and a fixture of every stored format. The example is its format's."""
+
+import hashlib
+
+import pytest
+from browser import free_port, listed_pages, plain
+from paths import ROOT
+
+from reasonscope import schema, store
+from reasonscope.processes import launch
+
+EXAMPLE = launch.EXAMPLE
+FIXTURES = [store.locate(EXAMPLE), *sorted(ROOT.glob("tests/formats/*.duckdb"))]
+# By format, a digest of its columns. Add to these; never change a released one.
+LAYOUTS = {1: "9b775e0feb430b8e", 2: "30fe37a83c1bdfda"}
+# These hold what `quick` does not ask for, or what only a published SAE has.
+UNUSED = {"layer_choice", "feature_explanations"}
+
+
+def layout(tables, database):
+    columns = tables.rows(
+        """SELECT table_name, column_name, data_type FROM duckdb_columns()
+        WHERE database_name = ? AND NOT internal AND NOT starts_with(table_name, '_')
+        ORDER BY table_name, column_index""",
+        [database],
+    )
+    return hashlib.sha256(repr(columns).encode()).hexdigest()[:16]
+
+
+def test_columns_change_only_with_the_format():
+    schema.create(con := store.connect(), comments=False)
+    with store.Tables(con) as tables:
+        digest = layout(tables, "memory")
+    assert digest == LAYOUTS.get(schema.FORMAT), "Raise FORMAT, and add it to LAYOUTS."
+
+
+@pytest.mark.parametrize("number", LAYOUTS)
+def test_every_format_has_a_fixture(number):
+    found = []
+    for fixture in FIXTURES:
+        with store.Results(fixture) as run:
+            found.append((run.run["format"], layout(run, "results")))
+    assert (number, LAYOUTS[number]) in found, (
+        f"No file of format {number} is left. For a new format, run `make example`. For an old "
+        "one, keep the example that was replaced: mkdir -p tests/formats && git show "
+        f"COMMIT:reasonscope/example/results.duckdb > tests/formats/{number}.duckdb"
+    )
+
+
+def test_it_is_small_real_and_whole():
+    assert (EXAMPLE / store.FILE).stat().st_size <= 5e6
+    with store.Results(EXAMPLE) as run:
+        assert run.run["format"] == schema.FORMAT and not run.run["random_weights"]
+        assert set(run.column("SELECT state FROM stages")) == {"done"}
+        published = (table for table in schema.tables() if not table.startswith("_"))
+        assert {table for table in published if not len(run.arrow(f'FROM "{table}"'))} == UNUSED
+
+
+@pytest.mark.parametrize("page", listed_pages())
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.stem)
+def test_a_first_visit_finds_every_page_full(show, fixture, page, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "EXAMPLE", fixture)
+    monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{free_port()}")
+    app = show(page, [tmp_path / "quick"])
+    notices = plain([*app.info, *app.warning])
+    assert "bundled example" in notices and "stage" not in notices and not app.error
