@@ -12,13 +12,9 @@ from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.runtime.runner import resolve
 from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.stages import behaviour, imports
-from reasonscope.precompute.stages.items import (
-    check_context,
-    load_tasks,
-    prompt_lengths,
-    reply_room,
-)
-from reasonscope.precompute.sweep.replies import conversation
+from reasonscope.precompute.stages.items import load_tasks
+from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
+from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.study import Study
 

@@ -10,7 +10,7 @@ from reasonscope.errors import UserError
 from reasonscope.precompute.bias import asking
 from reasonscope.precompute.bias.ontology import HIDDEN, Puzzle, generate
 from reasonscope.precompute.runtime.stage import Plan, Stage, card_of
-from reasonscope.precompute.stages.items import check_context, check_template
+from reasonscope.precompute.sweep.checks import check_context, check_template
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Format

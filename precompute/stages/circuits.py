@@ -17,9 +17,9 @@ from reasonscope.evidence import stats
 from reasonscope.evidence.head_grids import COSINE, LOGITS, refined_of
 from reasonscope.precompute.inside import head_means, heads
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, chunks, ready
-from reasonscope.precompute.stages.items import read_task
 from reasonscope.precompute.sweep.replay import Stored, stored_replies
 from reasonscope.precompute.sweep.tokens import tokens_before
+from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.views.spans import describe

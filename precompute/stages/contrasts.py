@@ -8,7 +8,7 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row
 from reasonscope.errors import UserError, located
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
-from reasonscope.precompute.stages.items import check_layer
+from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.precompute.sweep.replies import median, pooling_taps
 from reasonscope.store import Tables
 from reasonscope.study import Study

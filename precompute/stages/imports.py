@@ -7,7 +7,7 @@ from typing import Any
 from reasonscope.backend.rows import STEER_FROM
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
-from reasonscope.precompute.stages.items import check_layer
+from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.precompute.sweep.neutral import neutral_rows
 from reasonscope.precompute.sweep.replies import median, pooling_taps
 from reasonscope.precompute.sweep.trials import Trial

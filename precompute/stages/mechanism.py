@@ -20,8 +20,8 @@ from reasonscope.precompute.bias.decoding import FEWEST, probe_rows
 from reasonscope.precompute.bias.ontology import Puzzle, generate
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.behaviour import limited
-from reasonscope.precompute.stages.items import check_layer
 from reasonscope.precompute.stages.vectors import steering_layer
+from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Mechanism

@@ -20,11 +20,13 @@ from reasonscope.precompute.stages.controls import (
     random_direction,
     random_name,
 )
-from reasonscope.precompute.stages.items import read_task, reply_room, store_task
+from reasonscope.precompute.stages.items import store_task
+from reasonscope.precompute.sweep.checks import reply_room
 from reasonscope.precompute.sweep.effects import effect_rows
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.trials import Ask, Trial, answer, sweep
 from reasonscope.precompute.tasks.load import load_task
+from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Task
 from reasonscope.store import Tables
 from reasonscope.study import Study

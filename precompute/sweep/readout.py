@@ -21,9 +21,9 @@ from reasonscope.backend.steering import steering_edits
 from reasonscope.evidence.answers import repetition
 from reasonscope.evidence.stats import Array
 from reasonscope.precompute.runtime.stage import PREPARING_TURN, Output, Part, Worker, card_of
-from reasonscope.precompute.stages.items import starts_in_thought
-from reasonscope.precompute.sweep.replies import as_asked, conversation
+from reasonscope.precompute.sweep.checks import starts_in_thought
 from reasonscope.precompute.sweep.tokens import prompt_tokens, tokens_before
+from reasonscope.precompute.sweep.variants import as_asked, conversation
 from reasonscope.precompute.tasks.task import Item, Scorer, Task
 from reasonscope.store import Tables
 from reasonscope.study import Study

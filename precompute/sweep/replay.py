@@ -6,9 +6,9 @@ from typing import Any
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
-from reasonscope.precompute.stages.items import read_task
-from reasonscope.precompute.sweep.replies import as_asked, conversation
 from reasonscope.precompute.sweep.tokens import prompt_tokens
+from reasonscope.precompute.sweep.variants import as_asked, conversation
+from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Conversation, Item
 from reasonscope.store import Parameters, Tables
 from reasonscope.study import Study

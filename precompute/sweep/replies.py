@@ -1,8 +1,7 @@
-"""The parts that write replies and those that score them: apart, so either can be redone."""
+"""The parts that write replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -18,9 +17,9 @@ from reasonscope.backend.steering import (
     steering_edits,
     while_thinking,
 )
-from reasonscope.precompute.runtime.stage import GRADING_TURN, Output, Worker, number
+from reasonscope.precompute.runtime.stage import Output, Worker, number
 from reasonscope.precompute.sweep.tokens import prompt_tokens
-from reasonscope.precompute.tasks.task import Conversation, Grade, Item, Scorer
+from reasonscope.precompute.tasks.task import Conversation
 from reasonscope.study.core import Thinking
 from reasonscope.vectors import UNSTEERED, Vector
 
@@ -63,17 +62,6 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     finish: str = "length"
     thought: int | None = None
-
-
-def conversation(item: Item, variant: str) -> Conversation | None:
-    if variant == "swapped":
-        return item.swapped.weak if item.swapped else None
-    return {"weak": item.weak, "strong": item.strong, "crossed": item.crossed}[variant]
-
-
-def as_asked(item: Item, variant: str) -> Item:
-    """The item that a reply to this variant is graded against."""
-    return item.swapped if variant == "swapped" and item.swapped else item
 
 
 def write(requests: Sequence[Request], worker: Worker) -> list[Output]:
@@ -185,28 +173,3 @@ def _describe(request: Request, cell: Cell, reply: Draft, card: ModelCard) -> di
         "thought_tokens": reply.thought,
         "finish": reply.finish,
     }
-
-
-@dataclass(frozen=True)
-class Marking:
-    scorer: Scorer
-    items: dict[str, Item]
-    thinking: bool  # the prompt opens a thought
-    replies: list[tuple[int, str, str, bool]]  # reply_id, item, text, cut off
-
-
-def score(marking: Marking, worker: Worker) -> Output:
-    @cache  # gentle steering often leaves a reply as it was
-    def graded(item: str, text: str, cut_off: bool) -> Grade:
-        return marking.scorer.grade(text, marking.items[item], marking.thinking, cut_off)
-
-    with GRADING_TURN:
-        grades = {reply_id: graded(*reply) for reply_id, *reply in marking.replies}
-    rows = []
-    for reply_id, grade in grades.items():
-        start, stop = grade.span or (None, None)
-        rows.append(
-            {"reply_id": reply_id, "answer": grade.answer, "score": grade.score}
-            | {"answer_start": start, "answer_stop": stop, "first_answer": grade.first}
-        )
-    return {"scores": rows}

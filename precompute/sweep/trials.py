@@ -10,26 +10,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, product
-from operator import itemgetter
 from typing import Any
 
 from reasonscope.backend.rows import Sampling
 from reasonscope.evidence.answers import Replies
 from reasonscope.evidence.claims import choose
 from reasonscope.evidence.rounds import CURVE_ITEMS
-from reasonscope.precompute.runtime.stage import Part, Plan, card_of, chunks, ready
-from reasonscope.precompute.stages.items import longest_reply, read_task, starts_in_thought
+from reasonscope.precompute.runtime.stage import Part, Plan, chunks, ready
+from reasonscope.precompute.sweep.checks import longest_reply
 from reasonscope.precompute.sweep.effects import effect_rows, first_token_notes
 from reasonscope.precompute.sweep.readout import readout_parts
-from reasonscope.precompute.sweep.replies import (
-    Marking,
-    Pooling,
-    Request,
-    as_asked,
-    conversation,
-    score,
-    write,
-)
+from reasonscope.precompute.sweep.replies import Pooling, Request, write
+from reasonscope.precompute.sweep.scoring import score_parts
+from reasonscope.precompute.sweep.variants import conversation
+from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Item, Split, Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -37,7 +31,6 @@ from reasonscope.study.core import Thinking
 from reasonscope.vectors import UNSTEERED, Vector
 
 ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32, "extra": 32}
-SCORES_A_PART = 2048
 LANES = 4  # for a split. Each costs a few queries, and only the last one's grading holds up the GPU
 LANE_ROWS = 256  # fewer are graded in less time than another lane's queries take
 
@@ -196,7 +189,7 @@ def _measure(
     pooling: Pooling,
 ) -> Plan:
     yield _reply_parts(study, results, task, blocks, asks, pooling)
-    yield _score_parts(study, results, task)
+    yield score_parts(study, results, task)
     if asks[0].split != "train":
         arms = {ask.arm: ask.vector for ask in asks if ask.read}
         yield readout_parts(study, results, task, blocks, arms) if arms else []
@@ -247,18 +240,3 @@ def _reply_parts(
                 Part(write, request, study.model, len(cells), packed=True, together=label)
             )
     return list(chain(*by_items.values()))
-
-
-def _score_parts(study: Study, results: Tables, task: Task) -> list[Part]:
-    unscored = results.arrow(
-        """SELECT variant, reply_id, item_id, text, finish = 'length' AS cut_off
-        FROM replies ANTI JOIN scores USING (reply_id) ORDER BY variant, item_id, reply_id"""
-    )
-    thinking = starts_in_thought(card_of(study), study)
-    items = {item.id: item for item in task.items}
-    parts = []
-    for variant, rows in groupby(zip(*unscored.to_pydict().values(), strict=True), itemgetter(0)):
-        for chunk in chunks([row[1:] for row in rows], SCORES_A_PART):
-            used = {item: as_asked(items[item], variant) for _, item, _, _ in chunk}
-            parts.append(Part(score, Marking(task.scorer, used, thinking, list(chunk)), size=0))
-    return parts

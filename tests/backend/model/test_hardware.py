@@ -164,7 +164,7 @@ def test_jobs_take_turns_on_an_apple_gpu(study_file, tmp_path, device, most):
 def test_reading_a_tap_waits_for_a_step_on_an_apple_gpu(monkeypatch):
     engine, done = tiny.engine(), Mean(("resid", 0))
     engine.run([Row([5], [6])], [done])
-    for module in ("engine", "engine.taps"):
+    for module in ("engine.driver", "engine.taps"):
         monkeypatch.setattr(f"reasonscope.backend.{module}.turn", lambda _: devices._APPLE_TURN)
     with ThreadPoolExecutor(1) as pool:
         reads = []
