@@ -41,7 +41,7 @@ class Registry(Generic[T]):
     def __getitem__(self, name: str) -> T:
         if name not in self._found:
             raise UserError(
-                f'There is no {self._sort} "{name}". Choose from: {", ".join(sorted(self._found))}; '
-                "or register your own, and give its file to `run --plugin`."
+                f'There is no {self._sort} "{name}". Choose from: {", ".join(sorted(self._found))}'
+                "; or register your own, and give its file to `run --plugin`."
             )
         return self._found[name]

@@ -1,9 +1,7 @@
 """The engine: any mix of prompts, edits and taps, in shared batches."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,25 +9,26 @@ from torch import Tensor
 
 from reasonscope.backend.engine.driver import Driver
 from reasonscope.backend.engine.executor import Executor
-from reasonscope.backend.engine.jobs import Job, check
+from reasonscope.backend.engine.jobs import Job as Job
+from reasonscope.backend.engine.jobs import check as check
 from reasonscope.backend.engine.sampling import cap_logits
 from reasonscope.backend.engine.scheduler import Scheduler
 from reasonscope.backend.engine.self_check import check_against_transformers
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels.graphs import padded_sizes
 from reasonscope.backend.model import ModelCard, load_network
-from reasonscope.backend.model.devices import turn
+from reasonscope.backend.model.devices import turn as turn
 from reasonscope.backend.rows import (
     FINAL,
     Edit,
-    Event,
-    Failed,
-    Finished,
     Row,
     Sampling,
-    Tap,
-    Ticket,
 )
+from reasonscope.backend.rows import Event as Event
+from reasonscope.backend.rows import Failed as Failed
+from reasonscope.backend.rows import Finished as Finished
+from reasonscope.backend.rows import Tap as Tap
+from reasonscope.backend.rows import Ticket as Ticket
 
 
 class Engine(Driver):

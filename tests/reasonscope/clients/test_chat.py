@@ -140,7 +140,7 @@ def test_calls_overlap_and_keep_their_order():
 def test_an_exit_sends_no_further_calls():
     program = """if 1:
         import sys, threading
-        from reasonscope.chat import Chat, Hosted
+        from reasonscope.clients.chat import Chat, Hosted
         chat = Chat(Hosted(model="m", base_url=sys.argv[1], concurrency=1))
         for n in range(3):
             questions = [(str(n), str(i)) for i in range(999)]
