@@ -15,6 +15,7 @@ from reasonscope.backend.engine import load_engine
 from reasonscope.backend.model import read_card, resolve_precision
 from reasonscope.disk import weights
 from reasonscope.disk.fingerprint import Name, fingerprint, is_ours, name_of
+from reasonscope.disk.live_fingerprint import live_fingerprint
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.ownership import MadeWith
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of, digest
@@ -56,21 +57,32 @@ class Provenance:
         self.study, self.precision = study, precision
         self._weights = cache(lambda model: _identify(study, model, say))
         self._roots: set[Name] = set()
+        # By id, as a callable need not be hashable. It is kept too, so that its id stays its own.
+        self._hashed: dict[int, tuple[str, Any]] = {}
+
+    def _hash_code(self, code: Any) -> str:
+        """Hash a callable once in a run, since it may read a large global or fill a cache."""
+        if id(code) not in self._hashed:
+            found, roots = live_fingerprint(code, RUNNER)
+            self._hashed[id(code)] = found, code
+            self._roots |= roots
+        return self._hashed[id(code)][0]
 
     def key(self, part: Part) -> str:
         """A hash of all that the part's output depends on."""
         classes: set[type] = set()
-        inputs = digest(part.files, part.inputs, classes=classes)
-        roots = code_of(part).union(map(name_of, classes))
+        inputs = digest(part.files, part.inputs, classes=classes, hash_code=self._hash_code)
+        methods = sorted(map(self._hash_code, classes))
+        roots = code_of(part)
         self._roots |= roots
         model = None
         if part.model:
             model = part.model, self._weights(part.model), self.precision, self.study.random_weights
-        return digest(part.work.__name__, fingerprint(roots, RUNNER), model, inputs)
+        return digest(part.work.__name__, fingerprint(roots, RUNNER), methods, model, inputs)
 
     def checked(self, part: Part) -> Part:
         """The same part, which fails if the machine that runs it is not what its key says."""
-        roots = frozenset(name for name in code_of(part) if is_ours(name[0]))
+        roots = frozenset(name for name in code_of(part) | self._roots if is_ours(name[0]))
         identity = self._weights(part.model) if part.model else None
         expected = roots, fingerprint(roots, RUNNER), part.model, identity, self.precision
         return replace(part, work=_Checked(part.work, *expected))

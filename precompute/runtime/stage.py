@@ -9,7 +9,8 @@ is finished and `results` shows its tables, so a later round can build on an ear
 
 A part is keyed by its inputs, its model and the code that it can reach, and is skipped when that
 key is on disk. So the inputs must be all else that it depends on, in a fixed order (ORDER BY), cut
-at bounds that ignore memory and worker count.
+at bounds that ignore memory and worker count. A function among the inputs, such as a registered
+method, is keyed by its code.
 Plans run again on every resume: keep them cheap, and put computation in parts.
 
 A round may also hold plans. These are lanes: each goes through its own rounds at its own pace, so
@@ -32,6 +33,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from reasonscope.disk.live_fingerprint import live_fingerprint
 from reasonscope.errors import UserError
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -68,7 +70,7 @@ class Part:
     """
 
     work: Callable[[Any, "Worker"], Any]
-    inputs: Any  # plain data, dataclasses, pydantic models, arrays and Arrow tables
+    inputs: Any  # plain data, dataclasses, pydantic models, arrays, Arrow tables and functions
     model: str | None = None  # the model that `worker.engine` is to give; it joins the key
     size: int = 1  # engine rows, roughly: for progress and packing
     packed: bool = False
@@ -103,13 +105,20 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def digest(*values: Any, classes: set[type] | None = None) -> str:
-    """A hash of plain data that is the same in every process.
+def digest(
+    *values: Any,
+    classes: set[type] | None = None,
+    hash_code: Callable[[Any], str] = lambda code: live_fingerprint(code)[0],
+) -> str:
+    """Return a hash of `values` that is the same in every process.
 
+    They are plain data, in which a function or any other callable stands for `hash_code` of it.
     The classes of the dataclasses and pydantic models that it meets are added to `classes`.
     """
 
     def plain(value: Any) -> Any:
+        if callable(value):
+            return hash_code(value)
         if classes is not None and (
             isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
         ):

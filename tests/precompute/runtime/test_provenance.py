@@ -3,10 +3,8 @@
 import io
 import os
 import shutil
-import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -228,24 +226,17 @@ def test_a_worker_that_differs_from_the_driver_is_refused(study, upgrade, monkey
         checked.work([], worker)
 
 
-@dataclass
-class Input:
-    def value(self):
-        return 1
+def test_a_key_follows_the_functions_and_methods_among_the_inputs(study):
+    def key(method_gives, function_gives):
+        @dataclass
+        class Input:
+            def value(self):
+                return method_gives
 
-
-def test_a_key_follows_the_methods_of_inputs_that_the_work_does_not_name(
-    study, tmp_path, upgrade, monkeypatch
-):
-    def key():
-        upgrade()
-        part = Part(tune_meanwhile, {"nested": [Input()]})
+        part = Part(tune_meanwhile, {"nested": [Input(), lambda: function_gives]})
         return provenance.Provenance(study, "float32", print).key(part)
 
-    before, edited = key(), tmp_path / "edited.py"
-    edited.write_text(Path(__file__).read_text().replace("return 1\n", "return 2\n"))
-    monkeypatch.setattr(sys.modules[__name__], "__file__", str(edited))
-    assert key() != before
+    assert key(1, 1) == key(1, 1) and len({key(1, 1), key(2, 1), key(1, 2)}) == 3
 
 
 PROGRAM = '''
