@@ -18,6 +18,7 @@ from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels.graphs import padded_sizes
 from reasonscope.backend.model import ModelCard, load_network
 from reasonscope.backend.model.devices import turn as turn
+from reasonscope.backend.model.loading import Say, silent
 from reasonscope.backend.rows import (
     FINAL,
     Edit,
@@ -127,11 +128,8 @@ def load_engine(
     random_weights: bool = False,
     memory_gb: float | None = None,
     max_rows: int | None = None,
+    say: Say = silent,
 ) -> Engine:
-    """Load weights into an engine. On CUDA, `memory_gb` also caps the process's allocations."""
-    network = load_network(card, device, dtype, random_weights)
-    engine = Engine(card, network, memory_gb, max_rows)
-    if memory_gb is not None and engine.device.type == "cuda":
-        total = torch.cuda.get_device_properties(engine.device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, memory_gb * 1e9 / total), engine.device)
-    return engine
+    """Load a card's weights into an engine. `say` is told where and how the model will run."""
+    network = load_network(card, device, dtype, random_weights, say)
+    return Engine(card, network, memory_gb, max_rows)

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import threading
+from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -126,6 +127,21 @@ def _try_triton(device: torch.device) -> str | None:
 def turn(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Hold this to use the device. Two threads on an Apple GPU at once crash the process."""
     return _APPLE_TURN if device.type == "mps" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def memory_cap(device: torch.device, memory_gb: float | None) -> Iterator[None]:
+    """Meanwhile, torch allocates at most `memory_gb` on a CUDA device, in the whole process."""
+    if memory_gb is None or not _is_cuda(device):
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(before, memory_gb * 1e9 / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def _is_cuda(device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -110,23 +111,23 @@ def test_a_named_gpu_is_used_or_refused_with_the_cause(pretend):
         devices.find_device("cuda")
 
 
-def test_device_precision_size_and_a_useless_gpu_are_told_before_loading(
-    pretend, monkeypatch, capsys
-):
+def test_device_precision_size_and_a_useless_gpu_are_told_before_loading(pretend, monkeypatch):
     pretend()
+    said = []
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16e9))
     with pytest.raises(UserError, match=r'27\.0 GB .* set dtype to "bfloat16"'):
-        load_network(large_card())
-    loading, reason = capsys.readouterr().out.splitlines()
+        load_network(large_card(), say=said.append)
+    loading, reason = said
     assert loading == "Loading large on cpu in float32: 27.0 GB."
     assert reason.startswith("No GPU is used.") and "too old" in reason
 
 
-def test_a_t4_is_told_of_half_precision_before_any_download(pretend, capsys):
+def test_a_t4_is_told_of_half_precision_before_any_download(pretend):
+    said = []
     pretend("cuda", capability=(7, 5))
     with pytest.raises(UserError, match='set dtype to "float16"'):
-        load_network(large_card())
-    assert "Running without Triton" in capsys.readouterr().out
+        load_network(large_card(), say=said.append)
+    assert "Running without Triton" in said[1]
 
 
 def test_no_operand_of_a_draw_on_a_gpu_is_larger_than_the_noise_or_the_logits():
@@ -179,13 +180,15 @@ def test_reading_a_tap_waits_for_a_step_on_an_apple_gpu(monkeypatch):
         assert reads[0].result(30).shape == (48,)
 
 
-def test_a_model_that_is_refused_is_tried_once_for_all_jobs(study_file, tmp_path, capsys):
+def test_a_model_that_is_refused_is_tried_once_for_all_jobs(study_file, tmp_path, monkeypatch):
+    load = Mock(wraps=load_network)
+    monkeypatch.setattr("reasonscope.backend.engine.load_network", load)
     study = load_study(study_file).model_copy(update={"memory_gb": 1e-6})
     machine = Machine(study, tmp_path)
     for _ in range(3):
         with pytest.raises(UserError, match="raise memory_gb"):
             machine.engine(study.model)
-    assert capsys.readouterr().out.count("Loading") == 1
+    assert load.call_count == 1
 
 
 def test_start_on_windows_says_what_to_do(monkeypatch, tmp_path):

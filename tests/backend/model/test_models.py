@@ -147,19 +147,9 @@ def test_the_text_model_of_a_multimodal_gemma_runs(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"model_type": "gpt2"}, "gpt2 model.*families"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "dynamic",
-        ),
-    ],
-)
-def test_a_model_that_cannot_run_exactly_is_refused_by_name(folder, changes, message):
-    configure(folder, **changes)
+@pytest.mark.parametrize(("family", "message"), [("t5", "its encoder"), ("vit", "not generate")])
+def test_a_model_that_is_no_decoder_is_refused_by_name(folder, family, message):
+    transformers.AutoConfig.for_model(family).save_pretrained(folder)
     with pytest.raises(UserError, match=message):
         read_card(folder)
 
