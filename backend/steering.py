@@ -43,6 +43,6 @@ def steering_edits(
     if vector is None or not (at := part_of_reply(STEER_FROM[vector.steer_from], part, thought)):
         return ()
     return tuple(
-        Edit(("resid", layer), torch.from_numpy(value), vector.mode, at)
+        Edit((vector.site, layer), torch.from_numpy(value), vector.mode, at, vector.head)
         for layer, value in vector.at(strength).items()
     )

@@ -25,13 +25,14 @@ from reasonscope.backend.server.protocol import (
 )
 from reasonscope.backend.server.service import Service
 from reasonscope.errors import UserError
+from reasonscope.vectors import OFFERED
 
 
 def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
     """Warms the engine up, so call it before `batcher` runs."""
     library = Library(batcher.engine, run)
     service = Service(batcher, library)
-    offered = [v for v in library.published().vectors.values() if not v.control_of]
+    offered = [v for v in library.published().vectors.values() if v.role in OFFERED]
     batcher.engine.warm_up(edits_of([Term(vector, 0.1) for vector in offered]), MAX_ARMS)
     app = FastAPI(
         openapi_url=None,  # its pages would load scripts from elsewhere

@@ -13,7 +13,7 @@ from reasonscope.backend.server import open_run
 from reasonscope.disk import weights
 from reasonscope.errors import UserError
 from reasonscope.study.verdict import OWN_STRENGTHS
-from reasonscope.vectors import Vector
+from reasonscope.vectors import OFFERED, Vector
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
         "imported": study.get("vectors", {}).get(vector.name),
         "generalisation": study.get("bias"),
     }.get(vector.kind) or {}
-    usual = OWN_STRENGTHS if settings.get("scale") == "own" else study["strengths"]
+    usual = OWN_STRENGTHS if vector.residual_norm is None else study["strengths"]
     return [strength for strength in settings.get("strengths") or usual if strength]
 
 
@@ -68,7 +68,7 @@ class Library:
                 study = results.study
                 how = study["chat_template"], study["thinking"]["steer"]
                 vectors = results.vectors()
-                offered = [vector for vector in vectors.values() if not vector.control_of]
+                offered = [vector for vector in vectors.values() if vector.role in OFFERED]
                 return Published(vectors, {v.name: _strengths(study, v) for v in offered}, *how)
         except UserError as error:
             return Published(problem=str(error))

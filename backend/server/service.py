@@ -99,7 +99,7 @@ class Service:
                 raise Refusal(400, "zeros give no direction to ablate", f"{param}.values")
             values /= np.abs(values).max()  # tiny values would vanish in float32
         weights = {entry.layer: values.astype(np.float32)}
-        vector = Vector(param, "given", weights, mode=entry.mode, steer_from=entry.steer_from)
+        vector = Vector(weights, param, mode=entry.mode, steer_from=entry.steer_from)
         return Term(vector, entry.strength, entry.part)
 
     async def start(self, request: Request, groups: Sequence[Group]) -> Job:

@@ -7,6 +7,16 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from reasonscope.backend.kernels.graphs import repeat
+from reasonscope.precompute.methods import METHODS, Model, Pairs
+from reasonscope.vectors import Vector
+
+
+@METHODS.register("probe")
+def probe(pairs: Pairs, model: Model, steps: int = 300, learning_rate: float = 1e-3) -> Vector:
+    """The weights of a logistic regression that tells positive activations from negative ones."""
+    x, y = torch.from_numpy(pairs.x).to(model.device), torch.from_numpy(pairs.y)
+    [weights], [bias] = fit_probes([x], [y], steps, learning_rate)
+    return Vector({pairs.layer: weights.cpu().numpy()}, bias=float(bias))
 
 
 def fit_probes(

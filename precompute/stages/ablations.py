@@ -39,7 +39,7 @@ def _trial(study: Study, results: Tables, vector: Vector, task: str, like: str) 
 def plan_ablations(study: Study, results: Tables) -> Plan:
     trials = [
         _trial(study, results, vector, vector.task, f"{vector.task}/{COMPLEMENTARY}")
-        for vector in results.vectors("variant", "random_subspace").values()
+        for vector in results.vectors(kind=["variant", "random_subspace"]).values()
         if vector.task
     ]
     yield from sweep(study, results, trials)
@@ -60,7 +60,7 @@ def _compare(
 def plan_transfer(study: Study, results: Tables) -> Plan:
     trials = [
         _trial(study, results, vector, task, vector.name)
-        for vector in results.vectors("naive", COMPLEMENTARY).values()
+        for vector in results.vectors(kind=["naive", COMPLEMENTARY]).values()
         for task in study.tasks
         if task != vector.task
     ]

@@ -150,7 +150,7 @@ def plan_steering(study: Study, results: Tables) -> Plan:
     sets = [name for name in STEERED_SETS if name in bias.sets]
     groups = list(_groups(study, sets, bias.formats[:1], min(bias.items, bias.steered_items)))
     strengths = sorted(set(bias.strengths or study.strengths) - {0})
-    vectors, readout = results.vectors(*STEERED_KINDS).values(), bias.readouts[0]
+    vectors, readout = results.vectors(kind=STEERED_KINDS).values(), bias.readouts[0]
     lanes = []
     for group, vector in product(groups, vectors):
         parts = asking.local_parts(study, study.model, readout, group, vector, strengths)

@@ -18,8 +18,8 @@ from reasonscope.precompute.inside.explanations import explain
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages import mechanism, saes
 from reasonscope.precompute.stages.mechanism import Sample
-from reasonscope.precompute.stages.vectors import steering_layer
 from reasonscope.precompute.sweep.checks import check_layer
+from reasonscope.precompute.sweep.pairs import steering_layer
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.sae import SaeSettings

@@ -28,10 +28,7 @@ PATCHED_AT_ONCE, SPANNED_AT_ONCE = 4, 64  # items
 _CONTROL_LAYER = -1  # the two controls are averaged with the heads, as cells of this layer
 
 _STEERED = """task = $1 AND split = 'test' AND variant = 'weak' AND sample = 0
-    AND (task, arm, strength) IN (
-        SELECT c.task, arm, strength FROM choices c JOIN vectors v ON name = arm
-        WHERE kind IN ('contrast', 'imported') OR kind IN ('naive', 'complementary')
-            AND v.task = c.task)"""
+    AND (task, arm, strength) IN (SELECT task, arm, strength FROM judged_arms)"""
 
 
 def _batches(

@@ -1,31 +1,30 @@
 """What a verdict needs besides replies: control vectors, and the divergence on neutral text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from reasonscope.backend.analysis.likelihood import reply_kl
 from reasonscope.backend.steering import steering_edits
+from reasonscope.precompute.methods import Pairs
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, number
-from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
 from reasonscope.precompute.sweep.neutral import neutral_rows
+from reasonscope.precompute.sweep.pairs import extraction_part, training_pairs
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.vectors import Floats, Vector
+from reasonscope.vectors import Vector
 
-JUDGED = ["naive", "complementary", "contrast", "imported"]
 OVERFLOW = 1e4  # stands in for the divergence of a model that steering drove past its precision
 
 _CASES = """
 SELECT c.task, arm, strength,
     (SELECT list(DISTINCT r.strength ORDER BY r.strength) FROM replies r
         WHERE (r.task, r.arm, r.split) = (c.task, c.arm, 'dev')) AS strengths
-FROM choices c JOIN tasks USING (task)
-JOIN (SELECT DISTINCT name, kind, task AS own FROM vectors) ON name = arm
-WHERE criterion <> 'given' AND kind IN $1 AND coalesce(own, c.task) = c.task
-ORDER BY position, list_position($1, kind), arm
+FROM judged_arms c JOIN tasks USING (task)
+ORDER BY position, list_position(['naive', 'complementary', 'contrast'], kind), arm
 """
 
 
@@ -41,11 +40,11 @@ class Case:
 
 
 def cases(results: Tables) -> list[Case]:
-    """A task's naive and refined vectors push equally hard, so they share their controls."""
-    vectors, found = results.vectors(*JUDGED), []
-    for row in results.rows(_CASES, [JUDGED]):
+    """Every judged arm. A refined vector pushes as hard as its parent, and shares its controls."""
+    vectors, found = results.vectors(role="judged"), []
+    for row in results.rows(_CASES):
         vector = vectors[row["arm"]]
-        parent = vectors[row["task"]] if vector.kind == "complementary" else vector
+        parent = vectors[vector.parent or vector.name]
         found.append(Case(row["task"], vector, row["strength"], row["strengths"], parent))
     return found
 
@@ -62,7 +61,8 @@ def random_direction(parent: Vector, name: str, seed: int) -> Vector:
     axes, signs = np.linalg.qr(noise)
     turned = (axes * np.sign(np.diag(signs)) @ shape).astype(np.float32)
     by_layer = dict(zip(parent.weights, np.ascontiguousarray(turned.T), strict=True))
-    return replace(parent, name=name, kind="random", weights=by_layer, control_of=parent.name)
+    control = replace(parent, name=name, role="control", parent=parent.name)
+    return replace(control, weights=by_layer, kind="random", method="random")
 
 
 def cost_task(study: Study, results: Tables) -> str | None:
@@ -70,32 +70,21 @@ def cost_task(study: Study, results: Tables) -> str | None:
     return study.verdict.cost_task or results.value(first)
 
 
-def shuffled(pairs: Pairs, seed: int) -> Floats:
-    """Labels where half of the pairs change sides, so neither keeps more of the strong prompt."""
-    flip = np.random.default_rng(seed).permutation(len(pairs.strong)) % 2 == 1
-    return np.where(np.tile(flip, 2), 1 - pairs.y, pairs.y)
+def shuffled(pairs: Pairs, seed: int) -> Pairs:
+    """Half of the pairs change sides, so neither side keeps more of the strong prompt."""
+    return pairs.flipped(np.random.default_rng(seed).permutation(len(pairs.positive)) % 2 == 1)
 
 
-def _extractors(study: Study, results: Tables, naive: Vector) -> list[Part]:
+def _refitted(study: Study, results: Tables, naive: Vector) -> Iterator[Part]:
     """Other vectors from the same pairs."""
-    (layer,) = naive.weights
-    pairs = training_pairs(results, naive.name, layer)
+    pairs = training_pairs(results, naive.name, min(naive.weights))
     assert pairs is not None
-
-    def part(kind: str, method: str, labels: dict[str, Floats]) -> Part:
-        blank = replace(naive, kind=kind, weights={}, control_of=naive.name)
-        blanks = [replace(blank, name=f"{naive.name}/{name}") for name in labels]
-        extraction = study.extraction.model_copy(update={"method": method})
-        return Part(fill_in, (blanks, layer, extraction, pairs.x, np.stack([*labels.values()])))
-
-    shuffles = {
-        f"shuffled-{i + 1}": shuffled(pairs, number(study.seed, naive.name, i))
-        for i in range(study.verdict.shuffled_probes)
-    }
-    parts = [part("shuffled", "probe", shuffles)] if shuffles else []
-    if study.verdict.mean_difference and study.extraction.method == "probe":
-        parts.append(part("mean_difference", "mean_difference", {"mean-difference": pairs.y}))
-    return parts
+    part = partial(extraction_part, study, role="control", task=naive.task, parent=naive.name)
+    for n in range(study.verdict.shuffled_probes):
+        mixed = shuffled(pairs, number(study.seed, naive.name, n))
+        yield part("probe", mixed, name=f"{naive.name}/shuffled-{n + 1}", kind="shuffled")
+    if study.verdict.mean_difference and naive.method != (method := "mean_difference"):
+        yield part(method, pairs, name=f"{naive.name}/mean-difference", kind=method)
 
 
 def diverge(arms: Sequence[tuple[Vector, float, dict[str, Any]]], worker: Worker) -> list[Output]:
@@ -117,7 +106,7 @@ def plan(study: Study, results: Tables) -> Plan:
     naive = [case.vector for case in judged if case.vector.kind == "naive"]
     arms = {(case.vector.name, s): case.vector for case in judged for s in case.strengths}
     yield [
-        *(part for vector in naive for part in _extractors(study, results, vector)),
+        *(part for vector in naive for part in _refitted(study, results, vector)),
         *(
             Part(diverge, (vector, strength, study.chat_template), study.model, 8, packed=True)
             for (_, strength), vector in arms.items()

@@ -8,7 +8,7 @@ from reasonscope.study import Study
 
 
 def plan(study: Study, results: Tables) -> Plan:
-    vectors = results.vectors("naive", "contrast")
+    vectors = results.vectors(kind=["naive", "contrast"])
     tried = [(task, task, study.strengths) for task in study.tasks if task in vectors]
     for name, contrast in study.contrasts.items():
         tried += [(name, task, contrast.strengths or study.strengths) for task in contrast.tasks]
@@ -16,7 +16,7 @@ def plan(study: Study, results: Tables) -> Plan:
         Trial(vectors[name], task, strengths, curve=True, sampled=True)
         for name, task, strengths in tried
     ]
-    trials += imported_trials(study, results.vectors("imported").values())
+    trials += imported_trials(study, results.vectors(kind="imported").values())
     # Later stages share these, so they are asked even of tasks that have no vector.
     baselines = [
         ask

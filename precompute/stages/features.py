@@ -49,7 +49,7 @@ def plan(study: Study, results: Tables) -> Plan:
     if sae is None:
         return
     parts = []
-    for task in results.vectors("naive"):
+    for task in results.vectors(kind="naive"):
         by_item = groupby(stored_replies(study, results, _TESTED, [task]), lambda r: r.item_id)
         if items := [list(replies) for _, replies in by_item][: study.features.items]:
             inputs = Inputs(task, sae, saes.reading(study), items, study.sae.min_explained_variance)

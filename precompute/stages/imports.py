@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from reasonscope.backend.rows import STEER_FROM
+from reasonscope.backend.engine.edits import site_width
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.sweep.checks import check_layer
@@ -15,34 +15,33 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.verdict import OWN_STRENGTHS
 from reasonscope.vectors import Vector, vector_rows
-from reasonscope.vectors.files import read_metadata, read_vectors
+from reasonscope.vectors.files import read_metadata
 
 
 def load(study: Study, name: str) -> Vector:
     """At the file's own scale, checked against the model."""
     spec, card, key = study.vectors[name], card_of(study), f"vectors.{name}"
     layers = range(card.n_layers) if spec.layers == "all" else spec.layers
-    weights = read_vectors(spec.file, layers, card.n_layers)
-    for layer, values in weights.items():
+    vector = Vector.load(spec.file, layers, card.n_layers)
+    for layer, values in vector.weights.items():
         check_layer(card, layer, f"{key}: layer")
-        if len(values) != card.d_model:
+        width = site_width(card, (vector.site, layer)) if vector.head is None else card.d_head
+        if len(values) != width:
             raise UserError(
                 f"{key}: {spec.file.name} has width {len(values)}, but {card.name} has "
-                f"{card.d_model}. Use the model that the vector was made for."
+                f"{width}. Use the model that the vector was made for."
             )
-    if spec.scale == "residual" and len(weights) > 1:
+    if spec.scale == "residual" and len(vector.weights) > 1:
         raise UserError(f'{key}: scale = "residual" takes one layer. Set layers, or remove scale.')
-
-    recorded = read_metadata(spec.file)
-    mode = spec.mode or ("ablate" if recorded.get("mode") == "ablate" else "add")
+    mode = spec.mode or vector.mode
     everywhere = mode == "ablate" or spec.file.suffix.lower() == ".gguf"
-    starts = (
-        spec.steer_from,
-        recorded.get("steer_from"),
-        "prompt" if everywhere else study.steer_from,
+    start = spec.steer_from or read_metadata(spec.file).get("steer_from")
+    return replace(
+        vector,
+        name=name,
+        mode=mode,
+        steer_from=start or ("prompt" if everywhere else study.steer_from),
     )
-    steer_from = next(start for start in starts if start in STEER_FROM)
-    return Vector(name, "imported", weights, mode=mode, steer_from=str(steer_from))
 
 
 def imported_trials(study: Study, vectors: Iterable[Vector]) -> list[Trial]:
@@ -50,7 +49,7 @@ def imported_trials(study: Study, vectors: Iterable[Vector]) -> list[Trial]:
     trials = []
     for vector in vectors:
         spec = study.vectors[vector.name]
-        usual = OWN_STRENGTHS if spec.scale == "own" else study.strengths
+        usual = study.strengths if vector.residual_norm or spec.scale != "own" else OWN_STRENGTHS
         strengths = (1.0,) if vector.mode == "ablate" else spec.strengths or usual
         tasks = study.tasks if spec.tasks is None else spec.tasks
         trials += [Trial(vector, task, strengths, curve=True, sampled=True) for task in tasks]
@@ -88,8 +87,9 @@ def plan(study: Study, results: Tables) -> Plan:
 
 
 def _own_layers_note(vector: Vector) -> dict[str, str]:
-    layers = f"layer{'s' * (len(vector.weights) > 1)} {', '.join(map(str, vector.weights))}"
-    message = f"{vector.name} is imported, so it acts at {layers} whichever layer dev chooses."
+    message = (
+        f"{vector.name} is imported, so it acts at {vector.place} whichever layer dev chooses."
+    )
     return {"kind": "own_layers", "message": message}
 
 

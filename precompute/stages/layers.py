@@ -3,20 +3,19 @@
 import numpy as np
 
 from reasonscope.evidence import claims
+from reasonscope.precompute.methods import Pairs
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, ready
-from reasonscope.precompute.stages.vectors import Pairs, fill_in, training_pairs
+from reasonscope.precompute.sweep.pairs import extraction_part, training_pairs
 from reasonscope.precompute.sweep.trials import Trial, dev_replies, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.vectors import UNSTEERED, Vector
-
-CANDIDATE = "layer_candidate"
+from reasonscope.vectors import UNSTEERED
 
 
-def _candidate(study: Study, task: str, layer: int, pairs: Pairs) -> Part:
-    name, norm = f"{task}/layer-{layer}", pairs.residual_norm
-    blank = Vector(name, CANDIDATE, {}, task, norm, "add", study.steer_from, task)
-    return Part(fill_in, ([blank], layer, study.extraction, pairs.x, pairs.y[None]))
+def _candidate(study: Study, task: str, pairs: Pairs) -> Part:
+    about = {"role": "candidate", "kind": "layer_candidate", "task": task, "parent": task}
+    name = f"{task}/layer-{pairs.layer}"
+    return extraction_part(study, study.extraction.method, pairs, name=name, **about)
 
 
 def _gain(study: Study, results: Tables, task: str, name: str) -> float:
@@ -28,13 +27,15 @@ def _gain(study: Study, results: Tables, task: str, name: str) -> float:
 
 def plan(study: Study, results: Tables) -> Plan:
     yield [
-        _candidate(study, task, layer, pairs)
+        _candidate(study, task, pairs)
         for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
         for layer in study.layers
         if (pairs := training_pairs(results, task, layer))
-        and len(pairs.strong) >= study.extraction.min_pairs
+        and len(pairs.positive) >= study.extraction.min_pairs
     ]
-    trials = [Trial(v, v.task, test=False) for v in results.vectors(CANDIDATE).values() if v.task]
+    trials = [
+        Trial(v, v.task, test=False) for v in results.vectors(role="candidate").values() if v.task
+    ]
     yield from sweep(study, results, trials)
 
     gains: dict[int, list[float]] = {}

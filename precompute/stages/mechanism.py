@@ -20,8 +20,8 @@ from reasonscope.precompute.bias.decoding import FEWEST, probe_rows
 from reasonscope.precompute.bias.ontology import Puzzle, generate
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.behaviour import limited
-from reasonscope.precompute.stages.vectors import steering_layer
 from reasonscope.precompute.sweep.checks import check_layer
+from reasonscope.precompute.sweep.pairs import steering_layer
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.bias import Mechanism
@@ -107,7 +107,15 @@ def read_answers(inputs: tuple[Sample, int, str], worker: Worker) -> Output:
     at = x[:, layer].numpy()
     norm = float(np.median(np.linalg.norm(at, axis=-1)))
     weights = {layer: at[parent].mean(0) - at[~parent].mean(0)}
-    direction = Vector(DIRECTION, "generalisation", weights, None, norm, steer_from=steer_from)
+    direction = Vector(
+        weights,
+        DIRECTION,
+        role="exploratory",
+        kind="generalisation",
+        method="mean_difference",
+        residual_norm=norm,
+        steer_from=steer_from,
+    )
     worlds = [puzzle.world for puzzle in sample.puzzles]
     probes = probe_rows("answer", x, parent, worlds, worker.device)
     return {"bias_lens": lens, "bias_probes": probes, "vectors": vector_rows([direction])}

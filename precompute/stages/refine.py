@@ -9,17 +9,18 @@ from torch import Tensor
 
 from reasonscope.backend.sae import SaeInfo
 from reasonscope.backend.sae.sources import sae_for
-from reasonscope.precompute.methods import refinement
+from reasonscope.precompute.methods import Pairs, refinement
 from reasonscope.precompute.methods.probe import fit_probes
 from reasonscope.precompute.methods.refinement import Weights
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, number, ready
 from reasonscope.precompute.stages import saes
-from reasonscope.precompute.stages.vectors import Pairs, cosine_rows, training_pairs
+from reasonscope.precompute.sweep.pairs import training_pairs
 from reasonscope.precompute.sweep.trials import Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.sae import RefineSettings
 from reasonscope.vectors import Vector, vector_rows
+from reasonscope.vectors.cosines import cosine_rows
 
 COMPLEMENTARY, RANDOM = "complementary", "random-subspace"
 
@@ -56,7 +57,7 @@ def variants(settings: RefineSettings) -> list[tuple[str, Weights]]:
 
 
 def plan(study: Study, results: Tables) -> Plan:
-    sae, naive = sae_for(results, "subspace"), results.vectors("naive")
+    sae, naive = sae_for(results, "subspace"), results.vectors(kind="naive")
     members = [
         Member(naive[row["task"]], pairs, row["features"])
         for row in results.rows("FROM subspaces ORDER BY task")
@@ -70,8 +71,8 @@ def plan(study: Study, results: Tables) -> Plan:
     inputs = Inputs(sae, members, variants(study.refine), *fitting)
     yield [Part(fit, inputs, study.model, files=sae.files)]
 
-    refined = results.vectors(COMPLEMENTARY)
-    cosines = cosine_rows(results.vectors("naive", "contrast", COMPLEMENTARY).values())
+    refined = results.vectors(kind=COMPLEMENTARY)
+    cosines = cosine_rows(results.vectors(kind=["naive", "contrast", COMPLEMENTARY]).values())
     yield [ready({"cosines": [row for row in cosines if {row["a"], row["b"]} & set(refined)]})]
     trials = [Trial(v, v.task, curve=True, sampled=True) for v in refined.values() if v.task]
     yield from sweep(study, results, trials)
@@ -114,13 +115,13 @@ def fit(inputs: Inputs, worker: Worker) -> Output:
 
 
 def _vector(naive: Vector, name: str, weights: Tensor) -> Vector:
-    return replace(
-        naive,
-        name=f"{naive.task}/{name}",
-        kind={COMPLEMENTARY: COMPLEMENTARY, RANDOM: "random_subspace"}.get(name, "variant"),
-        weights=dict.fromkeys(naive.weights, weights.numpy()),
-        control_of=f"{naive.task}/{COMPLEMENTARY}" if name == RANDOM else None,
-    )
+    by_layer, full = dict.fromkeys(naive.weights, weights.numpy()), f"{naive.task}/{COMPLEMENTARY}"
+    vector = replace(naive, weights=by_layer, name=f"{naive.task}/{name}", method="refinement")
+    if name == COMPLEMENTARY:
+        return replace(vector, kind=COMPLEMENTARY, parent=naive.name)
+    if name == RANDOM:
+        return replace(vector, role="control", kind="random_subspace", parent=full)
+    return replace(vector, role="variant", kind="variant", parent=full)
 
 
 def _describe(

@@ -22,7 +22,7 @@ from reasonscope.clients.neuronpedia import Listing, Neuronpedia
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.generate import pooled_span
-from reasonscope.precompute.stages.vectors import steering_layer
+from reasonscope.precompute.sweep.pairs import steering_layer
 from reasonscope.precompute.sweep.replay import Stored, stored_replies
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -94,7 +94,7 @@ def refuse_false_listing(settings: SaeSettings, card: ModelCard, layer: int) -> 
 
 def plan(study: Study, results: Tables) -> Plan:
     assert study.model
-    naive = len(results.vectors("naive"))
+    naive = len(results.vectors(kind="naive"))
     layers = _layers(study, steering_layer(study, results)) if naive else {}
     if naive < 2:
         layers.pop("subspace", None)

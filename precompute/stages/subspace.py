@@ -36,7 +36,7 @@ def plan(study: Study, results: Tables) -> Plan:
     settings = study.refine.quantile, cap, study.sae.min_explained_variance
     paired = "reply_id IN (SELECT unnest([strong_reply, weak_reply]) FROM pairs WHERE task = ?)"
     parts = []
-    for task in results.vectors("naive"):
+    for task in results.vectors(kind="naive"):
         replies = stored_replies(study, results, paired, [task])
         inputs = Inputs(task, sae, saes.reading(study), replies, *settings)
         parts.append(Part(build, inputs, study.model, len(replies), files=sae.files))

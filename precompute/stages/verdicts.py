@@ -36,7 +36,7 @@ TEST_BUDGET = 2000
 
 _CONTROLS = """
 SELECT DISTINCT arm, kind, strength FROM choices JOIN vectors ON name = arm
-WHERE choices.task = ? AND control_of IN ? AND kind <> 'layer_candidate' ORDER BY kind, arm
+WHERE choices.task = ? AND parent IN ? AND role = 'control' ORDER BY kind, arm
 """
 
 _COST = f"""
@@ -195,11 +195,11 @@ def plan(study: Study, results: Tables) -> Plan:
     yield [each.plan() for each in tasks.values()]
 
     # These cannot change a verdict, so they are asked only where there is a claim to explain.
-    fitted, trials, costs = results.vectors("shuffled", "mean_difference").values(), {}, []
+    fitted, trials, costs = results.vectors(kind=["shuffled", "mean_difference"]).values(), {}, []
     for case in judged:
         judgement = tasks[case.task].judgements[case.vector.name]
         for vector in fitted if judgement.label in verdict.CLAIMS else ():
-            if vector.control_of == case.parent.name:
+            if vector.parent == case.parent.name:
                 trials[vector.name] = Trial(vector, case.task, case.strengths)
         if other := cost_on(study, results, case, judgement):
             costs.append(Ask(other, "test", case.vector, [case.strength], read=False))

@@ -79,7 +79,7 @@ def readout_parts(
         replies, start = unread.slice(start, count).take(np.arange(count)), start + count
         vector, ids = arms[arm], dict.fromkeys(replies["item_id"].to_pylist())
         asked = {id: as_shown(id, variant) for id in ids}
-        weighed = not (vector and vector.control_of)  # the others only compete
+        weighed = not (vector and vector.role == "control")  # the others only compete
         others = {id: references[id] for id in ids if weighed and id in references}
         reading = Reading(task.scorer, asked, others, replies, vector, *asking)
         label = str((task.name, variant, blocks[block][0].id))

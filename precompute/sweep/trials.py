@@ -150,7 +150,7 @@ def _with_baseline(
     trial: Trial, split: Split, strengths: Sequence[float], samples: Sequence[int] = (0,)
 ) -> list[Ask]:
     unsteered = Ask(trial.task, split, samples=samples, items=trial.items)
-    read = split == "dev" or trial.curve or bool(trial.vector.control_of)
+    read = split == "dev" or trial.curve or trial.vector.role == "control"
     return [unsteered, replace(unsteered, vector=trial.vector, strengths=strengths, read=read)]
 
 

@@ -113,18 +113,32 @@ CREATE TABLE vectors (
     residual_norm DOUBLE,
     mode VARCHAR NOT NULL,
     steer_from VARCHAR NOT NULL,
-    control_of VARCHAR
+    control_of VARCHAR,
+    role VARCHAR,
+    method VARCHAR,
+    parent VARCHAR,
+    site VARCHAR,
+    head INTEGER
 );
 COMMENT ON TABLE vectors IS 'Steering vectors: a row for each layer that one acts on.';
 COMMENT ON COLUMN vectors.name IS 'Also the name of the arms that steer with it.';
 COMMENT ON COLUMN vectors.task IS 'The task that it was made from or for.';
-COMMENT ON COLUMN vectors.kind IS 'How it was made: naive (a task''s own vector), contrast (from two lists of texts), or what a later stage adds.';
+COMMENT ON COLUMN vectors.kind IS 'Where it comes from: naive (a task''s own vector), contrast (from contrasting texts), imported, or what a later stage adds.';
 COMMENT ON COLUMN vectors.layer IS 'The block whose output it changes, from 0.';
 COMMENT ON COLUMN vectors.weights IS 'As fitted or imported, not normalised.';
 COMMENT ON COLUMN vectors.residual_norm IS 'Median residual norm: strength x this x the unit vector is added. NULL: strength x weights is.';
 COMMENT ON COLUMN vectors.mode IS 'add, or ablate to project the direction out.';
 COMMENT ON COLUMN vectors.steer_from IS 'generated, last_prompt_token or prompt.';
-COMMENT ON COLUMN vectors.control_of IS 'The vector that this one is a control or a variant of.';
+COMMENT ON COLUMN vectors.control_of IS 'For a control or a candidate, its parent.';
+COMMENT ON COLUMN vectors.role IS 'judged (it gets verdicts), control (a claim is compared with it), variant (a refinement with a part left out), candidate (for the choice of a layer) or exploratory (steered with, but not judged). Added in format 2.';
+COMMENT ON COLUMN vectors.method IS 'How its weights were made, such as probe, mean_difference, refinement or random; NULL if a file does not say. Added in format 2.';
+COMMENT ON COLUMN vectors.parent IS 'The vector that it refines, or is a control, variant or candidate of. Added in format 2.';
+COMMENT ON COLUMN vectors.site IS 'resid for a block''s output, or z for the outputs of its attention heads. Added in format 2.';
+COMMENT ON COLUMN vectors.head IS 'At z, the one head that it acts on; NULL for all. Added in format 2.';
+
+CREATE VIEW judged_vectors AS
+SELECT DISTINCT name, task, kind, method, parent FROM vectors WHERE role = 'judged';
+COMMENT ON VIEW judged_vectors IS 'The vectors that a run is about, one row each: name, task, kind, method and parent.';
 
 CREATE TABLE example_prompts (
     vector VARCHAR NOT NULL,
@@ -306,3 +320,8 @@ COMMENT ON COLUMN effects.parsed_score IS 'Mean score over those.';
 COMMENT ON COLUMN effects.cut_off IS 'Share of replies that hit the token limit.';
 COMMENT ON COLUMN effects.fixed IS 'Items that score higher than under the baseline.';
 COMMENT ON COLUMN effects.broken IS 'Items that score lower.';
+
+CREATE VIEW judged_arms AS
+SELECT c.task, arm, strength, kind, method, parent
+FROM choices c JOIN judged_vectors v ON name = arm WHERE coalesce(v.task, c.task) = c.task;
+COMMENT ON VIEW judged_arms IS 'Each judged vector (arm) on each task that it is meant for, at the strength that dev chose, with its kind, method and parent.';

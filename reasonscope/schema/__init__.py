@@ -14,6 +14,21 @@ import pyarrow as pa
 FORMAT = 2
 
 _ADDED = r"(?m)^COMMENT ON (?:TABLE|COLUMN) ([\w.]+) IS .* Added in format (\d+)\.';$"
+# What an older file's own columns tell about those that it lacks. The rest read as NULL.
+_DERIVED = {
+    "vectors.role": """CASE WHEN kind = 'layer_candidate' THEN 'candidate'
+        WHEN control_of IS NOT NULL THEN 'control' WHEN kind = 'variant' THEN 'variant'
+        WHEN kind = 'generalisation' THEN 'exploratory' ELSE 'judged' END""",
+    "vectors.method": """CASE
+        WHEN kind IN ('naive', 'layer_candidate')
+            THEN (SELECT study ->> '$.extraction.method' FROM run)
+        WHEN kind IN ('complementary', 'variant', 'random_subspace') THEN 'refinement'
+        WHEN kind = 'shuffled' THEN 'probe' WHEN kind = 'random' THEN 'random'
+        WHEN kind <> 'imported' THEN 'mean_difference' END""",
+    "vectors.parent": """CASE kind WHEN 'complementary' THEN task
+        WHEN 'variant' THEN task || '/complementary' ELSE control_of END""",
+    "vectors.site": "'resid'",
+}
 
 
 @cache
@@ -55,14 +70,16 @@ def columns(format: int) -> dict[str, list[str]]:
 
 @cache
 def migration(format: int, database: str) -> str:
-    """Statements that show an older file in today's layout, with NULL for what it lacks."""
+    """Statements that show an older file in today's layout."""
     held, statements = columns(format), []
     with duckdb.connect() as con:
         create(con, comments=False)
         for table, layout in tables().items():
             if held.get(table) != layout.names:
                 selected = ", ".join(
-                    f'"{name}"' if name in held.get(table, ()) else f'NULL::{kind} AS "{name}"'
+                    f'"{name}"'
+                    if name in held.get(table, ())
+                    else f'({_DERIVED.get(f"{table}.{name}", "NULL")})::{kind} AS "{name}"'
                     for name, kind in zip(layout.names, con.table(table).types, strict=True)
                 )
                 source = f'FROM {database}."{table}"' if table in held else "WHERE false"

@@ -11,8 +11,8 @@ import duckdb
 import pyarrow as pa
 
 from reasonscope import schema
-from reasonscope import vectors as arms
 from reasonscope.errors import UserError
+from reasonscope.vectors import Vector, from_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,10 +101,11 @@ class Tables:
         """The first column of the first row, or None without rows."""
         return next(iter(self.column(sql, parameters)), None)
 
-    def vectors(self, *kinds: str) -> dict[str, arms.Vector]:
-        """By name: the vectors of these kinds, or all."""
-        sql = "FROM vectors WHERE len($1::VARCHAR[]) = 0 OR kind IN $1 ORDER BY name, layer"
-        return arms.from_rows(self.rows(sql, [list(kinds)]))
+    def vectors(self, **where: str | Sequence[str]) -> dict[str, Vector]:
+        """By name: all vectors, or those whose columns have these values, as in role="judged"."""
+        tests = "".join(f' AND "{column}" IN ?' for column in where)
+        values = [[each] if isinstance(each, str) else list(each) for each in where.values()]
+        return from_rows(self.rows(f"FROM vectors WHERE true{tests} ORDER BY name, layer", values))
 
     def close(self) -> None:
         self._con.close()

@@ -63,7 +63,7 @@ class Study(Section):
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """The candidates. A stage takes the one in use from `stages.vectors.steering_layer`."""
+        """The candidates. A stage takes the one in use from `sweep.pairs.steering_layer`."""
         return (self.layer,) if isinstance(self.layer, int) else self.layer or ()
 
     @field_validator("layer", mode="before")

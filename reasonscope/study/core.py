@@ -27,8 +27,8 @@ class Thinking(Section):
 class Extraction(Section):
     """How a task's vector is made."""
 
-    method: Literal["probe", "mean_difference"] = Field(
-        "probe", description="A logistic probe, or the difference of the pairs' means."
+    method: Name = Field(
+        "probe", description="probe (logistic), mean_difference, or a method of your own."
     )
     samples: int = Field(
         0, ge=0, description="Sampled replies to each prompt, beside the greedy one, to find pairs."
@@ -39,13 +39,14 @@ class Extraction(Section):
 
 
 class Contrast(Section):
-    """A vector from two lists of texts: the mean residual of one minus that of the other."""
+    """A vector from two lists of texts, which leads from the residuals of one to the other's."""
 
     positive: tuple[str, ...] = Field(min_length=1, description="What positive strengths favour.")
     negative: tuple[str, ...] = Field(min_length=1, description="What they move away from.")
     prompt: str = Field(
         "Tell me something.", description="The user message to which each text is the reply."
     )
+    method: Name = Field("mean_difference", description="How the two sides become a vector.")
     layer: int | None = Field(None, ge=0, description="Its layer, if not the study's first.")
     examples: tuple[str, ...] = Field((), description="Prompts that the Live page offers.")
     tasks: tuple[Name, ...] = Field((), description="Tasks to sweep it on.")

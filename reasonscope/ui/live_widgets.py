@@ -153,7 +153,7 @@ def recorded(run: Results) -> None:
         "These replies were generated when the study ran. Nothing here is live. "
         "Highlights mark where they differ.",
     )
-    worked = run.vectors("contrast").keys()  # a vector from texts makes the plainest example
+    worked = run.vectors(kind="contrast").keys()  # a vector from texts makes the plainest example
     usual = next((task for task, names in swept.items() if names[0] in worked), None)
     task, vector, beside = shell.choose_trial(swept, usual)
     with beside:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reasonscope.errors import UserError
 from reasonscope.store import Results
-from reasonscope.vectors import Vector
+from reasonscope.vectors import OFFERED, Vector
 from reasonscope.vectors.files import write_vectors
 
 _STARTS = {
@@ -22,7 +22,7 @@ def export_vector(
     with Results(folder) as results:
         vectors, run = results.vectors(), results.run
         if name not in vectors:
-            names = [n for n, v in vectors.items() if not v.control_of and v.kind != "variant"]
+            names = [n for n, v in vectors.items() if v.role in OFFERED]
             raise UserError(f"This run has no vector {name}. It has: {', '.join(names) or 'none'}.")
         vector, part = vectors[name], results.study["thinking"]["steer"]
         strength = _chosen(results, vector) if strength is None else strength
@@ -34,15 +34,19 @@ def export_vector(
             f"llama.cpp only adds vectors, and {name} is projected out. Use .safetensors."
         )
 
+    if gguf and vector.site != "resid":
+        raise UserError(f"llama.cpp cannot steer {vector.place}. Use .safetensors.")
+
     values = vector.at(strength)
     about = {"model": run["model"], "vector": name, "strength": f"{strength:g}"}
-    about |= {"mode": vector.mode, "steer_from": vector.steer_from}
+    about |= {"mode": vector.mode, "steer_from": vector.steer_from, "site": vector.site}
+    about |= {} if vector.head is None else {"head": str(vector.head)}
     write_vectors(out, values, run["model_type"], about, force)
     how = (
         "to project out" if vector.mode == "ablate" else f"already scaled to strength {strength:g}"
     )
     lines = [
-        f"Wrote {out}: {name} at layer {', '.join(map(str, values))}, {how}.",
+        f"Wrote {out}: {name} at {vector.place}, {how}.",
         f"This run steered {_STARTS[vector.steer_from]}"
         + f", in the {part} alone" * (part != "both")
         + ".",

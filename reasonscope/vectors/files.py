@@ -146,7 +146,7 @@ _READERS = {".safetensors": _read_safetensors, ".npy": _read_npy, ".gguf": _read
 def write_vectors(
     path: Path,
     vectors: Mapping[int, np.ndarray],
-    model_type: str,
+    model_type: str | None,
     metadata: Mapping[str, str] | None = None,
     force: bool = False,
 ) -> None:
@@ -160,9 +160,10 @@ def write_vectors(
     about = {_OURS + key: value for key, value in (metadata or {}).items()}
     with writing.output(path, _is_export, force) as draft:
         if suffix == ".gguf":
-            _write_gguf(draft, tensors, model_type, about)
+            _write_gguf(draft, tensors, model_type or "", about)
         else:
-            draft.write_bytes(safetensors.numpy.save(tensors, about | {"model_type": model_type}))
+            hint = {"model_type": model_type} if model_type else {}
+            draft.write_bytes(safetensors.numpy.save(tensors, about | hint))
 
 
 def _is_export(path: Path) -> bool:

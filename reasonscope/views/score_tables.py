@@ -11,7 +11,7 @@ from reasonscope.views.formats import cell
 from reasonscope.views.wording import clear_moves, counted, estimate
 
 # Controls, ablations and a layer sweep's candidates are shown with the evidence that they serve.
-FEATURED = "control_of IS NULL AND kind IN ('naive', 'complementary', 'contrast', 'imported')"
+FEATURED = "role = 'judged'"
 FORMATS = {
     **dict.fromkeys(["Unsteered", "Mono", "Complementary", "Strong prompt"], ".1%"),
     **dict.fromkeys(["Score", "Answer found", "Cut off"], ".1%"),

@@ -18,8 +18,8 @@ from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.vectors import Vector, vector_rows
 
 WEIGHTS = np.random.default_rng(0).standard_normal((3, 48), np.float32)
-TONE = Vector("tone", "contrast", {1: WEIGHTS[0]}, residual_norm=20.0)
-OWN = Vector("own", "imported", {1: WEIGHTS[1], 2: WEIGHTS[2]}, steer_from="prompt")
+TONE = Vector({1: WEIGHTS[0]}, "tone", kind="contrast", residual_norm=20.0)
+OWN = Vector({1: WEIGHTS[1], 2: WEIGHTS[2]}, "own", steer_from="prompt")
 HELLO = [{"role": "user", "content": "Hello ☃"}]
 
 

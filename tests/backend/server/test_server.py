@@ -103,7 +103,7 @@ def test_a_model_can_be_looked_up_by_any_name_that_a_request_takes(client):
 def test_each_vector_is_listed_at_its_own_strengths(tmp_path):
     kinds = {"out": {"mode": "ablate"}, "given": {}, "scaled": {}}
     vectors = [replace(OWN, name=name, **changes) for name, changes in kinds.items()]
-    vectors += [replace(TONE, name="tone/random", control_of="tone"), TONE, OWN]
+    vectors += [replace(TONE, name="tone/random", role="control", parent="tone"), TONE, OWN]
     imported = {
         "own": {"scale": "own"},
         "given": {"scale": "own", "strengths": [4, 0.12345678]},

@@ -244,7 +244,7 @@ def listed(study, study_run, sae, tmp_path_factory):
 def test_an_sae_that_does_not_fit_is_not_refined_on(listed):
     with store.Results(listed / "run") as run:
         assert run.value("SELECT max(explained_variance) FROM sae_fit WHERE role = 'subspace'") < 0
-        assert not run.vectors("complementary", "variant")
+        assert not run.vectors(kind=["complementary", "variant"])
         assert run.value("SELECT count(*) FROM notes WHERE kind = 'sae_misfit'") == 3
         assert feature_tables.comparisons(run) == {task: {"naive": "unsteered"} for task in TASKS}
         assert "come from the base model, someone/talk" in feature_tables.sentences(run)[0]

@@ -101,7 +101,7 @@ def test_only_a_claim_meets_all_59_directions(imported):
     assert (rows["helps"]["strength"], rows["helps"]["beaten"]) == (1, 59)
     assert [arm for arm, row in rows.items() if row["directions"]] == ["helps"]
     tried = imported.column("SELECT DISTINCT arm FROM replies WHERE arm LIKE '%random%'")
-    assert sorted(tried) == list(imported.vectors("random")) and len(tried) == 59
+    assert sorted(tried) == list(imported.vectors(kind="random")) and len(tried) == 59
     assert imported.value("SELECT count(*) - count(DISTINCT reply_id) FROM replies") == 0
 
 
@@ -227,7 +227,7 @@ def test_the_layer_sweep_finds_the_only_layer_that_works(home):
     study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 2\nshuffled_probes = 1\n"
     with run(home, "layers", study) as results:
         assert results.column("SELECT layer FROM layer_choice WHERE chosen") == [1]
-        assert list(results.vectors("naive")["clue"].weights) == [1]
+        assert list(results.vectors(kind="naive")["clue"].weights) == [1]
         assert results.column("SELECT DISTINCT split FROM replies WHERE arm LIKE '%/layer-%'") == [
             "dev"
         ]
@@ -337,7 +337,7 @@ def test_a_vector_that_does_not_fit_is_refused_before_any_work(home, values, lin
 
 def test_a_random_direction_keeps_norms_and_angles_but_nothing_else():
     rows = np.random.default_rng(0).normal(size=(3, 400)).astype(np.float32).cumsum(axis=0)
-    vector = Vector("v", "imported", dict(zip((2, 5, 6), rows, strict=True)))
+    vector = Vector(dict(zip((2, 5, 6), rows, strict=True)), "v")
     first, second = (np.stack(list(random_direction(vector, n, 0).weights.values())) for n in "ab")
     np.testing.assert_allclose(first @ first.T, rows @ rows.T, rtol=1e-4)
     for other in (rows, second):

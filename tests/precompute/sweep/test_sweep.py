@@ -13,16 +13,16 @@ import torch
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.rows import Edit, Row, Sampling, Span
 from reasonscope.errors import UserError
+from reasonscope.precompute.methods import Extractor, Pairs
 from reasonscope.precompute.methods.probe import fit_probes
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.runtime import machine
 from reasonscope.precompute.runtime.runner import run_study
-from reasonscope.precompute.stages.vectors import Pairs, Pooled, fit, fit_vectors
+from reasonscope.precompute.stages.vectors import Pooled, fit
 from reasonscope.precompute.sweep import trials as sweep
 from reasonscope.precompute.sweep.replay import stored_replies
 from reasonscope.store import Results
 from reasonscope.study import Study
-from reasonscope.study.core import Extraction
 from reasonscope.study.files import load_study
 
 CORE = STAGES[: [stage.name for stage in STAGES].index("sweep") + 1]
@@ -156,22 +156,11 @@ def test_fits_on_many_threads_equal_plain_adam():
             torch.testing.assert_close(weights.cpu(), probe.weight.data, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["probe", "mean_difference"])
-def test_fits_made_together_equal_each_made_on_its_own_examples(method):
-    rng, extraction = np.random.default_rng(0), Extraction(method=method, steps=50)
-    x, labels = rng.normal(size=(40, 8)), rng.choice([0, 1, np.nan], size=(3, 40))
-    together = fit_vectors(extraction, x, labels, torch.device("cpu"))
-    for y, weights, bias in zip(labels, *together, strict=True):
-        kept = np.isfinite(y)
-        alone = fit_vectors(extraction, x[kept], y[None, kept], torch.device("cpu"))
-        np.testing.assert_allclose([*weights, bias], np.append(*alone), atol=1e-9)
-
-
-def test_a_probes_checks_are_on_folds_that_it_did_not_see(study):
+def test_a_probes_checks_are_on_folds_that_it_did_not_see():
     x = np.random.default_rng(0).normal(size=(200, 2000)).astype(np.float32)  # only to be memorised
     groups, strong = [str(n) for n in range(100)], np.arange(200) < 100
-    data = Pairs(x[:100], x[100:], groups, 1.0), Pooled(x, groups * 2, strong, strong, ~strong)
-    inputs = "noise", 0, "generated", 100, study.extraction, *data
+    data = Pairs(x[:100], x[100:], 0, 1.0), Pooled(x, groups * 2, groups, strong, strong, ~strong)
+    inputs = "noise", "generated", 100, Extractor.named("probe"), *data
     [probe] = fit(inputs, SimpleNamespace(device="cpu"))["probes"]
     assert probe["train_accuracy"] == 1 and 0.35 < probe["held_out_accuracy"] < 0.65
 

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 from browser import free_port, listed_pages, plain
-from paths import ROOT
+from paths import FORMAT_1, ROOT
 
 from reasonscope import schema, store
 from reasonscope.processes import launch
@@ -45,6 +45,15 @@ def test_every_format_has_a_fixture(number):
         "one, keep the example that was replaced: mkdir -p tests/formats && git show "
         f"COMMIT:reasonscope/example/results.duckdb > tests/formats/{number}.duckdb"
     )
+
+
+def test_format_1_gives_each_vector_the_role_method_and_parent_that_it_has_today():
+    sql = "SELECT DISTINCT name, role, method, parent, site, head FROM vectors"
+    with store.Results(FORMAT_1) as old, store.Results(EXAMPLE) as new:
+        then, now = ({row["name"]: row for row in run.rows(sql)} for run in (old, new))
+    shared = then.keys() & now.keys()
+    assert {now[name]["role"] for name in shared} == {"judged", "control", "variant", "exploratory"}
+    assert [then[name] for name in shared] == [now[name] for name in shared]
 
 
 def test_it_is_small_real_and_whole():

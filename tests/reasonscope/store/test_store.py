@@ -93,8 +93,8 @@ def test_threads_get_their_own_answers(results):
 
 def test_strength_is_a_share_of_the_norm_for_ours_and_a_multiplier_for_imports():
     weights = np.array([3, 4], np.float32)
-    ours = Vector("a", "naive", {2: weights}, residual_norm=10)
-    imported = Vector("b", "imported", {1: weights, 3: -weights}, steer_from="prompt")
+    ours = Vector({2: weights}, "a", residual_norm=10)
+    imported = Vector({1: weights, 3: -weights}, "b", steer_from="prompt")
     ours, imported = from_rows(vector_rows([ours, imported])).values()
     np.testing.assert_allclose(ours.at(-0.5)[2], [-3, -4])
     assert {layer: list(x) for layer, x in imported.at(2).items()} == {1: [6, 8], 3: [-6, -8]}
