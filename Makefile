@@ -18,6 +18,7 @@ test-all: test
 lint: setup .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 example: setup

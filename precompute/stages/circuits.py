@@ -15,6 +15,7 @@ from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Row
 from reasonscope.evidence import stats
 from reasonscope.evidence.head_grids import COSINE, LOGITS, refined_of
+from reasonscope.evidence.phrases import describe
 from reasonscope.precompute.inside import head_means, heads
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, chunks, ready
 from reasonscope.precompute.sweep.replay import Stored, stored_replies
@@ -22,7 +23,6 @@ from reasonscope.precompute.sweep.tokens import tokens_before
 from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.views.spans import describe
 
 PATCHED_AT_ONCE, SPANNED_AT_ONCE = 4, 64  # items
 _CONTROL_LAYER = -1  # the two controls are averaged with the heads, as cells of this layer

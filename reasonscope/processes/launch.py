@@ -20,7 +20,7 @@ def dashboard_command(
     folders: Sequence[Path], backend: str | None, host: str, port: int
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of a dashboard process."""
-    argv = [*PYTHON_M, "reasonscope.processes.warm_start", "run", str(APP)]
+    argv = [*PYTHON_M, "reasonscope.ui.warm_start", "run", str(APP)]
     argv += [f"--server.address={host}", f"--server.port={port}"]
     argv += ["--browser.gatherUsageStats=false"]
     argv += ["--logger.hideWelcomeMessage=true"]  # and Streamlit's offers, in console and page

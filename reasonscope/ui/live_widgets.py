@@ -7,13 +7,14 @@ import streamlit as st
 
 from reasonscope.clients.live_client import Backend, Json, Sweep
 from reasonscope.errors import UserError
+from reasonscope.evidence.phrases import describe
 from reasonscope.store import Results
 from reasonscope.ui import feature_widgets, shell, widgets
 from reasonscope.views import live, score_tables
 from reasonscope.views.formats import cell
 from reasonscope.views.live import Messages
 from reasonscope.views.markup import md
-from reasonscope.views.spans import HOW, describe
+from reasonscope.views.spans import HOW
 
 _POLL_SECONDS = 3
 _REPAINT_SECONDS = 0.08

@@ -1,6 +1,5 @@
 """Which words steering made likelier."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,27 +7,11 @@ import pandas as pd
 from reasonscope.store import Results
 from reasonscope.views.score_tables import trial_name
 
-LONGEST = 5  # tokens
-NOISE = 1e-3  # a smaller shift is rounding
 PHRASES_SHOWN = 10
 HOW = (
     "Blue tokens became likelier under steering, and orange ones less likely. The underlined span "
     "has the largest total. Hover for a token's change in log-probability."
 )
-
-
-def describe(pieces: Sequence[str], shifts: Sequence[float]) -> dict[str, Any]:
-    """The window of at most `LONGEST` tokens with the largest sum; of equals, the shortest."""
-    felt = [shift if abs(shift) > NOISE else 0.0 for shift in shifts]
-    windows = (
-        (start, start + length)
-        for length in range(1, LONGEST + 1)
-        for start in range(len(shifts) - length + 1)
-    )
-    start, stop = max(windows, key=lambda ends: sum(felt[slice(*ends)]))
-    total, text = sum(felt[start:stop]), " ".join("".join(pieces[start:stop]).split())
-    phrase = text if text and total > 0 else None
-    return {"start": start, "stop": stop, "total": total, "phrase": phrase}
 
 
 def vectors(run: Results, table: str = "spans") -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import STEER_FROM, Edit, Row
 from reasonscope.errors import UserError
+from reasonscope.evidence import phrases
 from reasonscope.precompute import check
 from reasonscope.precompute.inside import heads
 from reasonscope.precompute.sweep.replay import stored_replies
@@ -183,7 +184,7 @@ def test_a_planted_phrase_is_recovered():
     for text in ("it rained, HENCE the mud", "so HENCE", "an H or an E, HENCE and then an N"):
         row = Row(card.prompt(PROMPT), card.encode(text), edits=along_dimension_0(4))
         [shifts] = token_shifts(engine, [row])
-        assert spans.describe(Pieces(card).split(row.reply), shifts)["phrase"] == "HENCE"
+        assert phrases.describe(Pieces(card).split(row.reply), shifts)["phrase"] == "HENCE"
         assert abs(shifts[0]) < 1e-4  # the first token is written before any steering
 
 
@@ -197,7 +198,7 @@ def test_a_planted_phrase_is_recovered():
     ],
 )
 def test_the_span_is_the_best_short_window(shifts, window, phrase):
-    found = spans.describe("abcdef", shifts)
+    found = phrases.describe("abcdef", shifts)
     assert ((found["start"], found["stop"]), found["phrase"]) == (window, phrase)
 
 

@@ -289,7 +289,10 @@ def test_a_thought_has_its_own_budget_and_steering(tmp_path, part):
     [
         ({"layer": 4}, "layer = 4 is out of range.*from 0 to 3"),
         ({"contrasts": {"tone": TONE | {"layer": 9}}}, "contrasts.tone.layer = 9"),
-        ({"contrasts": {"tone": TONE | {"negative": [""]}}}, "contrasts.tone is empty"),
+        (
+            {"contrasts": {"tone": TONE | {"negative": [""]}}},
+            "text 1 in contrasts.tone: It is empty",
+        ),
         ({"max_new_tokens": 4090}, "context of 4,096. Shorten the prompt or lower max_new_tokens"),
         ({"thinking": {"budget": 5}}, "no token that ends a thought"),
         ({"chat_template": {"enable_thinkng": False}}, "no argument enable_thinkng"),
