@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -53,6 +53,15 @@ class Driver:
         """Drop a ticket's unfinished rows at the next step."""
         self._scheduler.cancelled.append(ticket)
 
+    def cancel_all(self) -> None:
+        """End every waiting `run`, on any thread, with `CancelledError`. Later ones work."""
+        self._fail_all(CancelledError())
+
+    def _fail_all(self, error: BaseException) -> None:
+        for ticket in list(self._awaited):
+            self.cancel(ticket)
+            self._end_wait(ticket, error)
+
     def run(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> list[Finished]:
         """Submit and wait. If the ticket fails, its error is raised here and nowhere else."""
         (ticket, jobs), ended = self._open(rows, taps), Future[None]()
@@ -76,9 +85,7 @@ class Driver:
             try:
                 self.step()
             except BaseException as error:  # no ticket's fault, so the engine is of no use to any
-                for ticket in list(self._awaited):
-                    self.cancel(ticket)
-                    self._end_wait(ticket, error)
+                self._fail_all(error)
 
     def _end_wait(self, ticket: Ticket, error: BaseException | None = None) -> None:
         ended = self._awaited.pop(ticket, None)
