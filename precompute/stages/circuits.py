@@ -14,7 +14,7 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Row
 from reasonscope.evidence import stats
-from reasonscope.evidence.head_grids import COSINE, LOGITS, refined_of
+from reasonscope.evidence.head_grids import COSINE, LOGITS
 from reasonscope.evidence.phrases import describe
 from reasonscope.precompute.inside import head_means, heads
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, chunks, ready
@@ -115,8 +115,10 @@ def _effects(results: Tables, task: str) -> dict[tuple[str, str | None], pd.Data
         (str(arm), None): own.pivot_table("effect", ["item_id", "option"], ["layer", "head"])
         for arm, own in effects.groupby("arm")
     }
-    if (refined := refined_of(task), None) in found and (task, None) in found:
-        found[refined, task] = (found[refined, None] - found[task, None]).dropna()
+    for arm in results.rows("FROM judged_vectors WHERE task = ? ORDER BY name", [task]):
+        refined, parent = arm["name"], arm["parent"]
+        if parent and (refined, None) in found and (parent, None) in found:
+            found[refined, parent] = (found[refined, None] - found[parent, None]).dropna()
     return {key: table for key, table in found.items() if len(table)}
 
 

@@ -20,7 +20,7 @@ from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
 from reasonscope.evidence.answers import repetition
 from reasonscope.evidence.stats import Array
-from reasonscope.precompute.runtime.stage import PREPARING_TURN, Output, Part, Worker, card_of
+from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of
 from reasonscope.precompute.sweep.checks import starts_in_thought
 from reasonscope.precompute.sweep.tokens import prompt_tokens, tokens_before
 from reasonscope.precompute.sweep.variants import as_asked, conversation
@@ -89,8 +89,7 @@ def readout_parts(
 
 def read_out(readings: Sequence[Reading], worker: Worker) -> list[Output]:
     prompts: dict[tuple[str, str, str], Tokens] = {}  # shared by the arms
-    with PREPARING_TURN:
-        prepared = [_prepare(worker.card, reading, prompts) for reading in readings]
+    prepared = [_prepare(worker.card, reading, prompts) for reading in readings]
     asked = [each for _, questions in prepared for each in questions]
     rows, options = [each.row for each in asked], [each.options for each in asked]
     scores = option_logprobs(worker.engine, rows, options) if rows else []
