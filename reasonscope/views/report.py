@@ -95,7 +95,7 @@ def to_json(results: Results) -> str:
 def to_html(results: Results) -> str:
     body = [_tag("h1", _title(results)), _aside([BRACKETS])]
     if verdicts := findings.verdicts(results):
-        body.append(_picture(findings.summary(results)))
+        body.append(picture(findings.summary(results)))
     for finding in verdicts:
         body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
         body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
@@ -125,11 +125,12 @@ def _aside(lines: Iterable[str]) -> str:
     return f'<p class="aside">{escape(" ".join(lines))}</p>'
 
 
-def _picture(exhibit: Exhibit) -> str:
+def picture(exhibit: Exhibit) -> str:
+    """Returns HTML with the title of an exhibit, how to read it, and any chart as inline SVG."""
     chart = exhibit.chart()
     picture = "" if chart is None else charts.to_svg(chart)
     return _tag("h4", exhibit.title) + _aside([exhibit.how]) + picture
 
 
 def _exhibit(exhibit: Exhibit) -> str:
-    return _picture(exhibit) + markup.table(exhibit.table, exhibit.formats)
+    return picture(exhibit) + markup.table(exhibit.table, exhibit.formats)
