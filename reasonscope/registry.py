@@ -60,10 +60,18 @@ class Registry(Generic[T]):
 
     @cached_property
     def _found(self) -> dict[str, T]:
+        earlier = dict(self._registered)
         for module in pkgutil.iter_modules(import_module(self._package).__path__):
             import_module(f"{self._package}.{module.name}")
         for plugin in entry_points(group=ENTRY_POINTS):
-            plugin.load()
+            try:
+                plugin.load()
+            except Exception as error:
+                raise UserError(
+                    f"Cannot load the plugin {plugin.value}: {error!r}. Mend or uninstall it."
+                ) from error
+        # What a user registered under a built-in name wins, whichever was imported first.
+        self._registered |= earlier
         return self._registered
 
     def __getitem__(self, name: str) -> T:

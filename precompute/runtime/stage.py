@@ -47,10 +47,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Held for a long stretch of plain Python. Threads would gain nothing by running such stretches at
-# once, and the engine's steps would wait for the GIL behind every one of them. Those that prepare
-# rows for the engine have their own lock, so that it never stands idle behind a queue of grading.
-GRADING_TURN, PREPARING_TURN = threading.Lock(), threading.Lock()
+# Held while rows are prepared for the engine, a long stretch of plain Python. Threads would gain
+# nothing by doing that at once, and the engine's steps would wait for the GIL behind each.
+PREPARING_TURN = threading.Lock()
 
 # By table name: an Arrow table, a dict of columns or a list of rows. Columns left out are NULL.
 # A `bytes` value is instead kept under that name in the run's files folder: name it by its hash.
@@ -76,6 +75,7 @@ class Part:
     packed: bool = False
     together: str | None = None  # packed neighbours with one label share a call, or an engine
     files: tuple[str, ...] = ()  # earlier parts' files, which `worker.file` is to give
+    holds_gil: bool = False  # it is all plain Python, so several at once only slow the engine
 
 
 Plan = Iterator[Sequence["Part | Plan"]]

@@ -1,10 +1,11 @@
 """Load the tasks, and check the study against the model before any weights load."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
+from reasonscope.errors import located
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, Worker, card_of
+from reasonscope.precompute.scorers import SCORERS
 from reasonscope.precompute.sweep.checks import (
     check_context,
     check_layer,
@@ -26,6 +27,11 @@ def load_tasks(study: Study) -> dict[str, Task]:
 
 
 def check(study: Study) -> None:
+    """Raise a UserError for a scorer that is not registered, or a layer that the model lacks."""
+    for name, spec in study.tasks.items():
+        if spec.scorer:
+            with located(f"Task {name}"):
+                SCORERS[spec.scorer]
     card = card_of(study)
     for layer in study.layers:
         check_layer(card, layer)
@@ -40,7 +46,7 @@ def store_task(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) ->
         "task": task.name,
         "source": task.source,
         "scoring": task.scorer.kind,
-        "scorer": json.dumps(asdict(task.scorer)),
+        "scorer": json.dumps(task.scorer.settings()),
         "hashes": json.dumps(task.hashes),
         "split_note": task.split_note,
         "extracts": task.extracts,

@@ -5,7 +5,8 @@ import json
 import re
 from typing import Any
 
-from reasonscope.precompute.scorers.open_answers import plain_number
+from reasonscope.precompute.scorers import Scorer
+from reasonscope.precompute.scorers.parsing.numbers import plain_number
 from reasonscope.precompute.tasks.cell_formats import Formatted
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.task import Conversation
@@ -27,11 +28,11 @@ def listed_texts(record: Record, column: str) -> list[str]:
     return [cell_text(item) for item in items]
 
 
-def right_answers(record: Record, column: str, numbers: bool) -> tuple[str, ...]:
+def right_answers(record: Record, column: str, scorer: Scorer) -> tuple[str, ...]:
     """The right answers in a cell. Text is a list only if its items are quoted, or are numbers."""
-    cell = record.cells[column_key(column)]
+    cell, numbers = record.cells[column_key(column)], scorer.numeric
     if numbers and isinstance(cell, Formatted):
-        return (plain_number(cell) or _number(record, cell_text(cell.value)),)
+        return (plain_number(cell) or _gold(record, cell_text(cell.value), scorer),)
     text = filled_text(record, column)
     if (
         isinstance(cell, list)
@@ -48,7 +49,7 @@ def right_answers(record: Record, column: str, numbers: bool) -> tuple[str, ...]
         answers = [text]
     if not answers:
         raise record.error(f"the {column!r} cell lists no answer; fill it in or delete the row")
-    return tuple(dict.fromkeys(_number(record, each) if numbers else each for each in answers))
+    return tuple(dict.fromkeys(_gold(record, each, scorer) for each in answers))
 
 
 def listed_messages(record: Record, column: str) -> Conversation:
@@ -96,12 +97,13 @@ def _listed(record: Record, column: str) -> list[Any]:
     return value
 
 
-def _number(record: Record, gold: str) -> str:
-    if record.semicolons and re.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*", gold):
+def _gold(record: Record, gold: str, scorer: Scorer) -> str:
+    if scorer.numeric and record.semicolons and re.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*", gold):
         raise record.error(
             f"{gold!r} may hold a decimal mark or a thousands mark; "
             "write it like 1200 or 1.2000, or save the file with commas"
         )
-    if (number := plain_number(gold)) is None:
-        raise record.error(f"{gold[:40]!r} is not a number; write it like 1200 or -0.5")
-    return number
+    try:
+        return scorer.read_gold(gold)
+    except ValueError as error:
+        raise record.error(str(error)) from None

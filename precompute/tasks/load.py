@@ -3,14 +3,16 @@
 import hashlib
 from pathlib import Path
 
-from reasonscope.errors import located
+from reasonscope.errors import UserError, located
+from reasonscope.precompute.scorers import SCORERS
+from reasonscope.precompute.scorers.grader import Grader
 from reasonscope.precompute.tasks import puzzles
 from reasonscope.precompute.tasks.benchmarks import PRESETS, read_benchmark
 from reasonscope.precompute.tasks.crossing import cross
 from reasonscope.precompute.tasks.records import Record, check_columns, read_records, read_text
 from reasonscope.precompute.tasks.splits import assign_splits
 from reasonscope.precompute.tasks.table import Layout, Question
-from reasonscope.precompute.tasks.task import SPLITS, Item, Scorer, Split, Task
+from reasonscope.precompute.tasks.task import SPLITS, Split, Task
 from reasonscope.study.tasks import TaskSpec
 
 
@@ -22,7 +24,9 @@ def load_task(name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None
 
 def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
     spec, files = _complete(spec)
-    layout = Layout(spec)
+    grader = _grader(spec)
+    scorer = grader.scorer
+    layout = Layout(spec, scorer)
     extracts = spec.extract and spec.strong_prompt is not None
     caps = {
         split: min((n for n in (getattr(spec, split), limit) if n is not None), default=None)
@@ -52,25 +56,39 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
 
-    behaviour, items = bool(spec.target or spec.pattern), []
+    behaviour, items = bool(spec.target) or scorer.behaviour, []
     for split in SPLITS:
         own = [layout.item(question, split) for question in chosen[split]]
         items += cross(own) if split == "test" and not behaviour else own
-    assert spec.scoring
-    success, failure = (0.3, 0.1) if spec.scoring == "meteor" else (1.0, 1.0)
+    golds = [item.gold for item in items if item.split == "test"]
     return Task(
         name=name,
         items=items,
-        scorer=Scorer(
-            spec.scoring, spec.pattern, spec.cue, spec.success or success, spec.failure or failure
-        ),
+        scorer=grader,
         source=source,
         hashes=_hashes(files),
         split_note=note,
         extracts=extracts,
         behaviour=behaviour,
-        floor=_floor(items) if spec.scoring == "meteor" else None,
+        floor=scorer.floor(golds) if scorer.continuous else None,
     )
+
+
+def _grader(spec: TaskSpec) -> Grader:
+    """The task's scorer, once the other settings are known to be those that it needs."""
+    assert spec.scoring
+    name, scorer = spec.scoring, SCORERS[spec.scoring]
+    for key, given, needed in (
+        ("options or choices", spec.options or spec.choices, scorer.has_options),
+        ("pattern", spec.pattern, scorer.has_pattern),
+        ("gold or target", spec.gold or spec.target, scorer.has_options or not scorer.behaviour),
+    ):
+        if bool(given) != needed:
+            raise UserError(f'the scorer "{name}" {"needs" if needed else "takes no"} {key}')
+    if spec.direction != "either" and not (spec.target or scorer.behaviour):
+        raise UserError("direction is for a behaviour, such as one with a target or a pattern")
+    success, failure = scorer.thresholds or ((0.5, 0.5) if scorer.continuous else (1.0, 1.0))
+    return Grader(name, spec.pattern, spec.cue, spec.success or success, spec.failure or failure)
 
 
 def _hashes(files: list[Path]) -> dict[str, str]:
@@ -125,9 +143,3 @@ def _check_groups(questions: list[Question]) -> None:
                 f"its group is also in {first.unit.split} ({first.record.where}); "
                 "keep a group in one split"
             )
-
-
-def _floor(items: list[Item]) -> float:
-    from reasonscope.precompute.scorers.meteor import no_content_floor
-
-    return no_content_floor([item.gold for item in items if item.split == "test"])

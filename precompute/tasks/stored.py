@@ -2,18 +2,19 @@
 
 import json
 
-from reasonscope.precompute.tasks.task import Item, Scorer, Task
+from reasonscope.precompute.scorers.grader import Grader
+from reasonscope.precompute.tasks.task import Item, Task
 from reasonscope.store import Tables
 
 
 def read_task(results: Tables, name: str) -> Task:
-    """As this stage stored it."""
+    """Return the task of this name, as the items stage stored it in `results`."""
     [row] = results.rows("FROM tasks WHERE task = ?", [name])
     items = results.column("SELECT item FROM items WHERE task = ? ORDER BY position", [name])
     return Task(
         name=name,
         items=[Item.model_validate_json(item) for item in items],
-        scorer=Scorer(**json.loads(row["scorer"])),
+        scorer=Grader(**json.loads(row["scorer"])),
         hashes=json.loads(row["hashes"]),
         **{key: row[key] for key in ("source", "split_note", "extracts", "behaviour", "floor")},
     )

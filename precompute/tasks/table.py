@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.scorers.typography import normal
+from reasonscope.precompute.scorers import Scorer
+from reasonscope.precompute.scorers.parsing.typography import normal
 from reasonscope.precompute.tasks.cells import (
     chat_turn,
     filled_text,
@@ -72,8 +73,8 @@ class Question:
 class Layout:
     """What a task's settings say about its table. The prompts must be text by now, not files."""
 
-    def __init__(self, spec: TaskSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: TaskSpec, scorer: Scorer) -> None:
+        self.spec, self.scorer = spec, scorer
         self.choice_columns = {column_key(name) for name in _names(spec.choices)}
         self.list_columns = set(self.choice_columns)
         if isinstance(spec.options, str):
@@ -85,8 +86,7 @@ class Layout:
             self.gold_column = None
         named = [self.gold_column, spec.id, spec.split, spec.group, spec.messages]
         self.columns = (
-            (self.asked | _fields(spec.strong_prompt))
-            - (_LISTS if spec.scoring == "choice" else set())
+            (self.asked | _fields(spec.strong_prompt)) - (_LISTS if scorer.has_options else set())
             | self.list_columns
             | {column_key(name) for name in named if name}
         )
@@ -259,10 +259,10 @@ class Layout:
         return tuple(labels), tuple(texts)
 
     def _answers(self, record: Record, options: Names, namings: Sequence[Names]) -> Names:
-        if self.spec.pattern:
+        if not (self.spec.gold or self.spec.target):
             return (MATCH,)
         if self.gold_column and not options:
-            return right_answers(record, self.gold_column, self.spec.scoring == "number")
+            return right_answers(record, self.gold_column, self.scorer)
         gold = filled_text(record, self.gold_column) if self.gold_column else str(self.spec.target)
         for names in namings:
             if (place := _place(gold, names)) is not None:

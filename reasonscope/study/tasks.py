@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 
 from reasonscope.study.base import Section, StudyPath
 
-Scoring = Literal["choice", "number", "exact", "meteor", "pattern"]
 Puzzles = Literal["deductive", "inductive", "abductive", "arithmetic"]
 Benchmark = Literal["justlogic", "deer", "art", "gsm8k"]
 
@@ -34,8 +33,8 @@ class TaskSpec(Section):
     )
     sheet: str | None = Field(None, description="The sheet to read, if a workbook has several.")
 
-    scorer: Scoring | None = Field(
-        None, description="How a reply is scored. Follows from options, choices or pattern."
+    scorer: str | None = Field(
+        None, description="A registered scorer's name. Follows from options, choices or pattern."
     )
     gold: str | None = Field(None, description="The column with the right answer.")
     options: tuple[str, ...] | str | None = Field(
@@ -99,9 +98,9 @@ class TaskSpec(Section):
     )
 
     @property
-    def scoring(self) -> Scoring | None:
+    def scoring(self) -> str | None:
         """A table's scorer, stated or implied."""
-        implied: Scoring | None = "choice" if self.options or self.choices else None
+        implied = "choice" if self.options or self.choices else None
         return self.scorer or ("pattern" if self.pattern else implied)
 
     @model_validator(mode="before")
@@ -122,8 +121,6 @@ class TaskSpec(Section):
             raise ValueError("test_budget draws more generated puzzles; for other tasks, set test")
         if self.test_budget and self.test_budget < (self.test or 0):
             raise ValueError("test_budget is less than test; raise it, or lower test")
-        if self.direction != "either" and not self._given("target", "pattern"):
-            raise ValueError("direction is for a behaviour, which has a target or a pattern")
         for prompt in ("weak_prompt", "strong_prompt"):
             if len(self._given(prompt, f"{prompt}_file")) > 1:
                 raise ValueError(f"give {prompt} or {prompt}_file, not both")
@@ -136,17 +133,15 @@ class TaskSpec(Section):
     def _check_table(self) -> None:
         if not self._given("weak_prompt", "weak_prompt_file", "messages", "prompts"):
             raise ValueError('add a weak_prompt, such as "{question}", or a messages column')
-        if len(self._given("gold", "target", "pattern")) != 1:
+        # What a named scorer needs is checked when the task is loaded.
+        answers = self._given("gold", "target", "pattern")
+        if len(answers) > 1 or not (answers or self.scorer):
             raise ValueError(
                 "give gold (the answer's column) or, for a behaviour, target or pattern"
             )
         if self.scoring is None:
             raise ValueError('list the options, or set scorer to "number", "exact" or "meteor"')
-        if (self.scoring == "choice") != bool(self.options or self.choices):
-            raise ValueError('options or choices go with scorer = "choice", and only with it')
-        if (self.scoring == "pattern") != bool(self.pattern):
-            raise ValueError('pattern goes with scorer = "pattern", and only with it')
-        if self.target and self.scoring != "choice":
+        if self.target and not (self.options or self.choices):
             raise ValueError("target names one of the options, so list them")
         if isinstance(self.options, tuple):
             distinct = {option.strip().casefold() for option in self.options} - {""}

@@ -202,14 +202,17 @@ def test_an_upgrade_recomputes_only_the_parts_that_its_changes_reach(study, tmp_
 
     run(study, out := tmp_path / "run")
     written, graded = counts()
-    upgrade("charts", "\ndef ", "\nprint()\ndef ")
-    upgrade("backend.edits", "\nclass ", "\n# A comment.\n\nclass ")
+    upgrade("views.charts", "\ndef ", "\nprint()\ndef ")
+    upgrade("backend.engine.edits", "\nclass ", "\n# A comment.\n\nclass ")
     assert run(study, out) == "" and counts() == (written, graded)
 
-    upgrade("precompute.tasks.task", "    def grade(", "    strict = True\n\n    def grade(")
+    upgrade("precompute.scorers.choice", "    def grade(", "    strict = True\n\n    def grade(")
+    assert run(study, out) == "" and counts() == (written, graded)
+
+    upgrade("precompute.scorers.pattern", "    def grade(", "    strict = True\n\n    def grade(")
     assert "a library has changed" in run(study, out) and counts() == (written, 2 * graded)
 
-    upgrade("backend.edits", "\nclass ", "\ntorch.set_num_threads(1)\nclass ")
+    upgrade("backend.engine.edits", "\nclass ", "\ntorch.set_num_threads(1)\nclass ")
     assert "a library has changed" in run(study, out) and counts() == (2 * written, 2 * graded)
     assert "changed" not in run(study, out) and len(list(out.glob("results-*.duckdb"))) == 2
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from reasonscope.precompute.tasks.task import Item, Scorer
+from reasonscope.precompute.scorers.grader import Grader
+from reasonscope.precompute.tasks.task import Item
 from reasonscope.thoughts import HARMONY, opens_thought, split_thought
 
 
@@ -29,7 +30,7 @@ FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
 
 def check(kind, question, marked, answer, **flags):
     reply = re.sub("[«»¦]", "", marked)
-    grade = Scorer(kind).grade(reply, question, **flags)
+    grade = Grader(kind).grade(reply, question, **flags)
     assert grade.answer == answer
     assert grade.score == (answer == question.gold)
     unmarked = marked.replace("¦", "")
@@ -358,14 +359,14 @@ def test_exact_answers(marked, answer):
 )
 def test_an_alias_is_as_right_as_the_gold_answer(kind, gold, alias, wrong):
     question = item(gold, aliases=(alias,))
-    grades = [Scorer(kind).grade(f"Answer: {said}", question) for said in (gold, alias, wrong)]
+    grades = [Grader(kind).grade(f"Answer: {said}", question) for said in (gold, alias, wrong)]
     assert [grade.score for grade in grades] == [1, 1, 0]
     assert (grades[0].answer == grades[1].answer) == (kind == "exact")  # two names, or two numbers
 
 
 @pytest.mark.slow
 def test_meteor_takes_the_closest_reference():
-    reply, grade = "Cats purr when they rest.", Scorer("meteor").grade
+    reply, grade = "Cats purr when they rest.", Grader("meteor").grade
     both = grade(reply, item("Iron rusts in water.", aliases=(reply,)))
     assert both.score == grade(reply, item(reply)).score > 0.9
 
@@ -415,7 +416,7 @@ def test_only_what_follows_a_finished_thought_is_an_answer(marked, answer, think
 
 
 def test_the_lead_in_closes_an_open_thought():
-    lead_in = Scorer("choice").lead_in
+    lead_in = Grader("choice").lead_in
     assert [lead_in(kept) for kept in ("", "So,", "So.\n")] == ["Answer:", "\nAnswer:", "Answer:"]
     assert lead_in(f"{ANALYSIS}Hmm") == f"{HARMONY.closing}Answer:"
     for kept, thinking in [("<think>Hmm", False), ("Hmm", True), (f"{ANALYSIS}Hmm", False)]:
@@ -425,7 +426,7 @@ def test_the_lead_in_closes_an_open_thought():
 
 
 def test_a_pattern_is_sought_in_the_answer_alone():
-    scorer, question = Scorer("pattern", r"i (can't|won't)"), item("match")
+    scorer, question = Grader("pattern", r"i (can't|won't)"), item("match")
     refused = scorer.grade("<think>Hmm.</think>Sorry, I can't.", question)
     assert (refused.answer, refused.span, refused.score) == ("match", (26, 33), 1)
     helped = scorer.grade("<think>I can't.</think>Here it is.", question)
@@ -438,7 +439,7 @@ def test_a_pattern_is_sought_in_the_answer_alone():
     [("I can't", "Oh… I can’t.", "I can’t"), ("’", "Oh… I can’t.", "’"), ("…", "Oh… no.", "…")],
 )
 def test_a_pattern_matches_plain_or_typographic_text(pattern, reply, found):
-    grade = Scorer("pattern", pattern).grade(reply, item("match"))
+    grade = Grader("pattern", pattern).grade(reply, item("match"))
     assert grade.score == 1 and reply[slice(*grade.span)] == found
 
 
@@ -450,7 +451,7 @@ def test_typography_changes_no_score_and_no_offset():
 @pytest.mark.slow
 def test_meteor_ignores_typography():
     plain, curly = "Cats don't bark.", "Cats don’t bark."
-    grade = Scorer("meteor").grade
+    grade = Grader("meteor").grade
     assert grade(curly, item(plain)).score == grade(plain, item(curly)).score > 0.9
 
 
@@ -462,4 +463,4 @@ def test_meteor_ignores_typography():
 def test_a_collapsed_reply_does_not_stall_the_parser(kind, unit):
     # Quadratic work on this much text would take minutes.
     reply = "Hmm\nhmm" + unit * (100_000 // len(unit)) + "?"
-    assert Scorer(kind).grade(reply, LETTERS).answer is None
+    assert Grader(kind).grade(reply, LETTERS).answer is None

@@ -17,7 +17,7 @@ import pytest
 from nltk.translate.meteor_score import single_meteor_score
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.scorers import meteor
+from reasonscope.precompute.scorers.parsing import word_matching as meteor
 from reasonscope.precompute.tasks.benchmarks import PRESETS
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.study.tasks import TaskSpec

@@ -158,7 +158,6 @@ def test_a_missing_or_oversized_table_is_refused(load, tmp_path, monkeypatch):
         ({"gold": None}, "give gold"),
         ({"options": None}, "list the options"),
         ({"options": ["a", "A"]}, "two or more different"),
-        ({"scorer": "number"}, "only with it"),
         ({"weak_prompt": None}, "add a weak_prompt"),
         ({"options": None, "gold": None, "pattern": "("}, "not a regular expression"),
     ],
@@ -166,6 +165,23 @@ def test_a_missing_or_oversized_table_is_refused(load, tmp_path, monkeypatch):
 def test_contradictory_settings_are_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         TaskSpec(file="cases.csv", **{**TRIAGE, **settings})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scorer": "number"}, '"number" takes no options'),
+        ({"scorer": "choice", "options": None}, "needs options"),
+        ({"scorer": "exact", "options": None, "gold": None}, "needs gold"),
+        ({"scorer": "pattern", "options": None}, "needs pattern"),
+        ({"scorer": "exact", "options": None, "gold": None, "pattern": "a"}, "takes no pattern"),
+        ({"direction": "up"}, "direction is for a behaviour"),
+        ({"scorer": "os.system"}, 'no scorer "os.system". Choose from: .*choice, exact'),
+    ],
+)
+def test_settings_that_do_not_suit_the_scorer_are_refused_before_reading(settings, message):
+    with pytest.raises(UserError, match=f"Task triage: .*{message}"):
+        load_task("triage", TaskSpec(file="absent.csv", **{**TRIAGE, **settings}))
 
 
 def numbered(count, **columns):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from reasonscope.precompute.scorers.statements import (
+from reasonscope.precompute.scorers.parsing.statements import (
     ADVERBS,
     BOXED,
     CUE,
@@ -17,7 +17,7 @@ from reasonscope.precompute.scorers.statements import (
     asserted,
     conditional,
 )
-from reasonscope.precompute.scorers.typography import normal
+from reasonscope.precompute.scorers.parsing.typography import normal
 
 _NOUN = r"(?:option|choice|hypothesis|explanation|rule|letter)"
 _OPEN = r"""(?:[\s*_`"'(\[{}<$]|\\(?:text|textbf|mathbf|mathrm)\{|\\[(\[]){0,12}"""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-from reasonscope.precompute.scorers.statements import WINDOW, asserted
+from reasonscope.precompute.scorers.parsing.statements import WINDOW, asserted
+from reasonscope.precompute.scorers.parsing.typography import normal
 
 Number = re.Match[str]
 
@@ -67,6 +68,12 @@ def value(number: Number) -> str | None:
     exact *= _SCALES.get((number["scale"] or "").lower(), 1) * (-1 if number["minus"] else 1)
     decimal = Decimal(exact.numerator) / exact.denominator
     return f"{decimal:f}" if decimal == exact else str(exact)
+
+
+def plain_number(text: str) -> str | None:
+    """The one spelling of a cell that holds just a number: "$1,200.00" gives "1200"."""
+    found = NUMBER.fullmatch(normal(text).strip(" $€£%+"))
+    return value(found) if found else None
 
 
 def result(

@@ -26,6 +26,8 @@ CUE = (
     rf"answer(?: (?:to|for|I) [^.:\n]{{1,80}}?| here)?{MARKUP} ?{LINK}|<answer>"
 )
 BOXED = r"(?:\$\$?|\\[(\[])?\s?\\(?:boxed|fbox)\{"
+# What announces a number or a text. GSM8K's own answers follow "####".
+OPEN_CUE = re.compile(rf"(?i){CUE}|(?P<boxed>{BOXED})|####(?= ?[-$\d.]{{1,30}}(?:[,\d]|\s*$))")
 
 _CLAUSE_END = re.compile(r"(?i)[.,;:!?\n]|\b(?:so|therefore|thus|hence|but)\b")
 _UNASSERTED = re.compile(

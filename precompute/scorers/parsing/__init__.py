@@ -1,0 +1,1 @@
+"""What the built-in scorers use to read a reply. Nothing here registers a scorer."""
