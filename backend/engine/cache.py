@@ -1,15 +1,15 @@
 """Keys and values, in pages. Equal prefixes share pages, and stay until the room is needed."""
 
-import functools
 import itertools
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope.backend.model import ModelCard
+from reasonscope.backend.kernels.attention import AttentionShape
 
 _MOST_IDLE = 4096  # each keeps a hidden state, which the page count does not bound
 
@@ -30,12 +30,16 @@ class Prefix:
 
 class Cache:
     def __init__(
-        self, card: ModelCard, n_pages: int, page: int, device: torch.device, dtype: torch.dtype
+        self,
+        heads: Sequence[AttentionShape],
+        n_pages: int,
+        page: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self.n_pages, self.page, self.n_cells = n_pages, page, n_pages * page
-        shape = (2, card.n_kv_heads, self.n_cells, card.d_head)
-        self._new_layer = functools.partial(torch.empty, shape, device=device, dtype=dtype)
-        self._n_layers = card.n_layers
+        self._shapes = [(2, layer.n_kv_heads, self.n_cells, layer.width) for layer in heads]
+        self._device, self._dtype = device, dtype
         self._layers: list[Tensor] = []
         self._serials = itertools.count()
         self.reset()
@@ -44,7 +48,9 @@ class Cache:
     def layers(self) -> list[Tensor]:
         """Each [key or value, kv_head, cell, d_head]. Made in a pass, which can be tried again."""
         if not self._layers:
-            self._layers = [self._new_layer() for _ in range(self._n_layers)]
+            self._layers = [
+                torch.empty(shape, device=self._device, dtype=self._dtype) for shape in self._shapes
+            ]
         return self._layers
 
     def free(self) -> None:

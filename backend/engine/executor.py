@@ -11,7 +11,7 @@ from reasonscope.backend.engine import edits
 from reasonscope.backend.engine.cache import Cache
 from reasonscope.backend.engine.edits import Kind, Stretch, Table
 from reasonscope.backend.engine.sampling import Sampler
-from reasonscope.backend.engine.stack import Stack
+from reasonscope.backend.engine.stack import Stack, Unsupported
 from reasonscope.backend.kernels.attention import Attention, TorchAttention
 from reasonscope.backend.kernels.batch import FEW_ROWS, Batch, Piece, Tiling, lay_out
 from reasonscope.backend.kernels.graphs import Graphs, pack
@@ -21,13 +21,8 @@ from reasonscope.backend.model.devices import has_triton
 from reasonscope.backend.rows import Site
 
 _LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top layer gains nothing
+_WIDEST_HEAD, _LARGEST_GROUP = 256, 64  # that fit the attention kernel's shared memory
 _IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")  # GPUs; cuBLAS; the CPU
-    failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-    return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def _shares_little(batch: Batch[np.ndarray]) -> bool:
@@ -42,16 +37,19 @@ class Executor:
         self, card: ModelCard, network: Any, memory_gb: float | None, max_rows: int | None
     ) -> None:
         self.card, self.device, self.dtype = card, network.device, network.dtype
-        self.cell_bytes = card.cache_width * self.dtype.itemsize
         self.on_cuda, self.fast = self.device.type == "cuda", has_triton(self.device)
-        # In float32, which is for checking, compiling would take longer than the work.
-        self.compiles = compiles = self.fast and self.dtype != torch.float32
+        self.stack = Stack(card, network)
+        heads = self.stack.heads
+        self.cell_bytes = sum(2 * h.n_kv_heads * h.width for h in heads) * self.dtype.itemsize
+        self._head_width = max(h.width for h in heads)
+        group = max(h.n_heads // h.n_kv_heads for h in heads)
+        if self.fast and (self._head_width > _WIDEST_HEAD or group > _LARGEST_GROUP):
+            raise Unsupported("its attention heads are too large for the engine's GPU kernel")
         self._hopper = self.fast and torch.cuda.get_device_capability(self.device)[0] == 9
-        self.stack = Stack(network, compiles, fold=self._hopper)
-        self.sampler = Sampler(self.stack, compiles)
-        # A mixture of experts reads its routing on the host, except in bf16 on Hopper.
-        dense = not hasattr(card.config, "num_local_experts")
-        self._graphed = self.fast and (dense or (self._hopper and self.dtype == torch.bfloat16))
+        self.compiles = self._graphed = False
+        if self.fast:
+            self._choose_speedups()
+        self.sampler = Sampler(self.stack, self.compiles)
         # Up to this many tokens of prompt, launching the kernels takes longer than running them.
         self.graphed_tokens = 1024 if self._graphed else 0
         self.max_rows = max_rows or (1024 if self.on_cuda else 256)
@@ -63,10 +61,20 @@ class Executor:
         self._slot_edits: dict[Kind, Tensor] = {}  # each [slot, width]; slot 0 is padding
         self._kinds: frozenset[Kind] = frozenset()  # those that decoding applies
         # The kernel multiplies 16 or 64 queries at once, and heads that share keys go together.
-        group = card.n_heads // card.n_kv_heads
         self._narrow_tile = max(1, 16 // group)
-        self._wide_tile = max(1, (64 if compiles else 16) // group) if self.fast else 32
+        self._wide_tile = max(1, (64 if self.compiles else 16) // group) if self.fast else 32
         self._allocate(self._cache_tokens(network, memory_gb))
+
+    def _choose_speedups(self) -> None:
+        """Compile the blocks and capture CUDA graphs, as far as the model's code allows."""
+        host = self.stack.host_use()
+        # In float32, which is for checking, compiling would take longer than the work.
+        self.compiles = self.dtype != torch.float32 and not host.waits
+        if self.compiles:
+            self.stack.compile(fold=self._hopper)
+        # Experts' grouped products read their routing on the host, except in bf16 on Hopper.
+        routes_on_device = self._hopper and self.dtype == torch.bfloat16
+        self._graphed = not host.waits and (routes_on_device or not host.grouped)
 
     def _cache_tokens(self, network: Any, memory_gb: float | None) -> int:
         free = spare_bytes(network, memory_gb)
@@ -79,7 +87,7 @@ class Executor:
 
     def _allocate(self, n_tokens: int) -> None:
         n_pages = max(2, n_tokens // self.page)
-        self.cache = Cache(self.card, n_pages, self.page, self.device, self.dtype)
+        self.cache = Cache(self.stack.heads, n_pages, self.page, self.device, self.dtype)
         self._graphs = Graphs(self.device) if self._graphed else None
 
     def has_room(self, n_cells: int) -> bool:
@@ -172,7 +180,7 @@ class Executor:
         sent_inputs, sent = unpack(upload(flat, self.device))
         if self.fast:
             return sent_inputs, sent.positions, self._kernel(sent, tiles)
-        width = self.card.n_heads * max(self.card.d_head, self._wide_tile)
+        width = self.card.n_heads * max(self._head_width, self._wide_tile)
         attend = TorchAttention(batch, self.cache.page, width, self.device)
         return sent_inputs, sent.positions, attend
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope.backend.engine.stack import Stack
+from reasonscope.backend.engine.stack import Stack, cap_logits
 from reasonscope.backend.kernels.compiler import compiled
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import Sampling
@@ -27,10 +27,6 @@ class Drawn(NamedTuple):
     logprobs: Tensor  # [row]
     top_tokens: Tensor  # [row, rank]
     top_logprobs: Tensor  # [row, rank]
-
-
-def cap_logits(raw: Tensor, cap: float | None) -> Tensor:
-    return raw.float() if cap is None else torch.tanh(raw.float() / cap) * cap
 
 
 @functools.cache

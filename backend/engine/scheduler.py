@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope.backend.engine.backoff import Backoff, Limits
+from reasonscope.backend.engine.backoff import Backoff, Limits, out_of_memory
 from reasonscope.backend.engine.cache import Prefix
 from reasonscope.backend.engine.edits import Stretch
-from reasonscope.backend.engine.executor import Executor, out_of_memory
+from reasonscope.backend.engine.executor import Executor
 from reasonscope.backend.engine.jobs import Job
 from reasonscope.backend.engine.sampling import Drawn
 from reasonscope.backend.engine.taps import feed, locate

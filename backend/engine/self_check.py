@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from reasonscope.backend.engine.block_inputs import stream_of
+from reasonscope.backend.engine.stack import frozen_copy
+from reasonscope.backend.engine.survey import Unsupported, tolerance, unsupported_on_error
 from reasonscope.backend.engine.taps import Keep
+from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import EVERYWHERE, FINAL, Row, Sampling
 from reasonscope.errors import UserError
 
@@ -28,25 +32,29 @@ _PROMPT, _NEW = 40, 6  # tokens, at most
 _ROUNDING = 3  # times transformers' own distance from float32, for a block that rounds badly
 
 
+@unsupported_on_error()
 def check_against_transformers(engine: "Engine") -> None:
-    """Raises a UserError that names the first block to differ, on the prompt or in decoding."""
-    card, network = engine.card, engine.network
+    """Raises Unsupported, naming the first block to differ on the prompt or in decoding.
+
+    A model that overflows float16 gets a UserError, since it would do so however it is run.
+    """
+    card, network = engine.card, frozen_copy(engine.network)
     prompt = card.encode(_TEXT)[: min(_PROMPT, card.context - _NEW)]
     taps = [*(Keep(("resid", n)) for n in range(card.n_layers)), Keep(FINAL, engine.logits)]
     row = Row(prompt, (), Sampling(_NEW, 1.0, stop=frozenset()), read=EVERYWHERE)
     [end] = engine.run([row], taps)
     *streams, logits = (tap.take(0) for tap in taps)
     tokens = torch.tensor([[*prompt, *end.tokens[:-1]]], device=engine.device)
-    with torch.no_grad(), _following(network.model.layers, streams) as calls:
+    with torch.no_grad(), _following(anatomy_of(network).blocks, streams) as calls:
         plain = network(tokens, use_cache=False).logits
-    tolerance = max(1e-3, 2 * torch.finfo(network.dtype).eps)
+    allowed = tolerance(network.dtype)
     for n, (ours, (block, inputs, theirs)) in enumerate(zip(streams, calls, strict=True)):
-        if not (error := _error(ours, theirs)) <= tolerance:
+        if not (error := _error(ours, theirs)) <= allowed:
             exact = _in_float32(block, inputs)
             rounding = max(float(part.median()) for part in _distances(theirs, exact))
-            if not _error(ours, exact) <= max(tolerance, _ROUNDING * rounding):
+            if not _error(ours, exact) <= max(allowed, _ROUNDING * rounding):
                 raise _refusal(engine, f"outputs of block {n}", error)
-    if not (error := _error(logits, plain)) <= tolerance:
+    if not (error := _error(logits, plain)) <= allowed:
         raise _refusal(engine, "logits", error)
 
 
@@ -68,9 +76,10 @@ def _following(blocks: Sequence[Any], streams: Sequence[Tensor]) -> Iterator[lis
     """Record each block with its inputs and output, and pass on the engine's output instead."""
     calls: list[Any] = []
 
-    def swap(block: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        calls.append((block, (args, kwargs), output))
-        return streams[len(calls) - 1][None].to(output)
+    def swap(block: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        calls.append((block, (args, kwargs), stream_of(output)))
+        ours = streams[len(calls) - 1][None].to(stream_of(output))
+        return ours if isinstance(output, Tensor) else (ours, *output[1:])
 
     with contextlib.ExitStack() as hooks:
         for block in blocks:
@@ -85,15 +94,13 @@ def _in_float32(block: Any, inputs: Any) -> Tensor:
     def widen(x: Tensor) -> Tensor:
         return x.cpu().float() if x.is_floating_point() else x.cpu()
 
-    weights, (args, kwargs) = tree_map_only(Tensor, widen, (dict(block.state_dict()), inputs))
-    return torch.func.functional_call(block, weights, args, kwargs)
+    weights = dict(block.named_parameters()) | dict(block.named_buffers())
+    weights, (args, kwargs) = tree_map_only(Tensor, widen, (weights, inputs))
+    return stream_of(torch.func.functional_call(block, weights, args, kwargs))
 
 
-def _refusal(engine: "Engine", what: str, error: float) -> UserError:
+def _refusal(engine: "Engine", what: str, error: float) -> Exception:
     name, dtype = engine.card.name, engine.network.dtype
     if not math.isfinite(error) and dtype == torch.float16:
         return UserError(f'{name} overflows in float16: set dtype to "bfloat16" or "float32".')
-    return UserError(
-        f"On {engine.device}, the engine's {what} for {name} differ from transformers' by "
-        f'{error:.1%}: try device = "cpu" with dtype = "float32".'
-    )
+    return Unsupported(f"the engine's {what} differ from transformers' by {error:.1%}")

@@ -1,4 +1,4 @@
-"""transformers' own layers, run over a packed batch, with edits and taps between them."""
+"""transformers' own blocks, run over a packed batch, with edits and taps between them."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,38 +8,85 @@ import torch
 from torch import Tensor, nn
 
 from reasonscope.backend.engine import edits
+from reasonscope.backend.engine.block_inputs import call_block
+from reasonscope.backend.engine.survey import Unsupported as Unsupported
+from reasonscope.backend.engine.survey import survey, unsupported_on_error
 from reasonscope.backend.kernels import attention, linear
 from reasonscope.backend.kernels.attention import Attention, Scoring
-from reasonscope.backend.kernels.compiler import compiled, multiply
-from reasonscope.backend.model import logit_cap, sharing_weights
+from reasonscope.backend.kernels.compiler import compiled, map_tensors, multiply
+from reasonscope.backend.kernels.graphs import HostUse
+from reasonscope.backend.model import ModelCard, sharing_weights
+from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import FINAL, Site
 
 
-def _block(layer: nn.Module, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return layer(x[None], position_embeddings=(cos[None], sin[None]), attention_mask=None)[0]
-
-
 class _Attended(Exception):
-    """Ends a block at its attention, and carries the output."""
+    """Ends a block at its attention, and carries the attention's output."""
+
+
+def cap_logits(raw: Tensor, cap: float | None) -> Tensor:
+    """Logits in float32, softly limited to plus or minus `cap` if there is one."""
+    return raw.float() if cap is None else torch.tanh(raw.float() / cap) * cap
+
+
+def frozen_copy(network: Any) -> Any:
+    """A copy for inference over the same memory, so that the model itself is never changed."""
+    copy = sharing_weights(network).eval()
+    for module in copy.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weight.data, requires_grad=False))
+    return copy
 
 
 class Stack:
-    def __init__(self, network: Any, compile_layers: bool, fold: bool) -> None:
-        self._model = sharing_weights(network.model)  # so the user's model keeps its attention
-        self._model.config._attn_implementation = attention.NAME
-        self._projections = linear.join_projections(self._model)
-        self._block = compiled(_block, n_fixed=1, fold=fold) if compile_layers else _block
-        self._fold = fold and compile_layers
-        self.norm: Callable[[Tensor], Tensor] = self._model.norm
-        self.unembedding: Tensor = network.lm_head.weight  # [vocab, d_model]
-        self.logit_cap = logit_cap(network.config)
+    """A model's blocks and its unembedding. Raises Unsupported if they cannot be run exactly."""
+
+    def __init__(self, card: ModelCard, network: Any) -> None:
+        anatomy = anatomy_of(frozen_copy(network))
+        self._blocks = list(anatomy.blocks)
+        with torch.no_grad(), unsupported_on_error():
+            self._inputs, seen = survey(card, anatomy)
+        self.heads = [block.heads[0] for block in seen]
+        self._projections = [
+            joined
+            for block, notes in zip(self._blocks, seen, strict=True)
+            if not notes.takes_complex_numbers
+            for joined in linear.join_projections(block, notes.inputs)
+        ]
+        self._block: Callable[..., Tensor] = call_block
+        self._fold = False
+        self.norm: Callable[[Tensor], Tensor] = anatomy.norm
+        self.unembedding: Tensor = anatomy.unembedding.weight  # [vocab, d_model]
+        self._logit_bias, self._logit_scale = anatomy.unembedding.bias, anatomy.logit_scale
+        self.logit_cap = anatomy.logit_cap
+
+    def host_use(self) -> HostUse:
+        """Try a pass without attention, to see what in it would make a GPU wait for the host."""
+        device = self.unembedding.device
+        ones = torch.ones(4, dtype=torch.int32, device=device)
+        no_cache = [ones] * len(self._blocks)
+        with torch.no_grad(), unsupported_on_error(), HostUse() as use:
+            self.run(ones, ones, lambda q, k, v, cache, how: q.contiguous(), no_cache, {}, {FINAL})
+        return use
+
+    def compile(self, fold: bool) -> None:
+        """Compile the blocks. With `fold`, gates and additions become part of their products."""
+        self._block, self._fold = compiled(call_block, n_fixed=1, fold=fold), fold
 
     def unembed(self, final: Tensor) -> Tensor:
-        """[..., d_model] to [..., vocab], before any cap."""
+        """[..., d_model] at FINAL to logits [..., vocab], before any soft cap."""
         final = final.to(self.unembedding)
-        if self._fold:
-            return multiply(final, self.unembedding, "", None)
-        return linear.project(final, self.unembedding, None)
+        if self._fold and self._logit_bias is None:
+            raw = multiply(final, self.unembedding, "", None)
+        else:
+            raw = linear.project(final, self.unembedding, self._logit_bias)
+        return raw if self._logit_scale == 1 else raw * self._logit_scale
+
+    def logits(self, final: Tensor) -> Tensor:
+        """[..., d_model] at FINAL to the model's logits, [..., vocab] in float32."""
+        with torch.cuda.device_of(self.unembedding):  # Triton runs on the thread's current GPU
+            logits = cap_logits(self.unembed(final), self.logit_cap)
+        return logits.contiguous().view(*final.shape[:-1], -1)
 
     def run(
         self,
@@ -67,12 +114,12 @@ class Stack:
             return x
 
         def attend_in(layer: int, q: Tensor, k: Tensor, v: Tensor, how: Scoring) -> Tensor:
-            return visit(("z", layer), attend(q, k, v, cache[layer], how).flatten(1)).view(q.shape)
+            z = attention.with_any_values(attend, q, k, v, cache[layer], how)
+            return visit(("z", layer), z.flatten(1)).view(z.shape)
 
         for projections in self._projections:  # an interrupted pass may have left some
             projections.waiting.clear()
-        x = self._model.embed_tokens(tokens)
-        rotations = self._rotations(x, positions)
+        x, arguments = self._inputs(tokens, positions)
         if first:
             x = visit(("resid", first - 1), x)
         stop = len(cache) if FINAL in read else 1 + max(layer for _, layer in read)
@@ -81,14 +128,14 @@ class Stack:
             block = self._block
             if layer == stop - 1 and wanted is not None:
                 block = functools.partial(self._top_block, wanted)
-            x = block(self._model.layers[layer], x, *rotations[layer])
+            x = block(self._blocks[layer], x, *arguments[layer])
             x = visit(("resid", layer), x)
         vars(attention.current).clear()  # or it would keep the cache alive
         if FINAL in read:
             visit(FINAL, self.norm(x))
         return seen
 
-    def _top_block(self, wanted: Tensor, layer: nn.Module, *by_token: Tensor) -> Tensor:
+    def _top_block(self, wanted: Tensor, layer: nn.Module, *inputs: Any) -> Tensor:
         """Nothing attends to the top layer's outputs, so only wanted tokens go past attention."""
         attend = attention.current.attend
 
@@ -97,17 +144,9 @@ class Stack:
 
         attention.current.attend = attend_and_stop
         try:
-            self._block(layer, *by_token)
+            self._block(layer, *inputs)
         except _Attended as stopped:
             [z] = stopped.args
         attention.current.attend = lambda *args: z
-        few = self._block(layer, *(each[wanted] for each in by_token))
-        return torch.zeros_like(by_token[0]).index_copy_(0, wanted, few)
-
-    def _rotations(self, x: Tensor, positions: Tensor) -> list[list[Tensor]]:
-        """Each layer's cosines and sines, [token, d_head]. Gemma-3 has two kinds."""
-        rotary, config = self._model.rotary_emb, self._model.config
-        by_type = isinstance(rotary.rope_type, dict)
-        kinds = [(t,) for t in config.layer_types] if by_type else [()] * len(self._model.layers)
-        made = {kind: [y[0] for y in rotary(x, positions[None], *kind)] for kind in set(kinds)}
-        return [made[kind] for kind in kinds]
+        few = self._block(layer, *map_tensors(lambda each: each[wanted], inputs))
+        return torch.zeros_like(inputs[0]).index_copy_(0, wanted, few)

@@ -19,7 +19,17 @@ NO_WINDOW = 2**30
 _MOST_ELEMENTS = 2**24  # in the scores or gathered keys of one block
 
 
+class AttentionShape(NamedTuple):
+    """The shape of one layer's attention."""
+
+    n_heads: int
+    n_kv_heads: int
+    width: int  # of a key; narrower values are padded to it
+
+
 class Scoring(NamedTuple):
+    """How one layer turns the products of queries and keys into weights."""
+
     scale: float
     window: int
     softcap: float  # 0: none
@@ -50,7 +60,7 @@ def _attend(
     return current.attend(q, k, v, Scoring(scale, window, softcap, sinks))
 
 
-_operator = opaque(_attend, lambda q, *rest: q.new_empty(q.shape))
+_operator = opaque(_attend, lambda q, k, v, *rest: q.new_empty(*q.shape[:2], v.shape[2]))
 
 
 def _from_transformers(
@@ -59,18 +69,29 @@ def _from_transformers(
     key: Tensor,
     value: Tensor,
     attention_mask: None,
-    scaling: float,
-    sliding_window: int | None = None,
+    scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    how = Scoring(scaling, sliding_window or NO_WINDOW, softcap or 0.0, s_aux)
+    scale = q.shape[2] ** -0.5 if scaling is None else scaling
+    how = Scoring(scale, module.engine_window, softcap or 0.0, s_aux)  # the survey set the window
     return _operator(q, k, v, *how)[None], None
 
 
 AttentionInterface.register(NAME, _from_transformers)
+
+
+def with_any_values(
+    attend: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring
+) -> Tensor:
+    """Call `attend` with values that may be narrower than the keys, as in latent attention."""
+    width = v.shape[2]
+    if width == k.shape[2]:
+        return attend(q, k, v, cache, how)
+    padded = torch.nn.functional.pad(v, (0, k.shape[2] - width))
+    return attend(q, k, padded, cache, how)[..., :width].contiguous()
 
 
 @dataclass

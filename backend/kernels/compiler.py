@@ -15,13 +15,26 @@ _GATES: dict[str, tuple[Callable[..., Tensor], dict[str, str]]] = {
 }
 
 
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """Apply a function to each tensor within tuples and dicts, in a way that compiles."""
+    if isinstance(nested, Tensor):
+        return function(nested)
+    if isinstance(nested, tuple):
+        return tuple([map_tensors(function, each) for each in nested])
+    if isinstance(nested, dict):
+        return {name: map_tensors(function, each) for name, each in nested.items()}
+    return nested
+
+
 def compiled(function: Callable[..., Any], n_fixed: int, fold: bool = False) -> Callable[..., Any]:
-    """The batch is the first axis of all but the first `n_fixed` arguments."""
+    """Compile a function once for every batch size. With `fold`, its products are `multiply`'s.
+
+    The batch is the first axis of each tensor in the arguments after the first `n_fixed`.
+    """
     fast = torch.compile(function, dynamic=False, backend=functools.partial(_backend, fold))
 
     def call(*args: Any) -> Any:
-        for x in args[n_fixed:]:
-            torch._dynamo.maybe_mark_dynamic(x, 0)
+        map_tensors(lambda x: torch._dynamo.maybe_mark_dynamic(x, 0), args[n_fixed:])
         return fast(*args)
 
     return call
@@ -42,7 +55,7 @@ def opaque(function: Callable[..., Tensor], like: Callable[..., Tensor]) -> Any:
 
 def _multiply(x: Tensor, weight: Tensor, gate: str, stream: Tensor | None) -> Tensor:
     """A linear layer. Its result may be added to `stream`, or its first half gate its second."""
-    if x.is_cuda:
+    if x.is_cuda and x.itemsize == 2 and weight.is_contiguous():  # a router may be in float32
         from reasonscope.backend.kernels import matmul  # Triton comes only with CUDA
 
         if (y := matmul.multiply(x, weight, gate, stream)) is not None:
@@ -72,8 +85,16 @@ def _backend(fold: bool, traced: fx.GraphModule, inputs: list[Any]) -> Any:
 def _added(node: fx.Node) -> tuple[Any, ...] | None:
     """`multiply`'s arguments, if the node is stream + linear(x)."""
     if node.target is operator.add and (operands := _unbiased(node.args[1])):
-        return *operands, "", node.args[0]
+        return (*operands, "", node.args[0]) if _alike(*node.args) else None
     return None
+
+
+def _alike(*nodes: Any) -> bool:
+    """Whether all are tensors of one shape and dtype, so that adding them broadcasts nothing."""
+    values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
+    if not all(isinstance(x, Tensor) for x in values):
+        return False
+    return all(x.dtype == values[0].dtype and x.shape == values[0].shape for x in values)
 
 
 def _gated(node: Any) -> tuple[Any, ...] | None:
@@ -88,6 +109,7 @@ def _gated(node: Any) -> tuple[Any, ...] | None:
             _calls(active, activation)
             and options.items() <= active.kwargs.items()
             and (active.args[0].args, values.args) == ((split, 0), (split, 1))
+            and len(split.meta["example_value"]) == 2
             and (operands := _unbiased(split.args[0]))
         ):
             return *operands, gate, None

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from reasonscope.backend.kernels.batch import TILE_WIDTH, Batch
 from reasonscope.backend.rows import Site
@@ -15,6 +17,30 @@ T = TypeVar("T")
 Step = Callable[[Tensor, Batch[Tensor]], dict[Site, Tensor]]
 
 _CAPTURING = threading.RLock()  # torch allows a process one capture at a time
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class HostUse(TorchDispatchMode):
+    """While it is entered, it notes the operations that a CUDA graph cannot record."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waits = False  # the host reads a value from the device, or copies one to it
+        self.grouped = False  # experts' grouped products, which on most GPUs also read on the host
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        name = op.overloadpacket.__name__
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
+        if name in ("index", "index_put", "index_put_"):  # a mask's true entries must be counted
+            self.waits |= any(x is not None and x.dtype == torch.bool for x in args[1])
+        else:
+            self.waits |= not _DATA_DEPENDENT.isdisjoint(op.tags) or name == "grouped_mm_fallback"
+        self.waits |= name == "lift_fresh" and not result.is_cpu  # as torch.tensor makes one
+        # Elementwise operations take a number from the host as part of their launch.
+        self.waits |= len({x.device for x in tensors}) > 1 and torch.Tag.pointwise not in op.tags
+        self.grouped |= "grouped_mm" in name
+        return result
 
 
 def capture(

@@ -1,16 +1,16 @@
-"""Linear layers. Those that read one input run as one product."""
+"""Linear layers. Those that read one input, and whose weights lie end to end, run as one product.
 
-import itertools
+`pack_weights` lays weights out that way. It moves them, so it is only for a model that this
+program loaded itself. In any other model, each layer keeps its own product.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_GROUPS = {
-    "self_attn": [("q_proj", "k_proj", "v_proj"), ("o_proj",)],
-    "mlp": [("gate_proj", "up_proj"), ("down_proj",)],
-}
+_SHARE_AN_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -22,24 +22,53 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (y if bias is None else y + bias).unflatten(0, x.shape[:-1] or (1,))
 
 
+def pack_weights(network: nn.Module) -> None:
+    """Move the weights of layers that usually share an input into one tensor. Values are kept."""
+    for module in network.modules():
+        for names in _SHARE_AN_INPUT:
+            layers = [getattr(module, name, None) for name in names]
+            if all(type(layer) is nn.Linear for layer in layers):
+                _pack([layer.weight for layer in layers if layer])
+                _pack([layer.bias for layer in layers if layer])
+
+
+def _pack(parts: Sequence[Tensor]) -> None:
+    plain = all(type(part) is nn.Parameter for part in parts)  # neither absent nor quantised
+    if plain and len({(part.shape[1:], part.dtype, part.device) for part in parts}) == 1:
+        whole = torch.cat([part.data for part in parts])
+        for part, view in zip(parts, whole.split([len(part) for part in parts]), strict=True):
+            part.data = view
+
+
+def _follows(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether b begins where a ends, in one tensor's memory. Two absent biases also count."""
+    if a is None or b is None:
+        return a is b
+    shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    dense = a.is_contiguous() and b.is_contiguous()
+    return shared and dense and a.data_ptr() + a.nbytes == b.data_ptr()
+
+
+def _spanning(parts: Sequence[Tensor]) -> nn.Parameter:
+    """One view of tensors that lie end to end."""
+    first, length = parts[0].data, sum(len(part) for part in parts)
+    view = first.as_strided((length, *first.shape[1:]), first.stride())
+    return nn.Parameter(view, requires_grad=False)
+
+
 class Joined(nn.Module):
-    """Stands in for each of some layers, called in order. Their weights become views of its own."""
+    """Stands in for each of some layers, which are called in order on one input.
+
+    The first call computes all their outputs, and the later calls take theirs from `waiting`.
+    """
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
         super().__init__()
         self.sizes = [linear.out_features for linear in linears]
-        self.weight = self._join([linear.weight for linear in linears])
+        self.weight = _spanning([linear.weight for linear in linears])
         biased = linears[0].bias is not None
-        self.bias = self._join([linear.bias for linear in linears]) if biased else None
+        self.bias = _spanning([linear.bias for linear in linears]) if biased else None
         self.waiting: list[Tensor] = []
-
-    def _join(self, parts: Sequence[Tensor]) -> nn.Parameter:
-        if len(parts) == 1:
-            return nn.Parameter(parts[0].data, requires_grad=False)
-        whole = torch.cat([part.data for part in parts])
-        for part, view in zip(parts, whole.split(self.sizes), strict=True):
-            part.data = view
-        return nn.Parameter(whole, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.waiting:
@@ -48,13 +77,29 @@ class Joined(nn.Module):
         return self.waiting.pop(0)
 
 
-def join_projections(model: Any) -> list[Joined]:
-    """Replace the linear layers of every block. A mixture of experts keeps its own."""
-    joined = []
-    for layer, (name, groups) in itertools.product(model.layers, _GROUPS.items()):
-        owner = getattr(layer, name)
-        for group in (group for group in groups if hasattr(owner, group[0])):
-            joined.append(Joined([getattr(owner, each) for each in group]))
-            for each in group:
-                setattr(owner, each, joined[-1])
+def join_projections(block: nn.Module, calls: Sequence[tuple[nn.Module, Tensor]]) -> list[Joined]:
+    """Replace a block's linear layers, given each call to one and its input in a forward pass.
+
+    Returns the replacements. No weight is moved or copied.
+    """
+    counts = Counter(layer for layer, _ in calls)
+    groups: list[list[nn.Linear]] = []
+    last_input = None
+    for layer, x in calls:
+        hooked = layer._forward_hooks or layer._forward_pre_hooks
+        if type(layer) is not nn.Linear or counts[layer] > 1 or hooked:
+            last_input = None
+            continue
+        last = groups[-1][-1] if x is last_input else None
+        if last and _follows(last.weight, layer.weight) and _follows(last.bias, layer.bias):
+            groups[-1].append(layer)
+        else:
+            groups.append([layer])
+        last_input = x
+    joined = [Joined(group) for group in groups]
+    stand_ins = {layer: new for new, group in zip(joined, groups, strict=True) for layer in group}
+    for owner in list(block.modules()):
+        for name, child in list(owner.named_children()):
+            if child in stand_ins:
+                setattr(owner, name, stand_ins[child])
     return joined

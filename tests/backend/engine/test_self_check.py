@@ -11,6 +11,7 @@ from tiny import SMALL
 
 from reasonscope.backend.engine import Engine, self_check
 from reasonscope.backend.engine.self_check import check_against_transformers
+from reasonscope.backend.engine.stack import Unsupported
 from reasonscope.backend.kernels import attention
 from reasonscope.backend.model import DTYPES, load_network, read_card
 from reasonscope.errors import UserError
@@ -26,22 +27,24 @@ def loaded(name, dtype, random_weights=False):
 
 def wrong_block(stack, fault):
     """In place of the stack's own, with one fault in the last block but one."""
-    block, layers = stack._block, list(stack._model.layers)
+    block, layers = stack._block, stack._blocks
 
-    def run(layer, x, cos, sin):
+    def run(layer, x, args, kwargs):
         if layer is not layers[-2]:
-            return block(layer, x, cos, sin)
+            return block(layer, x, args, kwargs)
         if fault == "skipped":
             return x
         if fault == "repeated":
-            return block(layers[-3], x, cos, sin)
+            return block(layers[-3], x, args, kwargs)
         if fault == "unrotated":
-            return block(layer, x, torch.ones_like(cos), torch.zeros_like(sin))
+            cos, sin = kwargs["position_embeddings"]
+            unrotated = {"position_embeddings": (torch.ones_like(cos), torch.zeros_like(sin))}
+            return block(layer, x, args, kwargs | unrotated)
         attend = attention.current.attend
         attention.current.attend = lambda q, k, v, how: attend(q, k, v, how._replace(window=2))
         if fault == "decoding" and len(x) > 4:
             attention.current.attend = attend
-        return block(layer, x, cos, sin)
+        return block(layer, x, args, kwargs)
 
     return run
 
@@ -52,7 +55,7 @@ def assert_catches_faults(engine):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(stack, "_block", wrong_block(stack, fault))
             engine._scheduler.resize(n_cells)  # a GPU's graphs would replay the earlier loop
-            with pytest.raises(UserError, match=f"block {engine.card.n_layers - 2} .* differ"):
+            with pytest.raises(Unsupported, match=f"block {engine.card.n_layers - 2} differ"):
                 check_against_transformers(engine)
 
 
@@ -88,16 +91,15 @@ def test_a_block_that_rounds_badly_in_transformers_too_is_accepted(monkeypatch):
         self_check, "_in_float32", lambda block, x: widened.append(block) or widen(block, x)
     )
     Engine(card, network, memory_gb=0.5)
-    assert network.model.layers[0] in widened
+    assert 0 in [block.self_attn.layer_idx for block in widened]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_logits_that_are_a_little_off_are_refused(dtype):
-    card = read_card(tiny.folder())
-    network = load_network(card, "cpu", dtype)
-    network.lm_head.register_forward_hook(lambda module, args, logits: logits * 0.95)
-    with pytest.raises(UserError, match=r"logits .* differ from transformers"):
-        Engine(card, network, memory_gb=0.5)
+def test_logits_that_are_a_little_off_are_noticed(dtype):
+    engine = loaded(tiny.folder(), dtype)
+    engine.network.lm_head.register_forward_hook(lambda module, args, logits: logits * 0.95)
+    with pytest.raises(Unsupported, match="logits differ from transformers"):
+        check_against_transformers(engine)
 
 
 def test_a_model_that_overflows_float16_is_told_to_use_another_precision():

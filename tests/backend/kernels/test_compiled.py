@@ -16,9 +16,16 @@ from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.rows import Edit, Row, Sampling
 
 
+def compiled_stack(card, network):
+    linear.pack_weights(network)
+    made = stack.Stack(card, network)
+    made.compile(fold=True)
+    return made
+
+
 def as_on_hopper(monkeypatch):
     monkeypatch.setattr(linear, "project", torch.nn.functional.linear)
-    monkeypatch.setattr(executor, "Stack", lambda model, *_, **__: stack.Stack(model, True, True))
+    monkeypatch.setattr(executor, "Stack", compiled_stack)
     torch._dynamo.reset()
 
 
