@@ -126,7 +126,7 @@ class Failed:
     """A ticket's last event, if its taps or rows raised `error`. Other tickets go on."""
 
     ticket: Ticket
-    error: Exception
+    error: BaseException
 
 
 Event = Token | Finished | Failed

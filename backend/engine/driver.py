@@ -1,9 +1,13 @@
-"""Driving a scheduler: submitting rows, stepping, and waiting for them."""
+"""The one loop that steps a scheduler, for callers that wait for their rows or listen to them."""
 
 import contextlib
+import logging
 import threading
-from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -12,101 +16,142 @@ from reasonscope.backend.engine.jobs import Job, check
 from reasonscope.backend.engine.scheduler import Scheduler
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.devices import turn
-from reasonscope.backend.rows import (
-    Event,
-    Failed,
-    Finished,
-    Row,
-    Tap,
-    Ticket,
-)
+from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket
+
+Listener = Callable[[list[Event]], object]
+_Calls = SimpleQueue[Callable[[], None] | None]
+
+log = logging.getLogger(__name__)
 
 
 class Driver:
-    """Safe to call from many threads."""
+    """Submits rows to a scheduler and steps it. Safe to call from many threads."""
 
     def __init__(self, card: ModelCard, device: torch.device, scheduler: Scheduler) -> None:
         self.card, self.device, self._scheduler = card, device, scheduler
-        self._lock = threading.RLock()
-        # One thread steps for all who wait, as cuBLAS keeps device memory for each that calls it.
-        self._driver = ThreadPoolExecutor(1)
-        self._awaited: dict[Ticket, Future[None]] = {}
+        # Hold this over several calls of `submit`, and an idle engine starts them in one batch.
+        self.submitting = threading.RLock()
+        self._lock = threading.RLock()  # held during a step
+        self._awaited: dict[Ticket, Listener] = {}
+        # One thread steps for every caller, as cuBLAS keeps device memory for each that uses it.
+        # It refers to the engine only while it has work, so an idle engine can be collected.
+        self._calls: _Calls = SimpleQueue()
+        thread = threading.Thread(target=_work, args=(self._calls,), name="engine", daemon=True)
+        thread.start()
+        weakref.finalize(self, _stop, thread, self._calls, self._awaited)
 
     @property
     def busy(self) -> bool:
+        """Whether a step would have anything to do."""
         return self._scheduler.busy
 
-    def submit(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> Ticket:
-        """Queue rows for `step`. A bad row is refused here, before any of them runs."""
-        ticket, jobs = self._open(rows, taps)
-        self._scheduler.enqueue(jobs)
+    def submit(
+        self, rows: Sequence[Row], taps: Sequence[Tap] = (), listener: Listener | None = None
+    ) -> Ticket:
+        """Queue rows and return their ticket. A bad row is refused before any of them runs.
+
+        With a `listener`, the engine's own thread runs the rows. After each step it calls the
+        listener once, with the events of all the tickets that share it, so the listener must not
+        block. Without one, the caller runs the rows by calling `step`.
+        """
+        ticket = Ticket(rows, taps, [None] * len(rows), len(rows))
+        self._enqueue(ticket, listener)
         return ticket
 
-    def _open(self, rows: Sequence[Row], taps: Sequence[Tap]) -> tuple[Ticket, list[Job]]:
-        check(self.card, rows, taps)
-        ticket = Ticket(rows, taps, [None] * len(rows), len(rows))
-        for tap in taps:
-            tap.open(rows)
-        return ticket, [Job(self.card, ticket, index) for index in range(len(rows))]
-
-    def cancel(self, ticket: Ticket) -> None:
-        """Drop a ticket's unfinished rows at the next step."""
-        self._scheduler.cancelled.append(ticket)
-
-    def cancel_all(self) -> None:
-        """End every waiting `run`, on any thread, with `CancelledError`. Later ones work."""
-        self._fail_all(CancelledError())
-
-    def _fail_all(self, error: BaseException) -> None:
-        for ticket in list(self._awaited):
-            self.cancel(ticket)
-            self._end_wait(ticket, error)
-
     def run(self, rows: Sequence[Row], taps: Sequence[Tap] = ()) -> list[Finished]:
-        """Submit and wait. If the ticket fails, its error is raised here and nowhere else."""
-        (ticket, jobs), ended = self._open(rows, taps), Future[None]()
-        if not jobs:
-            return []
+        """Run rows and return their results in order. An error in them is raised only here."""
+        ticket = Ticket(rows, taps, [None] * len(rows), len(rows))
+        last_event = SimpleQueue[Event]()
+
+        def listener(events: list[Event]) -> None:
+            if _is_last(events[-1]):
+                last_event.put(events[-1])
+
         try:
-            self._awaited[ticket] = ended  # first, as the driver may end the ticket at once
-            self._scheduler.enqueue(jobs)
-            self._driver.submit(self._drive)
-            ended.result()
-        finally:
-            if self._awaited.pop(ticket, None):  # interrupted
-                self.cancel(ticket)
-            del ended  # an error's traceback holds this frame, and must not lead back to the error
+            self._enqueue(ticket, listener)
+            end = last_event.get() if rows else None
+        except (KeyboardInterrupt, SystemExit):
+            self.cancel(ticket)
+            raise
+        if isinstance(end, Failed):
+            try:
+                raise end.error
+            finally:
+                del end  # the traceback holds this frame, which must not lead back to the error
         # Each result names its ticket, and that cycle would keep the taps' device memory.
         results, ticket.results = ticket.results, []
         return [result for result in results if result is not None]
 
-    def _drive(self) -> None:
-        while self._awaited and self.busy:
-            try:
-                self.step()
-            except BaseException as error:  # no ticket's fault, so the engine is of no use to any
-                self._fail_all(error)
+    def cancel(self, ticket: Ticket) -> None:
+        """Drop a ticket's unfinished rows at the next step, and stop telling its listener."""
+        with self.submitting:
+            self._scheduler.cancelled.append(ticket)
+            if self._awaited.pop(ticket, None):
+                self._wake()
 
-    def _end_wait(self, ticket: Ticket, error: BaseException | None = None) -> None:
-        ended = self._awaited.pop(ticket, None)
-        if ended and error:
-            ended.set_exception(error)
-        elif ended:
-            ended.set_result(None)
+    def cancel_all(self) -> None:
+        """Fail every waiting `run` and every listener with `CancelledError`. Later calls work."""
+        self._fail_all(CancelledError())
 
     def step(self) -> list[Event]:
-        """Start one admission or decoding step, and return what has come back.
+        """Start one prefill or decoding step, and return the events that have come back.
 
         An error in a tap or a pass is not raised. It ends the one ticket at fault with `Failed`.
         """
         with self._lock, turn(self.device), torch.no_grad(), self._device_settings():
             events = self._scheduler.step()
-        for event in events if self._awaited else ():
-            if isinstance(event, Failed):
-                self._end_wait(event.ticket, event.error)
-            elif not event.ticket.unfinished:
-                self._end_wait(event.ticket)
+            self._deliver(events)
         return events
+
+    def _enqueue(self, ticket: Ticket, listener: Listener | None) -> None:
+        check(self.card, ticket.rows, ticket.taps)
+        for tap in ticket.taps:
+            tap.open(ticket.rows)
+        jobs = [Job(self.card, ticket, index) for index in range(len(ticket.rows))]
+        with self.submitting:
+            self._scheduler.enqueue(jobs)
+            if listener and jobs:
+                self._awaited[ticket] = listener
+                self._wake()
+
+    def _wake(self) -> None:
+        if self._calls.empty():
+            self._calls.put(self._drive)
+
+    def _drive(self) -> None:
+        try:
+            while self._has_work():
+                self.step()
+        except BaseException as error:  # the scheduler found no one ticket to blame
+            self._fail_all(error)
+
+    def _has_work(self) -> bool:
+        with self.submitting:
+            return bool(self._awaited or self._scheduler.cancelled) and self.busy
+
+    def _fail_all(self, error: BaseException) -> None:
+        with self.submitting:
+            tickets = list(self._awaited)
+            self._deliver([Failed(ticket, error) for ticket in tickets])
+            self._scheduler.cancelled.extend(tickets)
+            if tickets:
+                self._wake()
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        heard: dict[Listener, list[Event]] = defaultdict(list)
+        with self.submitting:
+            for event in events:
+                if listener := self._awaited.get(event.ticket):
+                    heard[listener].append(event)
+            for event in filter(_is_last, events):
+                self._awaited.pop(event.ticket, None)
+            for listener, own in heard.items():
+                try:
+                    listener(own)
+                except Exception:
+                    log.exception("A listener failed, so its rows are cancelled.")
+                    for ticket in {event.ticket for event in own}:
+                        self.cancel(ticket)
 
     def _device_settings(self) -> contextlib.AbstractContextManager[Any]:
         settings = contextlib.ExitStack()
@@ -115,3 +160,25 @@ class Driver:
             # Each model that a process loads compiles the same two functions again.
             settings.enter_context(torch._dynamo.config.patch(recompile_limit=256))
         return settings
+
+
+def _is_last(event: Event) -> bool:
+    """Whether the event's ticket has ended, so that no later step reports on it."""
+    return not event.ticket.unfinished or isinstance(event, Failed)
+
+
+def _work(calls: _Calls) -> None:
+    while call := calls.get():
+        call()
+        del call  # it would keep the engine alive during the wait
+
+
+def _stop(thread: threading.Thread, calls: _Calls, awaited: dict[Ticket, Listener]) -> None:
+    """End the thread when the engine is collected or Python exits.
+
+    This waits for the step under way, as a thread that is inside torch at exit aborts the process.
+    """
+    awaited.clear()
+    calls.put(None)
+    if thread is not threading.current_thread():
+        thread.join()

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from reasonscope.backend.server import chat, completions, live, models
-from reasonscope.backend.server.batcher import Batcher, refusal_for
+from reasonscope.backend.server.batcher import Batcher
 from reasonscope.backend.server.choices import respond
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.mix import Term, edits_of
@@ -22,6 +22,7 @@ from reasonscope.backend.server.protocol import (
     InspectRequest,
     Json,
     Refusal,
+    refusal_for,
 )
 from reasonscope.backend.server.service import Service
 from reasonscope.errors import UserError
@@ -29,17 +30,17 @@ from reasonscope.vectors import OFFERED
 
 
 def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
-    """Warms the engine up, so call it before `batcher` runs."""
-    library = Library(batcher.engine, run)
-    service = Service(batcher, library)
+    """Warm the engine up, and return the app that serves it with the vectors of `run`."""
+    engine = batcher.engine
+    library = Library(engine, run)
+    service = Service(engine, library)
     offered = [v for v in library.published().vectors.values() if v.role in OFFERED]
-    batcher.engine.warm_up(edits_of([Term(vector, 0.1) for vector in offered]), MAX_ARMS)
+    engine.warm_up(edits_of([Term(vector, 0.1) for vector in offered]), MAX_ARMS)
+    errors = Refusal, UserError, RequestValidationError, HTTPException, Exception
     app = FastAPI(
         openapi_url=None,  # its pages would load scripts from elsewhere
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers=dict.fromkeys(
-            (Refusal, UserError, RequestValidationError, HTTPException, Exception), _refuse
-        ),
+        exception_handlers=dict.fromkeys(errors, _refuse),
     )
 
     @app.get("/health")
@@ -49,13 +50,13 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
             "status": "ok",
             "model": card.name,
             "revision": card.revision,
-            "device": batcher.engine.device.type,
+            "device": engine.device.type,
             "n_layers": card.n_layers,
             "d_model": card.d_model,
             "vectors": list(published.vectors),
             "problem": published.problem,
-            "busy": batcher.engine.busy,
-            "tokens_run": batcher.engine.tokens_run,
+            "busy": engine.busy,
+            "tokens_run": engine.tokens_run,
         }
 
     @app.get("/v1/models")

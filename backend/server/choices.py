@@ -81,7 +81,7 @@ async def respond(
 ) -> Response:
     """Runs the choices, `n` for each prompt in turn, and answers with JSON or a stream."""
     # A ticket for each choice, so that a stop string can end one and leave the others.
-    job = await service.start(request, [([choice.row], choice.taps) for choice in choices])
+    subscription = service.start(request, [([choice.row], choice.taps) for choice in choices])
     head = {
         "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
         "object": choices[0].objects[body.stream],
@@ -91,13 +91,12 @@ async def respond(
 
     async def steps() -> AsyncIterator[list[int]]:
         """The choices that each step changed."""
-        async for step in job.steps():
+        async for step in subscription.steps():
             for index, event in step:
                 if not choices[index].finish:
                     choices[index].take(event)
-                if choices[index].finish and index in job.open_rows:
-                    job.open_rows.discard(index)
-                    service.batcher.cancel(job, index)
+                if choices[index].finish:
+                    subscription.cancel(index)
             yield sorted({index for index, _ in step})
 
     def flush(indices: Sequence[int]) -> list[Json]:

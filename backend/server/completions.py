@@ -67,7 +67,7 @@ class _Text(Choice):
         super().__init__(service.pieces, row, body.stop)
         self._ends, self._scores = service.card.stop_tokens, body.logprobs is not None
         self._tokens: list[Scored] = []
-        self._tap = Scores(service.batcher.engine, body.logprobs or 0)
+        self._tap = Scores(service.engine, body.logprobs or 0)
         if body.scores_prompt:
             self.row, self.taps = replace(row, read=Span(-len(row.prompt), -1)), [self._tap]
         if not body.max_tokens:

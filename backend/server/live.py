@@ -28,7 +28,7 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
 
     async def messages() -> AsyncIterator[list[Any]]:
         texts = [TextStream(service.pieces) for _ in body.strengths]
-        async for step in job.steps():
+        async for step in subscription.steps():
             arms = [
                 {"arm": arm, "token": event.token, "text": texts[arm].add(event.token)}
                 if isinstance(event, Token)
@@ -37,7 +37,7 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
             ]
             yield [{"arms": arms}]
 
-    job = await service.start(request, [(await run_in_threadpool(rows), ())])
+    subscription = service.start(request, [(await run_in_threadpool(rows), ())])
     return event_stream(messages())
 
 
@@ -45,7 +45,7 @@ async def shifts(service: Service, body: InspectRequest, request: Request) -> Js
     """Each token's log-probability with the steering, minus that without it."""
     row = await run_in_threadpool(_forced, service, body)
     row = replace(row, read=Span(-1, len(row.reply) - 1))
-    steered, plain = Scores(service.batcher.engine), Scores(service.batcher.engine)
+    steered, plain = Scores(service.engine), Scores(service.engine)
     await service.run(request, [([row], [steered]), ([replace(row, edits=())], [plain])])
     pieces = await run_in_threadpool(service.pieces.split, body.tokens)
     return {"pieces": pieces, "shifts": (steered.logprobs - plain.logprobs).tolist()}

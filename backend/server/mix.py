@@ -1,18 +1,14 @@
 """From vectors at their strengths to the row that they steer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Edit, Row, Sampling, Tokens
 from reasonscope.backend.server.protocol import Refusal
-from reasonscope.backend.steering import (
-    after_thinking,
-    end_of_thought,
-    steering_edits,
-    while_thinking,
-)
+from reasonscope.backend.steering import end_of_thought, steering_edits, thought_first
 from reasonscope.errors import UserError
 from reasonscope.vectors import Vector
 
@@ -24,13 +20,6 @@ class Term(NamedTuple):
 
 
 Mix = Sequence[Term]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Thought(Row):
-    """Stops where its thought ends. The answer is a row of its own, with its edits and limit."""
-
-    answer: Callable[[Tokens], Row]
 
 
 def edits_of(mix: Mix, scale: float = 1.0, thought: int | None = None) -> tuple[Edit, ...]:
@@ -54,21 +43,16 @@ def sampled_rows(
 ) -> list[Row]:
     """A row for each way to sample and scale of the whole mix. `budget` is the thought's own."""
     edits = {scale: edits_of(mix, scale) for scale in {scale for _, scale in arms}}
+    rows = [Row(prompt, (), sampling, edits[scale]) for sampling, scale in arms]
     end = _turning_token(card, prompt, mix)
     if budget:
         end = _end_token(card, "thinking_budget")
     if end is None:
-        return [Row(prompt, (), sampling, edits[scale]) for sampling, scale in arms]
-
-    def thinking(sampling: Sampling, scale: float) -> Thought:
-        def answer(thought: Tokens) -> Row:
-            rest = after_thinking(sampling, budget, len(thought))
-            return Row(prompt, thought, rest, edits_of(mix, scale, len(thought)))
-
-        until_end = while_thinking(card, sampling, budget)
-        return Thought(prompt, (), until_end, edits[scale], answer=answer)
-
-    return [thinking(*arm) for arm in arms]
+        return rows
+    return [
+        thought_first(card, row, budget, partial(edits_of, mix, scale))
+        for row, (_, scale) in zip(rows, arms, strict=True)
+    ]
 
 
 def forced_row(card: ModelCard, prompt: Tokens, mix: Mix, reply: Tokens) -> Row:

@@ -1,6 +1,8 @@
 """What a request may hold, its limits, and the shape of a refusal."""
 
+import logging
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +16,7 @@ from pydantic import (
 )
 from starlette.responses import JSONResponse
 
+from reasonscope.errors import UserError
 from reasonscope.study.base import SteerFrom
 from reasonscope.study.core import ReplyPart
 
@@ -28,6 +31,8 @@ MAX_REQUESTS = 64  # running or waiting
 DEFAULT_TOKENS = 4096  # of a reply to messages
 
 Json = dict[str, Any]
+
+log = logging.getLogger(__name__)
 
 # Clients send these settings unasked. They are accepted at the values that change nothing.
 NEUTRAL: dict[str, list[Any]] = {
@@ -84,6 +89,18 @@ class Refusal(Exception):
         wait = {"Retry-After": "1"}
         headers = {408: {"Connection": "close"}, 429: wait, 503: wait}
         return JSONResponse(self.body(), self.status, headers.get(self.status))
+
+
+def refusal_for(error: BaseException) -> Refusal:
+    """What a client is told of any error. One that is not the client's fault is logged."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, UserError):
+        return Refusal(400, str(error))
+    if isinstance(error, CancelledError):
+        return Refusal(503, "The backend is shutting down.")
+    log.error("A request failed", exc_info=error)
+    return Refusal(500, f"The backend failed with {type(error).__name__}; its log has the cause.")
 
 
 def overflow() -> Refusal:

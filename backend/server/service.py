@@ -12,12 +12,20 @@ import numpy as np
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 
+from reasonscope.backend.engine import Engine
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
-from reasonscope.backend.server.batcher import Batcher, Group, Job, refusal_for
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.mix import Term
-from reasonscope.backend.server.protocol import DEFAULT_TOKENS, Prompted, Refusal, Sampled, Steering
+from reasonscope.backend.server.protocol import (
+    DEFAULT_TOKENS,
+    Prompted,
+    Refusal,
+    Sampled,
+    Steering,
+    refusal_for,
+)
+from reasonscope.backend.server.subscription import Submission, Subscription
 from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
 from reasonscope.vectors import Vector
@@ -26,8 +34,8 @@ from reasonscope.vectors import Vector
 class Service:
     """Methods that are not async may tokenise or read the run: call them off the event loop."""
 
-    def __init__(self, batcher: Batcher, library: Library) -> None:
-        self.batcher, self.library, self.card = batcher, library, batcher.engine.card
+    def __init__(self, engine: Engine, library: Library) -> None:
+        self.engine, self.library, self.card = engine, library, engine.card
         self.pieces = Pieces(self.card)
         self._reserved = {*inspect.signature(self.card.tokenizer.apply_chat_template).parameters}
         self._reserved |= {"self", "messages", "conversations"}
@@ -59,7 +67,7 @@ class Service:
 
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:
         """`max_tokens` is only a ceiling, so it is lowered to the room that the prompt leaves."""
-        longest, budget = self.batcher.engine.longest_row, body.thinking_budget or 0
+        longest, budget = self.engine.longest_row, body.thinking_budget or 0
         wanted = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         room, least = longest - len(prompt), min(wanted, 1)
         if room - budget < least:
@@ -102,25 +110,27 @@ class Service:
         vector = Vector(weights, param, mode=entry.mode, steer_from=entry.steer_from)
         return Term(vector, entry.strength, entry.part)
 
-    async def start(self, request: Request, groups: Sequence[Group]) -> Job:
-        job = Job(groups)
-        watcher = asyncio.create_task(self._watch(request, job))
+    def start(self, request: Request, submissions: Sequence[Submission]) -> Subscription:
+        """Submit a request's rows, from the event loop. They are cancelled if its client leaves."""
+        subscription = Subscription(self.engine, submissions)
+        watcher = asyncio.create_task(_cancel_on_disconnect(request, subscription))
         self._watchers.add(watcher)  # the loop itself holds tasks weakly
         watcher.add_done_callback(self._watchers.discard)
-        await self.batcher.start(job)
-        return job
+        return subscription
 
-    async def run(self, request: Request, groups: Sequence[Group]) -> None:
-        """Waits for rows whose results are in their taps. The wait holds no thread."""
-        async for _ in (await self.start(request, groups)).steps():
+    async def run(self, request: Request, submissions: Sequence[Submission]) -> None:
+        """Wait for rows whose results are in their taps. The wait holds no thread."""
+        async for _ in self.start(request, submissions).steps():
             pass
 
-    async def _watch(self, request: Request, job: Job) -> None:
-        """A disconnection is also reported when a response ends, so this ends every job."""
+
+async def _cancel_on_disconnect(request: Request, subscription: Subscription) -> None:
+    """Uvicorn also reports a disconnection when a response ends, so this task always ends."""
+    try:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self.batcher.cancel(job)
-        job.post(Refusal(499, "The client left."))
+    finally:
+        subscription.fail(Refusal(499, "The client left."))
 
 
 def event_stream(steps: AsyncIterator[Sequence[Any]]) -> StreamingResponse:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,12 +12,7 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.taps import Keep, Mean
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import GENERATED, Row, Sampling, Span, Tap
-from reasonscope.backend.steering import (
-    after_thinking,
-    part_of_reply,
-    steering_edits,
-    while_thinking,
-)
+from reasonscope.backend.steering import steering_edits, thought_first
 from reasonscope.precompute.runtime.stage import Output, Worker, number
 from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.tasks.task import Conversation
@@ -132,26 +128,20 @@ def _start(
     return drafts
 
 
-def _think(engine: Engine, replies: list[Draft], thinking: Thinking) -> list[Draft]:
-    """Write the thoughts. Gives the replies that ended theirs, with rows that go on to answer."""
-    rows = []
-    for reply in replies:
-        assert reply.row.sampling
-        sampling = while_thinking(engine.card, reply.row.sampling, thinking.budget)
-        rows.append(replace(reply.row, sampling=sampling))
-    going_on = []
-    for reply, end in zip(replies, engine.run(rows), strict=True):
-        reply.tokens, reply.thought = end.tokens, len(end.tokens)
-        if end.reason == "length":
-            continue
-        row = reply.row
-        assert row.sampling
-        rest = after_thinking(row.sampling, thinking.budget, reply.thought)
-        read = part_of_reply(row.read, thinking.pool, reply.thought) or row.read
-        edits = steering_edits(reply.vector, reply.strength, thinking.steer, reply.thought)
-        reply.row = Row(row.prompt, end.tokens, rest, edits, read)
-        going_on.append(reply)
-    return going_on
+def _think(engine: Engine, drafts: list[Draft], thinking: Thinking) -> list[Draft]:
+    """Write the thoughts. Return the drafts that ended theirs, now with their answers' rows."""
+    thoughts = []
+    for draft in drafts:
+        edits = partial(steering_edits, draft.vector, draft.strength, thinking.steer)
+        thought = thought_first(engine.card, draft.row, thinking.budget, edits, thinking.pool)
+        thoughts.append(thought)
+    answering = []
+    for draft, thought, end in zip(drafts, thoughts, engine.run(thoughts), strict=True):
+        draft.tokens, draft.thought = end.tokens, len(end.tokens)
+        if end.reason == "stop":
+            draft.row = thought.answer(end.tokens)
+            answering.append(draft)
+    return answering
 
 
 def _describe(request: Request, cell: Cell, reply: Draft, card: ModelCard) -> dict[str, Any]:

@@ -80,9 +80,9 @@ def endless(server, monkeypatch):
     """Replies never stop by themselves. Gives the tickets that the engine is handed."""
     submit, tickets = server.engine.submit, []
 
-    def without_stop(rows, taps):
+    def without_stop(rows, *rest):
         rows = [Row(row.prompt, sampling=Sampling(4000, stop=frozenset())) for row in rows]
-        tickets.append(submit(rows, taps))
+        tickets.append(submit(rows, *rest))
         return tickets[-1]
 
     monkeypatch.setattr(server.engine, "submit", without_stop)

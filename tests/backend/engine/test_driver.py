@@ -1,5 +1,12 @@
 """Waiting for the engine, listening to it, and stopping it."""
 
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
@@ -7,7 +14,8 @@ import tiny
 from serving import wait_until
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.rows import Row, Sampling
+from reasonscope.backend.engine.taps import Keep
+from reasonscope.backend.rows import Failed, Finished, Row, Sampling, Token
 
 SHORT = [Row([5, 6 + n], (), Sampling(8, stop=frozenset())) for n in range(3)]
 ENDLESS = [Row([5, 6], (), Sampling(4000, stop=frozenset()))] * 2
@@ -33,3 +41,79 @@ def test_cancel_all_ends_every_waiting_call_and_leaves_the_engine_usable():
             call.result()
     assert tokens(engine) == tokens(tiny.engine())
     assert engine.rows_run == len(SHORT) and not engine.busy
+
+
+def test_a_listener_hears_each_step_once_for_all_its_tickets():
+    engine, steps = new_engine(), []
+    with engine.submitting:
+        tickets = [engine.submit([row], (), steps.append) for row in SHORT]
+    wait_until(lambda: len(steps) == 8)
+    assert all({event.ticket for event in step} == set(tickets) for step in steps)
+    for ticket, expected in zip(tickets, tokens(tiny.engine()), strict=True):
+        *heard, end = (event for step in steps for event in step if event.ticket is ticket)
+        assert [event.token for event in heard] == expected and isinstance(end, Finished)
+
+
+def test_a_failed_ticket_or_listener_disturbs_no_other():
+    engine, failed, heard = new_engine(), [], []
+    with engine.submitting:
+        engine.submit(ENDLESS, [Keep(("resid", 1), lambda x: 1 / 0)], failed.extend)
+        unheard = engine.submit(ENDLESS, (), lambda events: 1 / 0)
+        engine.submit(SHORT[:1], (), heard.extend)
+    assert tokens(engine) == tokens(tiny.engine())
+    wait_until(lambda: not engine.busy)
+    assert isinstance(failed[-1], Failed) and isinstance(failed[-1].error, ZeroDivisionError)
+    assert [event.token for event in heard if isinstance(event, Token)] == tokens(engine)[0]
+    assert unheard.results == [None, None]
+
+
+def test_an_interrupt_cancels_the_calls_rows_and_leaves_the_engine_usable():
+    engine, passes = new_engine(), []
+
+    def press_ctrl_c(x):
+        passes.append(len(x))
+        if len(passes) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return x
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.run(ENDLESS, [Keep(("resid", 0), press_ctrl_c)])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    at_interrupt = len(passes)
+    wait_until(lambda: not engine.busy)
+    assert len(passes) <= at_interrupt + 1 and engine.rows_run == 0
+    assert tokens(engine) == tokens(tiny.engine())
+
+
+def test_a_dropped_engine_is_collected_and_its_thread_ends():
+    tiny.engine()
+    others = set(threading.enumerate())
+    engine = new_engine()
+    engine.cancel(engine.submit(ENDLESS, (), lambda events: None))
+    alive, started = weakref.ref(engine), set(threading.enumerate()) - others
+    [thread] = [thread for thread in started if thread.name == "engine"]
+    del engine
+    wait_until(lambda: (gc.collect(), alive())[1] is None and not thread.is_alive(), 10)
+
+
+EXITS = """
+import sys, threading
+from reasonscope.backend.engine import load_engine
+from reasonscope.backend.model import read_card
+from reasonscope.backend.rows import Row, Sampling
+
+idle, busy = (load_engine(read_card(sys.argv[1]), "cpu", memory_gb=0.05) for _ in range(2))
+hours, started = [Row([5], (), Sampling(4000, stop=frozenset()))] * 10**4, threading.Event()
+busy.submit(hours, (), lambda events: started.set())
+threading.Thread(target=busy.run, args=(hours[:1],), daemon=True).start()
+started.wait()
+"""
+
+
+@pytest.mark.slow
+def test_python_exits_cleanly_with_an_idle_engine_and_a_busy_one():
+    done = subprocess.run([sys.executable, "-c", EXITS, tiny.folder()], timeout=180)
+    assert done.returncode == 0

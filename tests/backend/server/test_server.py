@@ -89,7 +89,8 @@ def test_every_way_to_steer_equals_a_plain_hook(client):
 
 def test_listed_models_can_be_asked(client):
     names = [model.id for model in client.models.list()]
-    assert names == [str(tiny.folder()), "own@-0.3", "own@0.3", "tone@-0.3", "tone@0.3"]
+    own = [f"own@{strength}" for strength in (-2, -1, -0.5, 0.5, 1, 2)]
+    assert names == [str(tiny.folder()), *own, "tone@-0.3", "tone@0.3"]
     assert [ask(client, model=name, max_tokens=1).model for name in names] == names
 
 
@@ -101,7 +102,7 @@ def test_a_model_can_be_looked_up_by_any_name_that_a_request_takes(client):
 
 
 def test_each_vector_is_listed_at_its_own_strengths(tmp_path):
-    kinds = {"out": {"mode": "ablate"}, "given": {}, "scaled": {}}
+    kinds = {"out": {"mode": "ablate"}, "given": {}, "scaled": {"residual_norm": 20.0}}
     vectors = [replace(OWN, name=name, **changes) for name, changes in kinds.items()]
     vectors += [replace(TONE, name="tone/random", role="control", parent="tone"), TONE, OWN]
     imported = {

@@ -51,22 +51,23 @@ def reciting(folder, template, markers, reply):
         serving.backend(model) as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client,
     ):
-        submit, step, prompts, scripts = server.engine.submit, server.engine.step, [], {}
+        submit, prompts = server.engine.submit, []
 
-        def noting(rows, taps):
+        def noting(rows, taps, listener):
+            def recite(events):
+                listener(
+                    [replace(e, token=next(said)) if isinstance(e, Token) else e for e in events]
+                )
+
             prompts.append(tokenizer.decode(rows[0].prompt))
-            endless = replace(rows[0].sampling, stop=frozenset())
-            scripts[ticket := submit([replace(rows[0], sampling=endless)], taps)] = iter(script)
-            return ticket
+            said, endless = iter(script), replace(rows[0].sampling, stop=frozenset())
+            return submit([replace(rows[0], sampling=endless)], taps, recite)
 
         def ask(messages, **options):
             options = {"model": "unsteered", "max_tokens": len(script)} | options
             return client.chat.completions.create(messages=messages, **options)
 
         server.engine.submit = noting
-        server.engine.step = lambda: [
-            replace(e, token=next(scripts[e.ticket])) if isinstance(e, Token) else e for e in step()
-        ]
         yield ask, prompts
 
 
