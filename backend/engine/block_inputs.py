@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from reasonscope.backend.kernels.compiler import map_tensors
@@ -68,6 +69,8 @@ class BlockInputs:
     def __call__(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
         """For [token] ids and positions: the first block's input, and each block's arguments."""
         self._calls.clear()
+        # A copy, because blocks would be compiled again for a view into the batch's buffer.
+        positions = positions.to(torch.long, copy=True)
         with contextlib.suppress(_AllCalled):
             self._decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
         rows: dict[int, Tensor] = {}  # blocks share most of their arguments

@@ -42,9 +42,9 @@ class Stack:
     """A model's blocks and its unembedding. Raises Unsupported if they cannot be run exactly."""
 
     def __init__(self, card: ModelCard, network: Any) -> None:
-        anatomy = anatomy_of(frozen_copy(network))
-        self._blocks = list(anatomy.blocks)
         with torch.no_grad(), unsupported_on_error():
+            anatomy = anatomy_of(frozen_copy(network))
+            self._blocks = list(anatomy.blocks)  # now, since the survey takes them out
             self._inputs, seen = survey(card, anatomy)
         self.heads = [block.heads[0] for block in seen]
         self._projections = [

@@ -213,14 +213,15 @@ def _check_inputs(inputs: BlockInputs, seen: list[SeenBlock], tokens: Tensor, co
         same = len(theirs) == len(_tensors(ours)) and all(map(_equal, _tensors(ours), theirs))
         _require(plain and same, "its blocks take more than the residual stream and positions")
     # One token comes first in a batch of short rows, and then last in one with a longest row.
-    near = ones * min(100, context // 2)
-    others, far = tokens + 1, ones * (context - 1)
-    others[-1], far[-1] = tokens[0], near[0]
-    for a, b in zip(_tensors(inputs(tokens, near)), _tensors(inputs(others, far)), strict=True):
-        _require(
-            len(a) == _N_TOKENS and _close(a[0].flatten(), b[-1].flatten()),
-            "a token's embedding or position encoding depends on the rest of the batch",
-        )
+    for position in (n for n in (4, 32, 256, 2048) if n < context):
+        others, far = tokens + 1, ones * (context - 1)
+        others[-1], far[-1] = tokens[0], position
+        first, last = _tensors(inputs(tokens, ones * position)), _tensors(inputs(others, far))
+        for a, b in {id(a): (a, b) for a, b in zip(first, last, strict=True)}.values():
+            _require(
+                len(a) == _N_TOKENS and _close(a[0].flatten(), b[-1].flatten()),
+                "a token's embedding or position encoding depends on the rest of the batch",
+            )
 
 
 def _tensors(nested: Any) -> list[Tensor]:
