@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from reasonscope.evidence.phrases import LONGEST
 from reasonscope.ui import shell, widgets
 from reasonscope.views import charts, generations, spans
 from reasonscope.views.formats import cell
@@ -21,7 +22,7 @@ else:
         charts.intervals(phrases, "Phrase", "Share of replies", value_format=".0%", pick=True),
         phrases,
         title=title,
-        how=f"A reply's phrase is the run of at most {spans.LONGEST} tokens whose log-probability "
+        how=f"A reply's phrase is the run of at most {LONGEST} tokens whose log-probability "
         "steering raised most. Click a bar for its replies.",
         name="phrases",
         note=f"{run.run['model']}, greedy test replies at the strength chosen on dev.",
