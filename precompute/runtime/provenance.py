@@ -70,15 +70,13 @@ class Provenance:
 
     def key(self, part: Part) -> str:
         """A hash of all that the part's output depends on."""
-        classes: set[type] = set()
-        inputs = digest(part.files, part.inputs, classes=classes, hash_code=self._hash_code)
-        methods = sorted(map(self._hash_code, classes))
+        inputs = digest(part.files, part.inputs, hash_code=self._hash_code)
         roots = code_of(part)
         self._roots |= roots
         model = None
         if part.model:
             model = part.model, self._weights(part.model), self.precision, self.study.random_weights
-        return digest(part.work.__name__, fingerprint(roots, RUNNER), methods, model, inputs)
+        return digest(part.work.__name__, fingerprint(roots, RUNNER), model, inputs)
 
     def checked(self, part: Part) -> Part:
         """The same part, which fails if the machine that runs it is not what its key says."""

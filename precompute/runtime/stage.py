@@ -21,7 +21,6 @@ never a neighbour's, so lanes must share no part. Parts that may run at once nam
 import dataclasses
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -46,10 +45,6 @@ if TYPE_CHECKING:
     from reasonscope.precompute.runtime.machine import Machine
 
 T = TypeVar("T")
-
-# Held while rows are prepared for the engine, a long stretch of plain Python. Threads would gain
-# nothing by doing that at once, and the engine's steps would wait for the GIL behind each.
-PREPARING_TURN = threading.Lock()
 
 # By table name: an Arrow table, a dict of columns or a list of rows. Columns left out are NULL.
 # A `bytes` value is instead kept under that name in the run's files folder: name it by its hash.
@@ -105,24 +100,18 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def digest(
-    *values: Any,
-    classes: set[type] | None = None,
-    hash_code: Callable[[Any], str] = lambda code: live_fingerprint(code)[0],
-) -> str:
+def digest(*values: Any, hash_code: Callable[[Any], str] | None = None) -> str:
     """Return a hash of `values` that is the same in every process.
 
-    They are plain data, in which a function or any other callable stands for `hash_code` of it.
-    The classes of the dataclasses and pydantic models that it meets are added to `classes`.
+    They are plain data, in which a function or any other callable stands for its code. If
+    `hash_code` is given, it hashes those, and the classes of dataclasses and pydantic models too.
     """
 
     def plain(value: Any) -> Any:
         if callable(value):
-            return hash_code(value)
-        if classes is not None and (
-            isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
-        ):
-            classes.add(type(value))
+            return hash_code(value) if hash_code else live_fingerprint(value)[0]
+        if hash_code and (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)):
+            return hash_code(type(value)), _plain(value)
         return _plain(value)
 
     return hashlib.sha256(json.dumps(values, default=plain).encode()).hexdigest()[:32]

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 
+MATCH = "match"  # stands as the right answer of a behaviour that has no options
+
 
 @dataclass(frozen=True, slots=True)
 class Response:
@@ -58,7 +60,7 @@ class Scorer(Protocol):
         """Return a continuous scorer's mean score for a reply with no content, on these answers."""
         return 0.0
 
-    def first_in_thought(self, thought: str, item: "Item") -> int | None:
+    def first_in_thought(self, thought: Response) -> int | None:
         """Return where a thought first states an answer, so that the readout can stop before it."""
         return None
 

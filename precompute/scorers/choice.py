@@ -7,15 +7,15 @@ from reasonscope.precompute.scorers import Grade, Response, scorer
 from reasonscope.precompute.scorers.parsing.options import choice_statements, with_dashes
 from reasonscope.precompute.scorers.parsing.stated_answer import StatedAnswer, prompt_of
 from reasonscope.precompute.scorers.parsing.statements import Statement
-from reasonscope.precompute.tasks.task import Item
 
 
 @scorer("choice", has_options=True)
 class Choice(StatedAnswer):
     """Scores 1 if the option that a reply commits to, by label or by text, is the right one."""
 
-    def statements(self, text: str, item: Item, cut_off: bool) -> Iterator[Statement]:
-        return choice_statements(text, item.options, item.texts, prompt_of(item), cut_off)
+    def statements(self, response: Response) -> Iterator[Statement]:
+        item, prompt = response.item, prompt_of(response)
+        return choice_statements(response.text, item.options, item.texts, prompt, response.cut_off)
 
     def grade(self, batch: Sequence[Response]) -> Iterator[Grade]:
         return super().grade(

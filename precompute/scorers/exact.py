@@ -1,9 +1,9 @@
 """The scorer for answers that are short texts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from reasonscope.precompute.scorers import scorer
+from reasonscope.precompute.scorers import Response, scorer
 from reasonscope.precompute.scorers.parsing.stated_answer import StatedAnswer
 from reasonscope.precompute.scorers.parsing.statements import (
     OPEN_CUE,
@@ -12,7 +12,6 @@ from reasonscope.precompute.scorers.parsing.statements import (
     asserted,
 )
 from reasonscope.precompute.scorers.parsing.typography import normal
-from reasonscope.precompute.tasks.task import Item
 
 _TEXT_END = re.compile(
     r'\n|</answer>|"\s*[,}]|(?<=\w{3})[*"]{0,2}[.!]\s|\*\*|,? because |, (?:since|as|which) | — '
@@ -24,14 +23,14 @@ _DECORATION = " \t\n*_`\"'.!"
 class Exact(StatedAnswer):
     """Scores 1 if the text that a reply states is a right answer, whatever its case and spacing."""
 
-    def compare(self, answer: str, item: Item) -> tuple[str, bool]:
+    def compare(self, answer: str, references: Sequence[str]) -> tuple[str, bool]:
         """An alias is stored as the answer that it is another name for."""
-        right = answer in map(_plain_text, item.references)
-        return _plain_text(item.gold) if right else answer, right
+        right = answer in map(_plain_text, references)
+        return _plain_text(references[0]) if right else answer, right
 
-    def statements(self, text: str, item: Item, cut_off: bool) -> Iterator[Statement]:
+    def statements(self, response: Response) -> Iterator[Statement]:
         """What follows each cue, up to the sentence's end. Failing those, a reply of one line."""
-        announced = False
+        text, cut_off, announced = response.text, response.cut_off, False
         for cue in OPEN_CUE.finditer(text):
             window = text[cue.end() : cue.end() + WINDOW]
             if cue["boxed"]:

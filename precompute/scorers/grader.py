@@ -59,15 +59,16 @@ class Grader:
         scorer, batch, thoughts = self.scorer, {}, []
         for n, (item, reply, cut_off) in enumerate(replies):
             parts = split_thought(reply, thinking)
-            thoughts.append(reply[: parts.start])
+            # A thought only leads up to the answer, so it is read as if it were cut off.
+            thoughts.append(Response(item, reply[: parts.start], cut_off=True))
             if (text := reply[parts.start : parts.stop]).strip():
                 batch[n] = Response(item, text, cut_off)
         with located(f'The scorer "{self.kind}"'):
             given = dict(zip(batch, _checked_grades(scorer, list(batch.values())), strict=True))
         grades = []
-        for n, ((item, _, _), thought) in enumerate(zip(replies, thoughts, strict=True)):
-            grade, offset = given.get(n, Grade()), len(thought)
-            first = scorer.first_in_thought(thought, item) if thought else None
+        for n, thought in enumerate(thoughts):
+            grade, offset = given.get(n, Grade()), len(thought.text)
+            first = scorer.first_in_thought(thought) if offset else None
             if first is None and grade.first is not None:
                 first = offset + grade.first
             span = grade.span and (offset + grade.span[0], offset + grade.span[1])

@@ -1,10 +1,10 @@
 """The scorer for answers that are numbers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from reasonscope.precompute.scorers import scorer
+from reasonscope.precompute.scorers import Response, scorer
 from reasonscope.precompute.scorers.parsing.numbers import (
     GOES_ON,
     NUMBER,
@@ -21,7 +21,6 @@ from reasonscope.precompute.scorers.parsing.statements import (
     asserted,
     sentences,
 )
-from reasonscope.precompute.tasks.task import Item
 
 _LEAD = re.compile(
     r"""(?i)(?:[\s*_`"'($€£~]|\\[(\[$]|\\(?:text|textbf|mathbf|boxed)\{|about|approximately){0,12}"""
@@ -42,13 +41,13 @@ class Number(StatedAnswer):
             raise ValueError(f"{answer[:40]!r} is not a number; write it like 1200 or -0.5")
         return number
 
-    def compare(self, answer: str, item: Item) -> tuple[str, bool]:
-        return answer, answer in map(plain_number, item.references)
+    def compare(self, answer: str, references: Sequence[str]) -> tuple[str, bool]:
+        return answer, answer in map(plain_number, references)
 
-    def statements(self, text: str, item: Item, cut_off: bool) -> Iterator[Statement]:
+    def statements(self, response: Response) -> Iterator[Statement]:
         """Announced numbers. Failing those, an opening number or the last sentence's result."""
-        announced = False
-        given = _given(prompt_of(item))
+        text, cut_off, announced = response.text, response.cut_off, False
+        given = _given(prompt_of(response))
         last_digit = len(re.sub(r"^\D*", "", text[::-1]))
         line, more, _ = text.lstrip().partition("\n")
         if more and plain_number(line.strip("* ")) and (number := NUMBER.search(text)):

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from reasonscope.precompute.scorers import Grade, Response, Scorer, scorer
+from reasonscope.precompute.scorers import MATCH, Grade, Response, Scorer, scorer
 from reasonscope.precompute.scorers.parsing.typography import normalise
-from reasonscope.precompute.tasks.task import MATCH
 
 
 @scorer("pattern", has_pattern=True, behaviour=True)

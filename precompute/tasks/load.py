@@ -17,7 +17,7 @@ from reasonscope.study.tasks import TaskSpec
 
 
 def load_task(name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None) -> Task:
-    """Read and check a task. `limit` caps every split."""
+    """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each."""
     with located(f"Task {name}"):
         return _load(name, spec, seed, limit)
 

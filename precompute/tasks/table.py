@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.scorers import Scorer
+from reasonscope.precompute.scorers import MATCH, Scorer
 from reasonscope.precompute.scorers.parsing.typography import normal
 from reasonscope.precompute.tasks.cells import (
     chat_turn,
@@ -31,7 +31,7 @@ from reasonscope.precompute.tasks.moving import (
 )
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
-from reasonscope.precompute.tasks.task import MATCH, SPLITS, Conversation, Item, Split
+from reasonscope.precompute.tasks.task import SPLITS, Conversation, Item, Split
 from reasonscope.study.tasks import TaskSpec
 
 Names = tuple[str, ...]  # of a row's options: their labels, or their texts

@@ -11,7 +11,6 @@ Scorer = Grader
 Split = Literal["train", "dev", "test", "extra"]  # a verdict may draw extra test puzzles
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]
-MATCH = "match"  # stands as the gold of a behaviour that has no options
 
 
 class Item(BaseModel):
