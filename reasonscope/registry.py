@@ -50,7 +50,7 @@ class Registry(Generic[T]):
         self._registered: dict[str, T] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
-        """A decorator. Running a notebook's cell again replaces what it registered before."""
+        """Return a decorator that keeps a thing under `name`, in place of any earlier one."""
 
         def keep(thing: T) -> T:
             self._registered[name] = thing

@@ -22,18 +22,18 @@ from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of, 
 from reasonscope.study import Study
 
 LIBRARIES = ("torch", "transformers", "sae-lens", "duckdb", "numpy", "scipy", "scikit-learn")
-# A worker leads to all of the runner, but gives a part only its model.
+# Fingerprints stop at Worker. It refers to the whole runner, which changes no part's output.
 RUNNER = frozenset({name_of(Worker)})
 _MODEL_CODE = frozenset({name_of(load_engine), name_of(read_card)})
 
 
 def code_of(part: Part) -> frozenset[Name]:
-    """Where the part's code begins, apart from the methods of its inputs."""
+    """Return the definitions at which a part's code begins, apart from the code in its inputs."""
     return frozenset({name_of(part.work), *(_MODEL_CODE if part.model else ())})
 
 
 def ask_precision(_: None, worker: Worker) -> str:
-    """As a part's work, since with Ray the workers may have another device than the driver."""
+    """Return the dtype that a worker would use. With Ray, its device may not be the driver's."""
     return resolve_precision(worker.study.device, worker.study.dtype)
 
 
@@ -46,12 +46,16 @@ def _identify(
 
 
 def local_models(study: Study) -> list[str]:
+    """Return the names of the models whose weights the study loads."""
     names = [study.model, *(study.bias.models if study.bias else ())]
     return [name for name in dict.fromkeys(names) if name]
 
 
 class Provenance:
-    """Of one run, whose workers have this `precision`. `say` is told of a long wait."""
+    """Makes the keys of one run's parts, and records what its results were made with.
+
+    `precision` is the workers' dtype. `say` is given a message before a long wait.
+    """
 
     def __init__(self, study: Study, precision: str, say: Callable[[str], object]) -> None:
         self.study, self.precision = study, precision
@@ -86,7 +90,7 @@ class Provenance:
         return replace(part, work=_Checked(part.work, *expected))
 
     def made_with(self) -> MadeWith:
-        """Of the keys so far. A later run gives it to `changes`."""
+        """Return what the keys so far depend on, which a later run gives to `changes`."""
         roots = frozenset(self._roots)
         return MadeWith(
             roots=roots,
@@ -112,7 +116,7 @@ class Provenance:
         return found
 
     def describe(self, source: str, out: Path, hardware: Iterable[str]) -> Output:
-        """The tables `run` and `models`."""
+        """Return the tables `run` and `models`, for the study file `source` run into `out`."""
         study = self.study
         command = ["reasonscope", "run", source, "--out", str(out)]
         if study.limit:
@@ -145,7 +149,10 @@ class Provenance:
 
 @dataclass(frozen=True)
 class _Checked:
-    """A part's work. A Ray worker may differ from the driver, and weights may change midway."""
+    """A part's work, wrapped in checks that the machine is the one that its key describes.
+
+    A Ray worker may differ from the driver, and weights may change during a run.
+    """
 
     work: Callable[[Any, Worker], Any]
     roots: frozenset[Name]

@@ -68,7 +68,7 @@ class Part:
     model: str | None = None  # the model that `worker.engine` is to give; it joins the key
     size: int = 1  # engine rows, roughly: for progress and packing
     packed: bool = False
-    together: str | None = None  # packed neighbours with one label share a call, or an engine
+    together: str | None = None  # packed parts with one label go to one call or one GPU
     files: tuple[str, ...] = ()  # earlier parts' files, which `worker.file` is to give
     holds_gil: bool = False  # it is all plain Python, so several at once only slow the engine
 
@@ -78,6 +78,8 @@ Plan = Iterator[Sequence["Part | Plan"]]
 
 @dataclass(frozen=True)
 class Stage:
+    """One step of the pipeline: its plan, the stages before it, and when a study wants it."""
+
     name: str
     plan: Callable[[Study, Tables], Plan]  # sees its own tables and those of its needs, and theirs
     needs: tuple[str, ...] = ()  # earlier stages; those that the study does not want are skipped
@@ -92,11 +94,12 @@ def _given(output: Output, worker: "Worker") -> Output:
 
 
 def ready(output: Output) -> Part:
-    """A part whose tables the plan already has."""
+    """Return a part that only stores `output`, for tables that the plan already has."""
     return Part(_given, output)
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Return `items` in slices of `size`, of which the last may be shorter."""
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -118,7 +121,7 @@ def digest(*values: Any, hash_code: Callable[[Any], str] | None = None) -> str:
 
 
 def number(*values: Any) -> int:
-    """The same as a 60-bit integer, for ids and seeds."""
+    """Return the digest of `values` as a 60-bit integer, for ids and seeds."""
     return int(digest(*values)[:15], 16)
 
 
@@ -171,17 +174,18 @@ class Worker:
 
     @property
     def study(self) -> Study:
-        """For the runner's checks. It is in no key, so a part's output must not depend on it."""
+        """The study, for the runner's checks. No key holds it, so no output may depend on it."""
         return self._machine.study
 
     @property
     def card(self) -> "ModelCard":
+        """The config and tokenizer of the part's model."""
         assert self._model, "give the Part a model"
         return card_of(self._machine.study, self._model)
 
     @property
     def engine(self) -> "Engine":
-        """Weights load on first use."""
+        """The engine of the part's model, whose weights load on first use."""
         assert self._model, "give the Part a model"
         return self._machine.engine(self._model)
 
@@ -191,8 +195,12 @@ class Worker:
         return self._machine.device
 
     def file(self, name: str) -> Path:
+        """Return the path of a file that an earlier part made and that `Part.files` names."""
         return self._machine.files / name
 
     def keep(self, place: Hashable, make: Callable[[], T], name: str = "") -> T:
-        """Make something costly once for all parts. It lasts until another name takes its place."""
+        """Return what `make` gives, made only once for all the parts on this machine.
+
+        It is held under `place` until a call gives that place another `name`.
+        """
         return self._machine.keep(place, make, name)

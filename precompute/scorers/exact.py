@@ -24,12 +24,12 @@ class Exact(StatedAnswer):
     """Scores 1 if the text that a reply states is a right answer, whatever its case and spacing."""
 
     def compare(self, answer: str, references: Sequence[str]) -> tuple[str, bool]:
-        """An alias is stored as the answer that it is another name for."""
+        """Return the answer and whether it is right. An alias becomes the first right answer."""
         right = answer in map(_plain_text, references)
         return _plain_text(references[0]) if right else answer, right
 
     def statements(self, response: Response) -> Iterator[Statement]:
-        """What follows each cue, up to the sentence's end. Failing those, a reply of one line."""
+        """Yield what follows each cue up to its sentence's end, or else a reply of one line."""
         text, cut_off, announced = response.text, response.cut_off, False
         for cue in OPEN_CUE.finditer(text):
             window = text[cue.end() : cue.end() + WINDOW]

@@ -15,6 +15,7 @@ class Meteor:
     """
 
     def grade(self, batch: Sequence[Response]) -> Iterator[Grade]:
+        """Yield for each response the grade of its best sentence."""
         from reasonscope.precompute.scorers.parsing.word_matching import meteor
 
         for response in batch:
@@ -27,6 +28,7 @@ class Meteor:
             yield max(grades, key=lambda grade: grade.score, default=Grade())
 
     def floor(self, golds: Sequence[str]) -> float:
+        """Return the mean score of a reply made of the words that these answers share."""
         from reasonscope.precompute.scorers.parsing.word_matching import no_content_floor
 
         return no_content_floor(golds)

@@ -37,15 +37,17 @@ class Number(StatedAnswer):
     """Scores 1 if the number that a reply states equals a right answer."""
 
     def read_gold(self, answer: str) -> str:
+        """Return the one spelling of a right answer, which must be a number."""
         if (number := plain_number(answer)) is None:
             raise ValueError(f"{answer[:40]!r} is not a number; write it like 1200 or -0.5")
         return number
 
     def compare(self, answer: str, references: Sequence[str]) -> tuple[str, bool]:
+        """Return the answer, and whether it equals a right one in value."""
         return answer, answer in map(plain_number, references)
 
     def statements(self, response: Response) -> Iterator[Statement]:
-        """Announced numbers. Failing those, an opening number or the last sentence's result."""
+        """Yield announced numbers, or else an opening number or the last sentence's result."""
         text, cut_off, announced = response.text, response.cut_off, False
         given = _given(prompt_of(response))
         last_digit = len(re.sub(r"^\D*", "", text[::-1]))

@@ -12,6 +12,7 @@ class Pattern(Scorer):
     """Scores 1 if the task's pattern is found in a reply, in any case."""
 
     def grade(self, batch: Sequence[Response]) -> Iterator[Grade]:
+        """Yield for each response a grade whose span is the first match."""
         search = re.compile(self.settings.pattern or "", re.IGNORECASE).search
         for response in batch:
             text, origins = normalise(response.text)

@@ -7,7 +7,7 @@ from reasonscope.precompute.sweep.trials import Ask, answer
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
-# The scored train replies that have a mean, each marked by its task's thresholds.
+# The scored train replies that have pooled activations, each compared with its task's thresholds.
 POOLED = """
 SELECT task, item_id, variant, sample, reply_id,
     score >= (scorer ->> 'success')::DOUBLE AS success,
@@ -25,11 +25,15 @@ HAVING strong_reply IS NOT NULL AND weak_reply IS NOT NULL ORDER BY ALL
 
 
 def pooled_span(study: Study) -> Span:
-    """Never the whole prompt, which would only teach the probe which prompt it was."""
+    """Return the positions whose activations are averaged.
+
+    The prompt is left out, or a probe would only learn to tell the strong prompt from the weak.
+    """
     return GENERATED if study.steer_from == "generated" else FROM_LAST_PROMPT_TOKEN
 
 
 def plan(study: Study, results: Tables) -> Plan:
+    """Yield the rounds that answer and score the train items, and then one that pairs them."""
     samples = range(study.extraction.samples + 1)
     asks = [
         Ask(task, "train", variant=variant, samples=samples)

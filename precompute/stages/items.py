@@ -20,6 +20,7 @@ from reasonscope.study import Study
 
 
 def load_tasks(study: Study) -> dict[str, Task]:
+    """Return the study's tasks by name, read and checked."""
     return {
         name: load_task(name, spec, seed=study.seed, limit=study.limit)
         for name, spec in study.tasks.items()
@@ -39,8 +40,13 @@ def check(study: Study) -> None:
 
 
 def store_task(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) -> dict[str, Any]:
-    position, task, template, reply = inputs
-    check_context(worker.card, task.name, prompt_lengths(worker.card, task, template), reply)
+    """Return a task's rows of `tasks` and `items`, once its prompts are known to fit the model.
+
+    The inputs are its position in the study, the task, the chat template's settings, and the most
+    tokens of a reply.
+    """
+    position, task, template, reply_tokens = inputs
+    check_context(worker.card, task.name, prompt_lengths(worker.card, task, template), reply_tokens)
     about = {
         "position": position,
         "task": task.name,
@@ -71,6 +77,7 @@ def store_task(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) ->
 
 
 def plan(study: Study, results: Tables) -> Plan:
+    """Yield one round, with a part that stores each task."""
     yield [
         Part(
             store_task, (position, task, study.chat_template, reply_room(study, name)), study.model

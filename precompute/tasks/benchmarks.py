@@ -17,6 +17,8 @@ Cells = dict[str, str]
 
 @dataclass(frozen=True)
 class Preset:
+    """Where a benchmark's files are, how they are read, and its default task settings."""
+
     title: str
     url: str  # of a folder, at one commit
     files: dict[Split, dict[str, str]]  # by name: a sha256, or "git:" and the blob's id

@@ -29,7 +29,10 @@ def listed_texts(record: Record, column: str) -> list[str]:
 
 
 def right_answers(record: Record, column: str, scorer: Scorer) -> tuple[str, ...]:
-    """The right answers in a cell. Text is a list only if its items are quoted, or are numbers."""
+    """Return the right answers in a row's cell, each checked by `scorer`.
+
+    Text counts as a list only if its items are quoted, or if the answers are numbers.
+    """
     cell, numbers = record.cells[column_key(column)], scorer.numeric
     if numbers and isinstance(cell, Formatted):
         return (plain_number(cell) or _gold(record, cell_text(cell.value), scorer),)

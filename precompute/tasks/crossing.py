@@ -1,4 +1,7 @@
-"""Each item's options under another item's question. A gain that survives this is no reasoning."""
+"""Put each item's options under another item's question.
+
+A gain in accuracy that survives this cannot come from reasoning about the question.
+"""
 
 import re
 from collections import defaultdict
@@ -9,7 +12,7 @@ from typing import NamedTuple
 from reasonscope.precompute.tasks.task import Conversation, Item
 
 BETWEEN = 20  # characters from one option to the next; more may be part of the question
-NEAREST = 8  # the items that may lend a question
+NEAREST = 8  # how many neighbours on each side may lend an item their question
 
 
 class _Parts(NamedTuple):
@@ -56,7 +59,7 @@ def _unrelated(a: _Parts, b: _Parts) -> bool:
 
 
 def _cut(item: Item) -> _Parts | None:
-    """At the last place where the options follow each other, with their labels if they have any."""
+    """Cut the last message at the last place where its options follow each other."""
     if not item.places:
         return None
     labels = [rf"{re.escape(label)}\W{{1,4}}" for label in item.options] if item.texts else []

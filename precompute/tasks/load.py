@@ -45,9 +45,10 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
     else:
         source, records, paths = _read(spec, layout.columns)
         files += paths
-        # Nobody can mend a benchmark's pinned files, and a training row is never reported on.
+        # A benchmark's faulty training rows are skipped: the user cannot mend its pinned files, and
+        # no result is reported on those rows.
         questions = layout.questions(
-            records, spare=lambda row: bool(spec.benchmark) and row.text("split") == "train"
+            records, skippable=lambda row: bool(spec.benchmark) and row.text("split") == "train"
         )
         if spec.file and spec.group:
             _check_groups(questions)
@@ -92,7 +93,7 @@ def _grader(spec: TaskSpec) -> Grader:
 
 
 def _hashes(files: list[Path]) -> dict[str, str]:
-    """By name; or by path, to tell weak/art.txt from strong/art.txt."""
+    """The SHA-256 of each file, by its name, or by its path if two files share a name."""
     apart = len({path.name for path in files}) == len(files)
     return {
         path.name if apart else str(path): hashlib.sha256(path.read_bytes()).hexdigest()
@@ -135,6 +136,7 @@ def _complete(spec: TaskSpec) -> tuple[TaskSpec, list[Path]]:
 
 
 def _check_groups(questions: list[Question]) -> None:
+    """Refuse a table that puts one group in two splits, which would leak test items."""
     firsts: dict[str, Question] = {}
     for question in questions:
         first = firsts.setdefault(question.unit.group, question)

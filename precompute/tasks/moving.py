@@ -46,6 +46,7 @@ class Listing:
 
     @property
     def texts(self) -> tuple[str, ...]:
+        """The options' texts, without their labels."""
         return tuple(self.message[start:stop] for start, stop in self.spans)
 
     def with_texts(self, texts: Sequence[str]) -> str:

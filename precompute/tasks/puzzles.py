@@ -29,6 +29,8 @@ _NAMES, _JOBS, _TRAITS, _COLOURS, _THINGS, _VERBS, _EVENTS = map(
 
 @dataclass(frozen=True)
 class Puzzle:
+    """A generated question with its right answer, and a wrong one if it has options."""
+
     facts: list[str]  # in any order
     question: str
     right: str

@@ -48,6 +48,7 @@ class Record:
     semicolons: bool = False  # such files often write 1,200 for 1.2
 
     def text(self, column: str) -> str:
+        """Return this row's cell in `column` as text, which is empty if there is none."""
         return cell_text(self.cells.get(column_key(column)))
 
     def check(self, column: str, objects: bool = False) -> None:
@@ -67,10 +68,12 @@ class Record:
         raise self.error(f"the {column!r} cell {problem}")
 
     def error(self, problem: str) -> UserError:
+        """Return an error that says where this row is and what is wrong with it."""
         return UserError(f"{self.where}: {problem}")
 
 
 def column_key(name: str) -> str:
+    """Return a column's name in the form that ignores case, spacing and underscores."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
@@ -91,6 +94,7 @@ def cell_text(value: Any) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file, or raise a UserError that names the fault."""
     _check_file(path)
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -140,6 +144,7 @@ def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
 
 
 def check_columns(source: str, wanted: set[str], found: Collection[str]) -> None:
+    """Raise a UserError if a `wanted` column is not among those `found` in `source`."""
     if missing := sorted(wanted.difference(found)):
         names = ", ".join(repr(name[:40]) for name in islice(filter(None, found), 20)) or "none"
         raise UserError(

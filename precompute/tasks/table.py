@@ -109,16 +109,16 @@ class Layout:
                 raise UserError(f"The prompt {prompt[:40]!r} shows no choices; add {{choices}}")
 
     def questions(
-        self, records: list[Record], spare: Callable[[Record], bool] = lambda record: False
+        self, records: list[Record], skippable: Callable[[Record], bool] = lambda record: False
     ) -> list[Question]:
-        """Check every row before any work starts. A bad one is named, or left out if `spare`."""
+        """Check every row before any work starts. A bad one is an error, unless `skippable`."""
         questions: dict[str, Question] = {}
         by_text = any(map(self._names_a_text, records))
         for number, record in enumerate(records, 1):
             try:
                 question = self._question(record, number, by_text)
             except UserError:
-                if spare(record):
+                if skippable(record):
                     continue
                 raise
             if (other := questions.setdefault(question.id, question)) is not question:
@@ -197,7 +197,10 @@ class Layout:
         return [record.text(field) for field in sorted(self.asked - self.list_columns)]
 
     def _names_a_text(self, record: Record) -> bool:
-        """If one row's answer is no label, then "A" in another row is a text too, as a grade is."""
+        """Whether this row gives its answer as an option's text, and not as a label.
+
+        If any row does, then "A" in another row is a text too, such as a school grade.
+        """
         if not (self.spec.choices and self.gold_column):
             return False
         with suppress(UserError):  # a bad row has no say, and is named in its turn
@@ -306,6 +309,8 @@ class Layout:
 
 
 def _gist(shown: list[str], options: Names, texts: Names) -> bytes:
+    """A hash of a question that ignores case, spacing and the order of its options."""
+
     def plain(text: str) -> str:
         spaced = " ".join(normal(text).casefold().split())
         return re.sub(r"(?<!\d) | (?!\d)", "", spaced).rstrip(".?!")  # 1 23 is not 12 3
@@ -332,7 +337,10 @@ def _with_written_texts(item: Item, listing: Listing) -> Item:
 
 
 def _with_swap(item: Item, weak: Conversation, steps: int, labels: Names = ()) -> Item:
-    """`weak` shows each option `steps` places on. Any `labels` have stayed in their places."""
+    """Return the item with a swapped form, whose prompt `weak` moves each option `steps` on.
+
+    If there are `labels`, they have stayed in their places while the texts moved.
+    """
     earlier = "\n".join(turn["content"] for turn in weak[:-1] if turn in item.weak)
     if weak == item.weak or (labels and earlier and settles_labels(earlier, labels, item.texts)):
         return item

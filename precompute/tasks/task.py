@@ -56,4 +56,5 @@ class Task:
     )
 
     def split(self, name: Split) -> list[Item]:
+        """Return the items of the split of this name, in order."""
         return [item for item in self.items if item.split == name]

@@ -22,7 +22,8 @@ Name = tuple[str, str]  # a module, and a top-level name in it
 
 PACKAGE = "reasonscope"
 _EVERYTHING, _ON_IMPORT = "*", "<import>"
-# These store, fetch or show. Triton is absent from a CPU's torch, whose version fixes its own.
+# These libraries only store, fetch or show, so their versions are left out. So is Triton's, which
+# follows from torch's and is missing on a CPU.
 _PLUMBING = {
     *("diskcache", "duckdb", "filelock", "huggingface_hub", "platformdirs", "psutil", "pyarrow"),
     *("pydantic", "ray", "requests", "rich", "safetensors", "tqdm", "triton", "urllib3"),
@@ -49,17 +50,21 @@ _SOURCES = _read_package()
 
 
 def name_of(definition: Any) -> Name:
-    """Of a function or class, or of the top-level one that holds it."""
+    """Return the Name of a function or class, or of the top-level one that holds it."""
     return definition.__module__, definition.__qualname__.partition(".")[0]
 
 
 def is_ours(module: str) -> bool:
+    """Return whether the module of this dotted name is part of this package."""
     return module in _SOURCES or f"{module}.__init__" in _SOURCES
 
 
 @cache
 def fingerprint(roots: frozenset[Name], without: frozenset[Name] = frozenset()) -> str:
-    """Of the roots and all that they reach in this package, except through those in `without`."""
+    """Return a hash of the roots and of all that they reach in this package.
+
+    The definitions in `without` are not followed.
+    """
     names, libraries = reach(roots, without)
     code = [(*name, _definition(name).code) for name in sorted(names)]
     versions = [_versions(library) for library in sorted(libraries)]
@@ -135,7 +140,7 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _defined_by(statement: ast.stmt, module: _Module) -> list[str]:
-    """Whatever does more than define a name counts for all of its module."""
+    """The names that a statement defines. One with other effects counts for its whole module."""
     match statement:
         case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
             return []

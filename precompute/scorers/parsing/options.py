@@ -65,7 +65,7 @@ _NAME = re.compile(rf"(?i)[*_\"(]{{0,4}}(?P<noun>\b(?:{_NOUN}|answer) [*_\"(]{{0
 _BRACKETED = re.compile(r"(?<![\w}])\([A-Z]\)")
 _LINE_START = re.compile(r"(?:\A|\n)[ \t>]*(?P<bullet>[-*•] |#+ |\d+[.)] )?[ \t*_`\"'(\[$]*\Z")
 
-# What comes after one. The article in "Answer: A man left" is followed by none of these.
+# What comes after an option. The article in "Answer: A man left" is followed by none of these.
 _ENDS = re.compile(
     rf"{_CLOSE}(?:[.,;:!<]|[ \t]*(?:\n|\Z|[(—]|- )| (?:because|since|as|based|given|according"
     r"|due|here|which|so|but|and|with|in this)\b)|[)\]}]|\*\*(?![ ]?(?:\?|if\b|is\b))",
@@ -91,7 +91,7 @@ _DISMISSED = re.compile(
     r"(?:is (?:wrong|incorrect|unlikely|implausible)|(?:does not|doesn't) (?:explain|fit))"
 )
 
-# What comes between two.
+# What comes between two options.
 _EITHER = re.compile(rf"(?i){_CLOSE}\.?(?:,? (?:or|and|nor|vs\.?)\b| ?[/|]){_NAMED}")
 _COMMA = re.compile(rf"(?i){_CLOSE},{_CLOSE}{_NAMED}")
 _LABELLING = re.compile(rf"{_CLOSE} ?[.:,)—-]?{_CLOSE}[ \t*_\"'(]*")
@@ -104,17 +104,17 @@ class _Mention:
 
     option: str | None  # None: a label with another option's text
     span: tuple[int, int]
-    end: int
+    end: int  # where it stops, counting the option's text after a label
     quotes_text: bool
-    begins: int  # with "**Hypothesis "
-    named: bool
+    begins: int  # where it starts, counting a prefix such as "**Hypothesis "
+    named: bool  # a noun such as "option" comes before it
     starts_line: bool
     bulleted: bool
     marked: bool  # plainly a label: "option C", "(C)" or "C. Wind"
-    alone: bool = False  # on its line
+    alone: bool = False  # nothing else is on its line
     opens_reply: bool = False
     closes_reply: bool = False
-    listed: bool = False
+    listed: bool = False  # it is one of several in a row, as in "A or B"
     sole_small_label: bool = False  # the task's labels are small letters, and the reply has one
 
     @property
@@ -125,6 +125,11 @@ class _Mention:
 def choice_statements(
     text: str, options: tuple[str, ...], texts: tuple[str, ...], prompt: str, cut_off: bool
 ) -> Iterator[Statement]:
+    """Yield each place where a normalised reply chooses an option.
+
+    `options` are the labels and `texts` what they stand for. Words that only repeat the `prompt`
+    choose nothing. `cut_off` says that the reply stopped at its length limit.
+    """
     mentions = _mentions(text, options, texts)
     # Lines that open with different options go through them in turn, and choose none.
     heads = [m for m in mentions if m.starts_line and not m.bare]
@@ -173,7 +178,10 @@ def choice_statements(
 
 
 def with_dashes(written: str, options: tuple[str, ...], texts: tuple[str, ...]) -> str:
-    """An en dash after a label becomes a long one, as a hyphen would join it to the next word."""
+    """Return the reply with each en dash after a label made long.
+
+    Normalising would turn it into a hyphen, which joins the label to the next word.
+    """
     if "–" not in written:
         return written
     compounds = normal(" ".join(options + texts)).casefold()  # such as the text "B-cells"
@@ -207,7 +215,10 @@ def _precedes_list(text: str, first: _Mention, second: _Mention) -> bool:
 
 
 def _closing_word(text: str, m: _Mention, window: int) -> re.Match[str] | None:
-    """A letter could be anything's name, and "true" could be said of a premise."""
+    """Find what leads up to an option that ends the reply, if that option is a whole word.
+
+    A single letter could be the name of anything, and "true" could be said of a premise.
+    """
     word, start = (m.option or "").casefold(), m.span[0]
     if not word[1:].isalpha():
         return None
@@ -314,7 +325,7 @@ def _option_pattern(
 
 
 def _opposite(option: str | None, options: tuple[str, ...]) -> str | None:
-    """What is not true is false only where nothing else is on offer."""
+    """The option that "not `option`" means, which is known only for true and false."""
     if option is None or {o.casefold() for o in options} != {"true", "false"}:
         return None
     return options[1 - options.index(option)]

@@ -75,7 +75,10 @@ class Statement:
 
 
 def settle(text: str, statements: Iterable[Statement]) -> Statement | None:
-    """The statement that stands at the end. Two that disagree, with no revision, give none."""
+    """Return the statement that stands at the end of `text`, or None.
+
+    Two that disagree, with no words of revision between them, leave the reply without an answer.
+    """
     held, read = None, 0
     for new in statements:
         between, read = text[read : new.span[0]], new.span[1]

@@ -16,7 +16,10 @@ _APART = {"power": "^", "part": " "}  # or 4² would become 42, and 4½ would be
 
 
 def normalise(text: str) -> tuple[str, Sequence[int]]:
-    """The text in NFKC with plain quotes and dashes; and for each offset in that, one in `text`."""
+    """Return the text in NFKC with plain quotes and dashes, and a map back to the original.
+
+    The map gives an offset in `text` for each offset in the result, its end included.
+    """
     if text.isascii() and "\r" not in text:
         return text, range(len(text) + 1)
     pieces, origins = [], []

@@ -34,6 +34,7 @@ class _Reader(WordNetCorpusReader):
 
 @cache
 def wordnet() -> WordNetCorpusReader:
+    """Return a reader of NLTK's or the system's WordNet, or raise a UserError if there is none."""
     if (SYSTEM_WORDNET / "data.noun").exists():
         nltk.data.path.append(str(SYSTEM_WORDNET))
     for name in ("corpora/wordnet/", "corpora/wordnet.zip/wordnet/", "data.noun"):
@@ -74,6 +75,7 @@ def _words(sentence: str) -> list[str]:
 
 
 def meteor(reference: str, sentence: str) -> float:
+    """Return the METEOR score of `sentence` against `reference`, from 0 to 1."""
     wanted, said = _words(reference), _words(sentence)
     matches: dict[int, int] = {}  # from a place in the sentence to one in the reference
     for form, synonyms in ((str, False), (_stem, False), (_stem, True)):
