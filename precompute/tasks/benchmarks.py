@@ -209,6 +209,7 @@ def read_benchmark(preset: Preset, folder: Path | None) -> tuple[list[Record], l
 def _download(preset: Preset, name: str, known: str) -> Path:
     import pooch
 
+    usual_level = pooch.get_logger().level
     pooch.get_logger().setLevel("WARNING")
     cache, is_git = cache_folder(f"benchmarks/{preset.title.lower()}"), known.startswith("git:")
     try:
@@ -222,6 +223,8 @@ def _download(preset: Preset, name: str, known: str) -> Path:
             f"Could not download {preset.url}{name} ({cause}); try again, or put "
             f"{preset.title}'s files in a folder and set the task's folder to it"
         ) from None
+    finally:
+        pooch.get_logger().setLevel(usual_level)
     return path
 
 

@@ -119,7 +119,11 @@ def read_records(path: Path, columns: Collection[str], sheet: str | None = None)
         raise UserError(f"Cannot read {path.name}; save it as one of {', '.join(readers)}")
     _check_file(path)
     wanted = {column_key(column) for column in columns}
-    records = list(islice(readers[path.suffix.lower()](path, wanted), MAX_ROWS + 1))
+    usual_limit = csv.field_size_limit(MAX_BYTES)  # a setting of the whole process
+    try:
+        records = list(islice(readers[path.suffix.lower()](path, wanted), MAX_ROWS + 1))
+    finally:
+        csv.field_size_limit(usual_limit)
     _check_size(path, rows=len(records))
     if not records:
         raise UserError(f"{path.name} has no rows; add one for each item")
@@ -193,7 +197,6 @@ def _delimited(path: Path, wanted: set[str]) -> Iterator[Record]:
     text = read_text(path)
     if "\0" in text:
         raise UserError(f'{path.name} is not UTF-8 text; save it as UTF-8 ("CSV UTF-8")')
-    csv.field_size_limit(MAX_BYTES)
 
     def grid(delimiter: str, strict: bool = False) -> Grid:
         lines = io.StringIO(text if strict else text[: 2**20])

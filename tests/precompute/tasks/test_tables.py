@@ -184,6 +184,13 @@ def test_settings_that_do_not_suit_the_scorer_are_refused_before_reading(setting
         load_task("triage", TaskSpec(file="absent.csv", **{**TRIAGE, **settings}))
 
 
+def test_a_long_cell_is_read_and_the_csv_limit_is_put_back(tmp_path):
+    (path := tmp_path / "long.csv").write_text("question\n" + "a" * 200_000)
+    before = csv.field_size_limit()
+    assert len(records.read_records(path, ["question"])[0].text("question")) == 200_000 > before
+    assert csv.field_size_limit() == before
+
+
 def numbered(count, **columns):
     return [
         {"question": f"Q{n}", "label": "AAAB"[n % 4], **{k: f(n) for k, f in columns.items()}}
