@@ -39,11 +39,11 @@ class Grade:
 class Scorer(Protocol):
     """A way to score replies. Only `grade` has no default."""
 
-    has_options = False  # the task lists options, and every answer is one of them
-    has_pattern = False  # the task gives a regular expression
-    behaviour = False  # it measures a behaviour, so the task has no right answers
-    continuous = False  # scores may lie between 0 and 1
-    numeric = False  # the right answers' cells are read as numbers
+    has_options: bool = False  # the task lists options, and every answer is one of them
+    has_pattern: bool = False  # the task gives a regular expression
+    behaviour: bool = False  # it measures a behaviour, so the task has no right answers
+    continuous: bool = False  # scores may lie between 0 and 1
+    numeric: bool = False  # the right answers' cells are read as numbers
     # A pair's strong reply scores at least the first, and its weak reply below the second.
     # None stands for 0.5 and 0.5 if the scorer is continuous, and otherwise for 1 and 1.
     thresholds: tuple[float, float] | None = None

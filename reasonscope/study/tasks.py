@@ -106,7 +106,7 @@ class TaskSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _extracts(cls, given: Any) -> Any:
-        """Turn extraction off for a table with no strong prompt, so that no SAE is fetched for it."""
+        """Turn extraction off for a table with no strong prompt, so that it fetches no SAE."""
         own = isinstance(given, dict) and (given.get("file") or given.get("prompts"))
         helped = own and (given.get("strong_prompt") or given.get("strong_prompt_file"))
         return given | {"extract": False} if own and not helped else given

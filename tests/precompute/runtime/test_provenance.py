@@ -71,7 +71,7 @@ def fine_tune(model):
 
 
 def on_a_gpu(patch):
-    for module in (models, provenance):
+    for module in (models.loading, provenance):
         patch.setattr(module, "resolve_precision", lambda *_: "bfloat16")
 
 
