@@ -1,6 +1,6 @@
 #!/bin/sh
 # What the tests need besides their own Python packages: a Chromium, curl, WordNet for METEOR,
-# and the evaluation tools that are pointed at the backend.
+# the evaluation tools that are pointed at the backend, and Triton for its interpreter.
 set -eu
 
 apt_install() {
@@ -25,3 +25,10 @@ fi
 .venv/bin/python -m venv .venv/clients
 .venv/clients/bin/pip install --disable-pip-version-check --quiet \
     inspect-ai==0.3.299 'lm-eval[api]==0.4.13' openai==3.77.0 transformers==5.23.0
+
+# torch and transformers act differently once they can import Triton, so it too lives apart.
+# This is the release that the pinned torch uses on CUDA.
+if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import triton' 2>/dev/null; then
+    .venv/bin/pip install --disable-pip-version-check --quiet --no-deps --no-compile --upgrade \
+        --target .venv/triton triton==3.7.1
+fi
