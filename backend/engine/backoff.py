@@ -15,34 +15,41 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 class Limits(NamedTuple):
+    """The most rows in a batch, and the most tokens in one forward pass."""
+
     rows: int
     pass_tokens: int
 
 
 class Backoff:
-    """Growing restarts the rows under way, so each try that fails doubles the next wait."""
+    """A record of the cuts made for lack of memory.
+
+    Undoing a cut restarts the rows under way, so each try that fails doubles the next wait.
+    """
 
     def __init__(self) -> None:
-        self.before: list[Limits] = []  # each cut
-        self.cells = 0  # of the cache, given up in all cuts
-        self._patience, self._calm, self._grew = _PATIENCE, 0, False
+        self.before: list[Limits] = []  # the limits before each cut
+        self.cells = 0  # of the KV cache that all the cuts gave up
+        self._patience, self._steps_since_cut, self._grew = _PATIENCE, 0, False
 
     @property
     def share(self) -> int:
-        """The cells that undoing one cut takes back."""
+        """How many cells of the KV cache come back when one cut is undone."""
         return self.cells // len(self.before)
 
     def cut(self, limits: Limits) -> None:
+        """Note a cut, given the limits that held before it."""
         if self._grew:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self.before.append(limits)
-        self._calm, self._grew = 0, False
+        self._steps_since_cut, self._grew = 0, False
 
     def due(self) -> bool:
         """Count a step, and say whether it is time to try a larger batch."""
-        self._calm += 1
-        return bool(self.before) and self._calm % self._patience == 0
+        self._steps_since_cut += 1
+        return bool(self.before) and self._steps_since_cut % self._patience == 0
 
     def undo(self) -> Limits:
+        """Forget the last cut, and return the limits that held before it."""
         self._grew = True
         return self.before.pop()

@@ -1,4 +1,7 @@
-"""Keys and values, in pages. Equal prefixes share pages, and stay until the room is needed."""
+"""The KV cache. A cell holds one token's keys and values, and a page is a run of cells.
+
+Prompts that begin alike share pages, and a prompt stays cached until its room is needed.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -11,7 +14,8 @@ from torch import Tensor
 
 from reasonscope.backend.kernels.attention import AttentionShape
 
-_MOST_IDLE = 4096  # each keeps a hidden state, which the page count does not bound
+# Each unused prefix keeps a hidden state outside the pages, so their number needs its own limit.
+_MOST_IDLE = 4096
 
 _PageKey = tuple[int, tuple[int, ...]]  # the serial of the page before, and this page's tokens
 
@@ -29,6 +33,8 @@ class Prefix:
 
 
 class Cache:
+    """Hands out pages to prefixes and rows. `page` is the number of cells in a page."""
+
     def __init__(
         self,
         heads: Sequence[AttentionShape],
@@ -46,7 +52,10 @@ class Cache:
 
     @property
     def layers(self) -> list[Tensor]:
-        """Each [key or value, kv_head, cell, d_head]. Made in a pass, which can be tried again."""
+        """A tensor for each layer, [key or value, kv_head, cell, d_head].
+
+        They are allocated in the first forward pass, which is retried if memory runs out.
+        """
         if not self._layers:
             self._layers = [
                 torch.empty(shape, device=self._device, dtype=self._dtype) for shape in self._shapes
@@ -54,23 +63,29 @@ class Cache:
         return self._layers
 
     def free(self) -> None:
+        """Give the tensors' memory back to the device."""
         self._layers.clear()  # in place, because a failed pass may still hold the list
 
     def reset(self) -> None:
+        """Forget every prefix, and mark all pages as free."""
         self._free = list(range(self.n_pages - 1, -1, -1))
         self._prefixes: dict[tuple[int, ...], Prefix] = {}
         self._idle: OrderedDict[Prefix, None] = OrderedDict()
-        self._known: dict[_PageKey, tuple[int, int]] = {}  # to a page and its serial
+        self._known: dict[_PageKey, tuple[int, int]] = {}  # each shared page and its serial
         self._keys: dict[int, _PageKey] = {}
         self._users = np.zeros(self.n_pages, np.int32)
 
     def pages_for(self, n_tokens: int) -> int:
+        """How many pages hold this many tokens."""
         return -(-n_tokens // self.page)
 
     def reserve(
         self, shared: tuple[int, ...], n_own: int, spare: int
     ) -> tuple[Prefix, np.ndarray] | None:
-        """A row's prefix and its own pages, or None unless they fit with `spare` tokens to go."""
+        """Find or add the prefix of `shared` tokens, and take pages for a row's `n_own` tokens.
+
+        Returns the prefix and those pages, or None if room for `spare` tokens would not remain.
+        """
         own = self._take(self.pages_for(n_own), self.pages_for(spare), self._prefixes.get(shared))
         if own is None:
             return None
@@ -83,10 +98,12 @@ class Cache:
         return prefix, own
 
     def extend(self, own: np.ndarray, n_own: int) -> np.ndarray | None:
+        """A row's pages with enough added to hold `n_own` tokens, or None if there is no room."""
         more = self._take(self.pages_for(n_own) - len(own))
         return None if more is None else np.concatenate([own, more])
 
     def release(self, prefix: Prefix, own: np.ndarray) -> None:
+        """Free a row's own pages. Its prefix stays cached for later rows."""
         self._drop(own)
         prefix.users -= 1
         if not prefix.users:
@@ -95,7 +112,7 @@ class Cache:
                 self._evict(next(iter(self._idle)))
 
     def _add_prefix(self, tokens: tuple[int, ...]) -> Prefix | None:
-        # The last page is never shared: its last token must run, to give `last`.
+        # The last page is never shared, because its last token must be run to give `last`.
         whole = [tokens[i - self.page : i] for i in range(self.page, len(tokens), self.page)]
         found, serial = [], -1
         for chunk in whole:

@@ -20,9 +20,12 @@ from reasonscope.backend.model import ModelCard, free_bytes, spare_bytes
 from reasonscope.backend.model.devices import has_triton
 from reasonscope.backend.rows import Site
 
-_LEAST_SKIP = 64  # tokens in a pass; under this, leaving some out of the top layer gains nothing
-_WIDEST_HEAD, _LARGEST_GROUP = 256, 64  # that fit the attention kernel's shared memory
-_IDLE_KINDS = 4  # of edit; a few unused ones cost each step less than new graphs would
+# In a pass with fewer tokens than this, leaving the unread ones out of the top layer gains nothing.
+_LEAST_SKIP = 64
+# Wider heads, or more heads for each key, would overflow the attention kernel's shared memory.
+_WIDEST_HEAD, _LARGEST_GROUP = 256, 64
+# This many kinds of edit stay in use when no row needs them, which is cheaper than new CUDA graphs.
+_IDLE_KINDS = 4
 
 
 def _shares_little(batch: Batch[np.ndarray]) -> bool:
@@ -31,7 +34,10 @@ def _shares_little(batch: Batch[np.ndarray]) -> bool:
 
 
 class Executor:
-    """A decoding row holds a slot: its index in the buffers of last tokens and of edits."""
+    """Runs forward passes of a model on the fast engine, or raises Unsupported.
+
+    Each decoding row holds a slot, which is its index in the buffers of last tokens and of edits.
+    """
 
     def __init__(
         self, card: ModelCard, network: Any, memory_gb: float | None, max_rows: int | None
@@ -55,12 +61,12 @@ class Executor:
         self.max_rows = max_rows or (1024 if self.on_cuda else 256)
         self.pass_tokens = 8192 if self.on_cuda else 1024
         self.page = 16 if self.fast else 1  # the kernel reads runs of cells; small pages share more
-        self.looks_ahead = self.on_cuda  # it can work on a step while the host reads the last
+        self.looks_ahead = self.on_cuda  # a GPU runs a step while the host reads the last one
         self.tokens_run = 0
         self.last_tokens = torch.zeros(self.max_rows + 1, dtype=torch.long, device=self.device)
         self._slot_edits: dict[Kind, Tensor] = {}  # each [slot, width]; slot 0 is padding
-        self._kinds: frozenset[Kind] = frozenset()  # those that decoding applies
-        # The kernel multiplies 16 or 64 queries at once, and heads that share keys go together.
+        self._kinds: frozenset[Kind] = frozenset()  # the kinds of edit that decoding applies
+        # The kernel multiplies 16 or 64 queries at once, and heads that share keys share a tile.
         self._narrow_tile = max(1, 16 // group)
         self._wide_tile = max(1, (64 if self.compiles else 16) // group) if self.fast else 32
         self._allocate(self._cache_tokens(network, memory_gb))
@@ -77,6 +83,7 @@ class Executor:
         self._graphed = not host.waits and (routes_on_device or not host.grouped)
 
     def _cache_tokens(self, network: Any, memory_gb: float | None) -> int:
+        """How many tokens the KV cache should hold. It also sets aside memory to work in."""
         free = spare_bytes(network, memory_gb)
         self.working_bytes = min(free / 2, 6e9)  # activations, logits, taps and an SAE
         if free < 12e9 and self.on_cuda:
@@ -95,7 +102,7 @@ class Executor:
         return free_bytes(self.device) >= n_cells * self.cell_bytes + self.working_bytes / 4
 
     def reallocate(self, n_tokens: int) -> None:
-        """The cache's contents are lost."""
+        """Replace the KV cache by an empty one for this many tokens."""
         self.cache.free()
         self._graphs = None
         if self.on_cuda:
@@ -111,9 +118,12 @@ class Executor:
         wanted: np.ndarray,
         first_layer: int = 0,
     ) -> dict[Site, Tensor]:
-        """Run given tokens. Results are [token, width], and hold only at the `wanted` indices."""
+        """Run given tokens, which `pieces` places in the KV cache and `stretches` gives edits.
+
+        Returns [token, width] for each site in `read`, valid only at the `wanted` token indices.
+        """
         batch, cache = self._lay_out(pieces, self._wide_tile), self.cache.layers
-        tiles = Tiling(self._wide_tile, decoding=False, together=_shares_little(batch))
+        tiles = Tiling(self._wide_tile, decoding=False, fused=_shares_little(batch))
         if self._graphs and not stretches and len(tokens) <= self.graphed_tokens:
             return self._graphs.run(
                 lambda ids, sent: self.stack.run(
@@ -127,11 +137,12 @@ class Executor:
         tables = edits.tabulate(self.card, stretches, len(ids), self.device)
         few = None
         if len(tokens) > max(4 * len(wanted), _LEAST_SKIP):
-            few = upload(np.resize(wanted, max(2, len(wanted))), self.device)  # as in `_send`
+            # A lone token is repeated, because a batch of one would be compiled separately.
+            few = upload(np.resize(wanted, max(2, len(wanted))), self.device)
         return self.stack.run(ids, positions, attend, cache, tables, read, first_layer, few)
 
     def assign_edits(self, slots: Tensor, stretches: Sequence[Stretch], alone: bool) -> None:
-        """Fill the slots' buffers with their rows' edits. `alone`: no other row is decoding."""
+        """Store the edits of rows that start decoding. `alone` says that no other row is."""
         tables = edits.tabulate(self.card, stretches, len(slots), self.device)
         kept = self._kinds if not alone or len(self._kinds) <= _IDLE_KINDS else frozenset()
         self._kinds = kept.union(tables)
@@ -145,7 +156,7 @@ class Executor:
     def decode(
         self, slots: np.ndarray, pieces: Sequence[Piece], read: frozenset[Site]
     ) -> dict[Site, Tensor]:
-        """Run each slot's last token."""
+        """Run each slot's last token. Returns [row, width] for each site in `read`."""
 
         def step(slots: Tensor, positions: Tensor, attend: Attention) -> dict[Site, Tensor]:
             tables = {kind: Table(self._slot_edits[kind], slots) for kind in self._kinds}
@@ -156,8 +167,8 @@ class Executor:
         few_arms = len(pieces) <= self._narrow_tile * len({piece.prefix for piece in pieces})
         tokens = self._narrow_tile if few_arms else self._wide_tile
         batch = self._lay_out(pieces, tokens)
-        together = len(pieces) <= FEW_ROWS or _shares_little(batch)
-        tiles = Tiling(1 if together else tokens, decoding=True, together=together)
+        fused = len(pieces) <= FEW_ROWS or _shares_little(batch)
+        tiles = Tiling(1 if fused else tokens, decoding=True, fused=fused)
         if self._graphs is None:
             return step(*self._send(slots, batch, tiles))
         return self._graphs.run(
@@ -175,6 +186,7 @@ class Executor:
     def _send(
         self, inputs: np.ndarray, batch: Batch[np.ndarray], tiles: Tiling
     ) -> tuple[Tensor, Tensor, Attention]:
+        """Copy a batch to the device. Returns its inputs, its positions and its attention."""
         size = max(len(inputs), 2 if self.fast else 1)  # a lone token would be compiled separately
         flat, unpack = pack(inputs, batch, size, len(batch.shared_tiles), len(batch.own_tiles))
         sent_inputs, sent = unpack(upload(flat, self.device))

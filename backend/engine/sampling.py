@@ -23,6 +23,8 @@ _WINDOWS = 2**22
 
 
 class Drawn(NamedTuple):
+    """The sampled tokens, their log-probabilities, and the most probable alternatives."""
+
     tokens: Tensor  # [row]
     logprobs: Tensor  # [row]
     top_tokens: Tensor  # [row, rank]
@@ -36,13 +38,14 @@ def _noise(n_vocab: int, device: torch.device) -> Tensor:
 
 
 def _windows(keys: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    """Where in the noise table each row's window begins."""
     x = _mix(np.array([key % 2**64 for key in keys], np.uint64))
     x = _mix(x + np.array(positions, np.uint64))
     return x % _WINDOWS
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64."""
+    """The SplitMix64 hash of each number."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
@@ -57,7 +60,8 @@ def _choose(
     window: Tensor,
     floor: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    # Reducing in two rounds lets many processors share one row.
+    """Each row's token and its log-probability. Logits below `floor` are never chosen."""
+    # The vocabulary is reduced in chunks, so that many of a GPU's processors can share one row.
     width = math.gcd(raw.shape[1], 256)
     logits = cap_logits(raw, cap)
     # An Apple GPU would copy the whole unfolded view, which has a vocabulary for each window.
@@ -71,7 +75,7 @@ def _choose(
         noisy = gumbel.mul_(temperature[:, None]).add_(logits)
         return noisy.masked_fill_(logits < floor[:, None], -torch.inf)
 
-    # Only the best chunk is searched for its place, which costs more to track than a maximum.
+    # A maximum is cheaper to find than its index, so only the best chunk is searched for that.
     best = scores(logits, gumbel).unflatten(1, (-1, width)).amax(-1)  # [row, chunk]
     ids = best.argmax(-1, keepdim=True) * width + torch.arange(width, device=raw.device)
     within = scores(cap_logits(raw.gather(1, ids), cap), noise[window[:, None] + ids])
@@ -81,7 +85,7 @@ def _choose(
 
 
 def _choose_in_blocks(noise: Tensor, cap: float | None, *by_row: Tensor) -> tuple[Tensor, Tensor]:
-    """Uncompiled, each step passes over the logits, so a CPU takes as many as fit its cache."""
+    """`_choose` for uncompiled use, in blocks of rows small enough to stay in a CPU's cache."""
     blocks = zip(*(x.split(16 if x.is_cpu else 256) for x in by_row), strict=True)
     chosen = [_choose(noise, cap, raw.contiguous(), *rest) for raw, *rest in blocks]
     tokens, logprobs = zip(*chosen, strict=True)
@@ -99,13 +103,18 @@ def _nucleus_floor(logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor
 
 
 class Sampler:
+    """Draws each row's next token from its final hidden state."""
+
     def __init__(self, stack: Stack, compile_it: bool) -> None:
         self._stack, self._padded = stack, compile_it
         self._noise = _noise(len(stack.unembedding), stack.unembedding.device)
         self._choose = compiled(_choose, n_fixed=2) if compile_it else _choose_in_blocks
 
     def draw(self, final: Tensor, how: Sequence[Sampling], positions: Sequence[int]) -> Drawn:
-        """final is [row, d_model], and may be padded with further rows."""
+        """Draw a token for each row, given its settings and the token's position in its reply.
+
+        `final` is [row, d_model], and may be padded with further rows.
+        """
         if self._padded and len(final) == 1:  # a batch of one would be compiled separately
             final = final.expand(2, -1)
         n_rows, device, cap = len(how), final.device, self._stack.logit_cap

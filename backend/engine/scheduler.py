@@ -59,7 +59,7 @@ class Scheduler:
         self.rows_run = 0
         self._waiting: deque[Job] = deque()
         self._held: dict[Job, None] = {}  # the jobs that have pages, in order of admission
-        self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # each runs with no other
+        self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # tickets that run alone
         self._failures: dict[Ticket, Exception] = {}  # yet to be reported
         self._backoff = Backoff()
         self.restart()
@@ -74,14 +74,16 @@ class Scheduler:
         self._marker: torch.cuda.Event | None = None
         self._free_slots = list(range(self._max_rows, 0, -1))
         self._admit_below = sys.maxsize
-        self._drawn = self._ended = 0  # recent tokens and ends, whose ratio is a reply's length
+        self._drawn = self._ended = 0  # recent tokens and replies, for a reply's usual length
         self._executor.cache.reset()
 
     @property
     def busy(self) -> bool:
+        """Whether `step` has anything left to do or to report."""
         return bool(self._waiting or self._held or self.cancelled or self.events or self._failures)
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
+        """Add rows to the queue. If one could never fit in memory, none is added."""
         most = self._executor.cache.n_cells + self._backoff.cells
         if (needed := self._cells_needed(jobs)) > most:
             raise UserError(
@@ -129,8 +131,8 @@ class Scheduler:
         if self._backoff.due() and self._executor.has_room(self._backoff.share):
             self._grow()
         if not self._held:
-            self._in_flight = []  # of rows that have stopped or left
-        # A GPU is given its next step before the host reads the last, so it never waits for us.
+            self._in_flight = []  # all of it belongs to rows that have stopped or left
+        # A GPU is given its next step before the host reads the last, so it is never idle.
         due, self._in_flight, marker = self._in_flight, [], self._marker
         if not (admitted := self._admit()):
             self._make_room()
@@ -138,7 +140,7 @@ class Scheduler:
                 self._decode()
         if self._executor.on_cuda:
             self._marker = torch.cuda.current_stream().record_event()
-        # A lone request's first token does not wait for that, as the next step may be a capture.
+        # A lone request's first token is read at once, as the next step may capture a CUDA graph.
         if not self._executor.looks_ahead or (admitted and not due and not self._waiting):
             due, self._in_flight, marker = self._in_flight, [], self._marker
         if marker is not None:
@@ -197,14 +199,14 @@ class Scheduler:
         return inside is not ticket and (inside in self._suspects or ticket in self._suspects)
 
     def _reserve(self, job: Job) -> tuple[Prefix, np.ndarray] | None:
-        """Room for a reply of the usual length. Most end well short of their limit."""
+        """Reserve pages for a reply of the usual length, as most end well short of their limit."""
         usual = self._drawn // self._ended if self._ended else job.room
         room = min(job.room, len(job.own) + len(job.tokens) + usual)
         spare = _GROWTH * len(self._held) if room < job.room else 0
         return self._executor.cache.reserve(job.shared, room, spare)
 
     def _pause_admission(self) -> None:
-        """Wait for room for many rows: letting them in one by one costs a pass each."""
+        """Admit no row until there is room for many, since each admission costs a pass."""
         self._admit_below = len(self._held) * 15 // 16
 
     def _make_room(self) -> None:
@@ -224,7 +226,7 @@ class Scheduler:
         self._running = [job for job in self._running if not job.ended]
 
     def _requeue(self, job: Job) -> None:
-        """A copy waits, so that results still on their way to the original are ignored."""
+        """Queue a copy of a row, so that results still on their way to the original are ignored."""
         try:
             for tap in job.ticket.taps:
                 tap.clear(job.index)
@@ -233,6 +235,7 @@ class Scheduler:
         self._waiting.appendleft(copy.copy(job))
 
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
+        """Compute the keys and values that these prefixes still lack."""
         todo = [(prefix, prefix.computed, len(prefix.tokens)) for prefix in prefixes]
         for cuts in _passes(todo, self._executor.pass_tokens):
             tokens = [token for p, start, n in cuts for token in p.tokens[start : start + n]]
@@ -242,7 +245,10 @@ class Scheduler:
                 prefix.computed, prefix.last = start + n, last
 
     def _force(self, jobs: Sequence[Job], first_layer: int) -> dict[Job, Tensor]:
-        """Run the rows' own given tokens. Returns each one's last final state, if any samples."""
+        """Run the given tokens that rows do not share, such as edited or tapped ones.
+
+        If any row will sample, this returns each row's final hidden state at its last token.
+        """
         lasts: dict[Job, Tensor] = {}
         own = {job: (*job.own, *job.tokens) for job in jobs}  # it has tokens after a restart
         todo = [(job, 0, len(own[job])) for job in jobs if job.ticket.taps or job.slot]
@@ -288,7 +294,7 @@ class Scheduler:
         self._running = [job for job in self._running if job.launched < job.sampling.max_tokens]
 
     def _collect(self, arrived: Iterable[_Reading | _Draw | Job]) -> None:
-        """A row that stopped at the step before ran once more in vain; that is ignored here."""
+        """Handle what the device has finished. A row's extra step after its end is ignored."""
         for item in arrived:
             if isinstance(item, _Reading):
                 self._feed(item)
@@ -310,7 +316,7 @@ class Scheduler:
 
     def _accept(self, draw: _Draw) -> None:
         self._drawn += len(draw.jobs)
-        if self._ended > 2 * self._max_rows:  # forget, since the next task's replies may be longer
+        if self._ended > 2 * self._max_rows:  # old replies fade, as later ones may be longer
             self._drawn, self._ended = self._drawn // 2, self._ended // 2
         columns = (x.tolist() for x in draw.drawn)
         for job, token, logprob, *top in zip(draw.jobs, *columns, strict=True):
@@ -373,7 +379,7 @@ class Scheduler:
         self._trade(n_cells)
 
     def _trade(self, n_cells: int) -> None:
-        """Take cells back for the cache, or give some up, and keep count."""
+        """Grow or shrink the KV cache by `n_cells`, and note how much of it is still given up."""
         before = self._executor.cache.n_cells
         self.resize(before + n_cells)
         self._backoff.cells = max(0, self._backoff.cells + before - self._executor.cache.n_cells)

@@ -29,7 +29,8 @@ _TEXT = (
     "(near the old mill) while Ada counted fish; why did nobody else notice?"
 )
 _PROMPT, _NEW = 40, 6  # tokens, at most
-_ROUNDING = 3  # times transformers' own distance from float32, for a block that rounds badly
+# Where a block rounds badly, the engine may be this many times as far from float32 as transformers.
+_ROUNDING = 3
 
 
 @unsupported_on_error()
@@ -59,14 +60,14 @@ def check_against_transformers(engine: "Engine") -> None:
 
 
 def _distances(a: Tensor, b: Tensor) -> Sequence[Tensor]:
-    """As shares of b's length, [token] for the prompt and [token] for decoding."""
+    """Each token's distance from a to b, as a share of b's length: prompt, then decoding."""
     a, b = (x.float().cpu().flatten(0, -2) for x in (a, b))
     shares = (a - b).norm(dim=-1) / b.norm(dim=-1).clamp_min(1e-30)
     return shares.tensor_split([len(shares) - (_NEW - 1)])
 
 
 def _error(a: Tensor, b: Tensor) -> float:
-    """A fault reaches every token, but rounding sends only the odd one to another expert."""
+    """The typical distance. A fault reaches every token, but rounding upsets only a few."""
     prompt, decoding = _distances(a, b)
     return float(prompt.median().maximum(decoding.min()))
 
@@ -89,7 +90,7 @@ def _following(blocks: Sequence[Any], streams: Sequence[Tensor]) -> Iterator[lis
 
 @torch.no_grad()
 def _in_float32(block: Any, inputs: Any) -> Tensor:
-    """On the CPU, since the cache has taken the GPU's memory."""
+    """A block's output in float32. It runs on the CPU, since the KV cache has filled the GPU."""
 
     def widen(x: Tensor) -> Tensor:
         return x.cpu().float() if x.is_floating_point() else x.cpu()

@@ -70,6 +70,7 @@ class _KeysAndValues:
     """Stands in for the KV cache, and shows a block that keeps anything else between steps."""
 
     def update(self, keys: Tensor, values: Tensor, *rest: Any, **more: Any) -> tuple[Tensor, ...]:
+        """Return the new keys and values, as a cache that was empty would."""
         return keys, values
 
     def __getattr__(self, name: str) -> Any:

@@ -74,6 +74,7 @@ def _from_transformers(
     s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
+    """The engine's attention, in the form that transformers' attention interface calls."""
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     scale = q.shape[2] ** -0.5 if scaling is None else scaling
     how = Scoring(scale, module.engine_window, softcap or 0.0, s_aux)  # the survey set the window
@@ -104,6 +105,7 @@ class _Block:
     masks: dict[int, Tensor] = field(default_factory=dict)
 
     def mask(self, window: int) -> Tensor:
+        """What to add to the scores, so that each query sees only the keys in its window."""
         if window not in self.masks:
             # Finite, so that a segment wholly outside the window weighs 0 rather than NaN.
             self.masks[window] = ((self.distance < 0) | (self.distance >= window)) * -1e30
@@ -111,6 +113,11 @@ class _Block:
 
 
 class TorchAttention:
+    """Attention in plain PyTorch, for a CPU or a GPU without Triton.
+
+    `width` is about how many numbers each key adds to a block, which limits the blocks' size.
+    """
+
     def __init__(self, batch: Batch[np.ndarray], page: int, width: int, device: torch.device):
         self._cells = upload(batch.cells.astype(np.int64), device)
         # Columns: the tokens, a segment's place and length, and the position at which it begins.
@@ -150,6 +157,7 @@ class TorchAttention:
 
 
 def _similar(tiles: np.ndarray, width: int) -> list[np.ndarray]:
+    """Group tiles of about one shape, so that padding them to it wastes little."""
     tiles = tiles[tiles[:, 3] > 0]
     _, count, _, length, _ = tiles.T
     kind = np.ceil(np.log2(count) / 2) * 64 + np.ceil(np.log2(np.maximum(length, 32)))

@@ -18,7 +18,8 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 # A tile's columns: its first token and token count, then for the prefix and for the own segment a
 # place in `pages` and a length. A shared tile may hold many rows, and has no own segment.
 TILE_WIDTH = 6
-FEW_ROWS = 16  # decoding so few, a second launch costs more than each reading its own prompt
+# With so few rows decoding, each reads its prompt itself, which is cheaper than a second launch.
+FEW_ROWS = 16
 
 
 class Tiling(NamedTuple):
@@ -26,7 +27,7 @@ class Tiling(NamedTuple):
 
     tokens: int  # the most in a tile
     decoding: bool  # each row has one token
-    together: bool  # own tiles read the prefix too, and shared tiles are not used
+    fused: bool  # each row's own tiles read its prefix too, so shared tiles are not used
 
 
 class Piece(NamedTuple):
@@ -39,6 +40,8 @@ class Piece(NamedTuple):
 
 
 class Batch(NamedTuple, Generic[Array]):
+    """Where a pass's tokens are and what they read, on the host or on the device."""
+
     positions: Array  # [token]
     cells: Array  # [token]: where its key and value go
     shared_tiles: Array  # [tile, TILE_WIDTH]
@@ -53,6 +56,10 @@ def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def lay_out(pieces: Sequence[Piece], page: int, tile_tokens: int) -> Batch[np.ndarray]:
+    """The Batch for some pieces, with `page` cells in a page and at most `tile_tokens` in a tile.
+
+    Pieces with the same prefix share tiles only if they are next to each other.
+    """
     prefixes, tables, own_starts, own_counts = zip(*pieces, strict=True)
     start, count = np.array(own_starts), np.array(own_counts)
     base = np.array([len(prefix.tokens) if prefix else 0 for prefix in prefixes])

@@ -98,7 +98,7 @@ def _alike(*nodes: Any) -> bool:
 
 
 def _gated(node: Any) -> tuple[Any, ...] | None:
-    """Likewise for activation(a) * b, where a and b are the two parts of linear(x)."""
+    """`multiply`'s arguments, if the node is activation(a) * b for the halves of linear(x)."""
     if not _calls(node, operator.mul):
         return None
     active, values = node.args

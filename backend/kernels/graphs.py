@@ -64,7 +64,7 @@ def capture(
 
 
 def repeat(step: Callable[[], object], times: int, device: torch.device) -> None:
-    """For a step of many small kernels, which take longer to launch than to run."""
+    """Run a step several times. On a GPU it is replayed from a graph, which saves launches."""
     if device.type != "cuda" or times < 2:
         for _ in range(times):
             step()
@@ -81,13 +81,13 @@ def repeat(step: Callable[[], object], times: int, device: torch.device) -> None
 
 
 def padded_size(n_rows: int) -> int:
-    """Matrix products cost the same up to the next multiple of their tile, or nearly."""
+    """The batch size whose graph runs this many rows. Padding to a product's tile costs little."""
     step = 4 if n_rows <= 8 else 16 if n_rows <= 64 else 32 if n_rows <= 256 else 64
     return -(-n_rows // step) * step
 
 
 def padded_sizes(most_rows: int) -> list[int]:
-    """From the largest, whose graph's memory the smaller ones can then reuse."""
+    """Every padded size up to `most_rows`, largest first so that the rest reuse its memory."""
     return sorted({padded_size(n) for n in range(1, most_rows + 1)}, reverse=True)
 
 
@@ -113,6 +113,8 @@ def pack(
 
 
 class Graphs:
+    """The CUDA graphs of one engine, which share an input buffer and a memory pool."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._inputs = torch.zeros(2**20, dtype=torch.int32, device=device)
@@ -122,7 +124,10 @@ class Graphs:
     def run(
         self, step: Step, variant: Hashable, inputs: np.ndarray, batch: Batch[np.ndarray]
     ) -> dict[Site, Tensor]:
-        """`variant` names whatever `step` depends on besides the contents of its tensors."""
+        """Pad a batch and replay its graph, capturing `step` first if there is none yet.
+
+        `variant` names whatever `step` depends on besides the contents of its tensors.
+        """
         size = padded_size(len(inputs))
         few = max(4, -(-size // 8))  # empty tiles cost a little, and a sweep has few prompts
         n_tiles = [few if len(x) <= few else size for x in (batch.shared_tiles, batch.own_tiles)]
@@ -133,7 +138,7 @@ class Graphs:
         self._inputs[: len(flat)].copy_(torch.from_numpy(flat).pin_memory(), non_blocking=True)
         key = (variant, size, *n_tiles)
         if key not in self._graphs:
-            sent = self._inputs  # running a pass twice changes nothing
+            sent = self._inputs  # capturing runs the pass again, which changes nothing
             self._graphs[key] = capture(lambda: step(*unpack(sent)), self._stream, self._pool)
         graph, outputs = self._graphs[key]
         graph.replay()

@@ -14,11 +14,12 @@ _SHARE_AN_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """On a CPU, BLAS is up to four times faster with the weights on the left."""
+    """A linear layer. On a CPU the weights go on the left, which is up to four times faster."""
     if not x.is_cpu:
         return nn.functional.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    y = (weight @ (rows.contiguous() if len(rows) < 16 else rows).T).T  # few must be row-major
+    # With few rows, BLAS is fast only if they are contiguous.
+    y = (weight @ (rows.contiguous() if len(rows) < 16 else rows).T).T
     return (y if bias is None else y + bias).unflatten(0, x.shape[:-1] or (1,))
 
 
@@ -71,6 +72,7 @@ class Joined(nn.Module):
         self.waiting: list[Tensor] = []
 
     def forward(self, x: Tensor) -> Tensor:
+        """The output of the next layer in the group, for x of [..., in_features]."""
         if not self.waiting:
             y = project(x, self.weight, self.bias)
             self.waiting.extend(y.split(self.sizes, -1) if len(self.sizes) > 1 else [y])

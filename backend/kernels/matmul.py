@@ -104,6 +104,7 @@ class _Tiling(NamedTuple):
     stages: int
 
     def tiles(self, n_rows: int, width: int) -> int:
+        """How many tiles cover an output of this shape."""
         return -(-n_rows // self.rows) * -(-width // self.width)
 
 

@@ -63,9 +63,10 @@ def _attend_tile(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One tile and key head. It reads so many keys of each segment at a time, or skips it at 0.
+    """Attend for one tile and key head.
 
-    Read apart, the own segment resumes from what the shared one left in `z` and `log_weight`.
+    SHARED_KEYS and OWN_KEYS say how many keys of each segment to read at a time, and 0 skips it.
+    In a launch of its own, the own segment resumes from the shared one's `z` and `log_weight`.
     """
     n_kv: tl.constexpr = HEADS // GROUP
     tile = tiles + tl.program_id(0) // n_kv * _TILE_WIDTH
@@ -128,7 +129,7 @@ def _set_one(x):  # type: ignore[no-untyped-def]
 
 
 def launch_trial(device: torch.device) -> None:
-    """Compile and run the least of kernels, which fails where Triton lacks something."""
+    """Compile and run a trivial kernel, which raises an error where Triton lacks something."""
     with torch.cuda.device(device):
         _set_one[(1,)](torch.zeros(1, device=device))
 
@@ -142,14 +143,14 @@ class _Shape(NamedTuple):
 
 
 def _launch_shape(rows: int, block_d: int, dtype: torch.dtype, hopper: bool, few: bool) -> _Shape:
-    """Up to 64 keys at a time, these stay within the shared memory of any Ampere card."""
+    """The kernel's settings. With up to 64 keys at a time, they fit any Ampere card's memory."""
     if dtype == torch.float32:
         return _Shape(16, 16, 4, 1)
     if block_d > 128:
         return _Shape(32, 32, 4, 2)
     if rows == 16:
-        # Few programs wait on each load, so they take more keys at once. Many short ones waste
-        # less with fewer.
+        # When programs are few, they spend their time waiting for loads, so each loads more keys
+        # at once. When they are many and short, smaller loads waste less.
         return _Shape(256, 128, 8, 2) if hopper and few else _Shape(64, 32, 4, 2)
     if hopper:
         # With so few registers, a processor runs four programs, which hide each other's waits.
@@ -159,6 +160,8 @@ def _launch_shape(rows: int, block_d: int, dtype: torch.dtype, hopper: bool, few
 
 @dataclass
 class KernelAttention:
+    """Attention for one batch, by the Triton kernel. It takes what `attention.Attention` takes."""
+
     batch: Batch[Tensor]
     page: int
     tiling: Tiling
@@ -166,7 +169,7 @@ class KernelAttention:
 
     def _launches(self) -> list[tuple[bool, bool, bool]]:
         """Whether each stores the new keys, reads the shared segment and reads the own one."""
-        if not self.tiling.together:
+        if not self.tiling.fused:
             return [(True, True, False), (False, False, True)]
         if self.tiling.decoding:  # no tile reads what another stores
             return [(True, True, True)]
@@ -184,7 +187,7 @@ class KernelAttention:
             if shared and not own:
                 tiles, tokens = batch.shared_tiles, tiling.tokens
             rows = max(16, triton.next_power_of_2(tokens * group))
-            few = tiling.together and len(tiles) <= FEW_ROWS
+            few = tiling.fused and len(tiles) <= FEW_ROWS
             shape = _launch_shape(rows, block_d, q.dtype, self.hopper, few)
             _attend_tile[(len(tiles) * n_kv,)](
                 q, k, v, cache[0], cache[1], z, log_weight, how.sinks,
