@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Row, Span, Tokens
 
-_KL_ROWS = 64  # their hidden states are held at once
+_KL_ROWS = 64  # The hidden states of this many rows are held at once.
 
 
 class _Targets(Keep):
@@ -55,6 +56,19 @@ def reply_logprobs(engine: Engine, rows: Sequence[Row]) -> list[Tensor]:
     return [each.flatten() for each in _score(engine, [_predicting(r) for r in rows], targets)]
 
 
+def token_shifts(engine: Engine, rows: Sequence[Row]) -> list[list[float]]:
+    """For each row and reply token, its log-probability with the edits minus that without them."""
+    found = reply_logprobs(engine, [r for row in rows for r in (row, replace(row, edits=()))])
+    return [(found[n] - found[n + 1]).tolist() for n in range(0, len(found), 2)]
+
+
+def split_shared(texts: Sequence[Tokens]) -> tuple[list[int], list[Tokens]]:
+    """The tokens that all texts begin with, and the rest of each, which is never left empty."""
+    columns = list(zip(*texts, strict=False))[:-1]
+    shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    return shared, [tokens[len(shared) :] for tokens in texts]
+
+
 def option_logprobs(
     engine: Engine, rows: Sequence[Row], options: Sequence[Sequence[Tokens]]
 ) -> list[Tensor]:
@@ -78,7 +92,8 @@ def option_logprobs(
             depths = range(len(stem) + 1)
             targets.append(np.array([[c[d] if d < len(c) else 0 for c in choices] for d in depths]))
         found.append([rows_of_stem[stem] for stem in stems])
-    scores = [each.numpy() for each in _score(engine, forced, targets)]  # quicker at this size
+    # NumPy indexes arrays this small more quickly than torch does.
+    scores = [each.numpy() for each in _score(engine, forced, targets)]
     return [
         torch.tensor([scores[at][: len(choices[n]), n].sum() for n, at in enumerate(places)])
         for choices, places in zip(options, found, strict=True)

@@ -1,4 +1,4 @@
-"""Activation patching that reruns only what a patch can change: its positions on, its layer up."""
+"""Activation patching that reruns only what a patch can change: the later positions and layers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +13,8 @@ from reasonscope.backend.rows import FINAL, GENERATED, Edit, Row, Site, Span
 
 
 class Cell(NamedTuple):
+    """What to patch: a site, or one head of it."""
+
     site: Site
     head: int | None = None  # None: the whole site
 
@@ -33,10 +35,10 @@ def patch(
     The cells of one entry are patched together, so an empty entry gives the unpatched target.
     """
     target, donor = replace(target, sampling=None), replace(donor, sampling=None)
-    at, last = _within(at, target), len(target.reply) - 1
-    if _within(at, donor) != at or at.start == at.stop:
+    at, last = within(at, target), len(target.reply) - 1
+    if within(at, donor) != at or at.start == at.stop:
         raise ValueError("The target and the donor must both have the positions to be patched.")
-    rerun = _within(Span(min([at.start, *(edit.at.start for edit in target.edits)])), target)
+    rerun = within(Span(min([at.start, *(edit.at.start for edit in target.edits)])), target)
     entries = [_entry(engine, together) for together in cells]
     sites = {cell.site for together in cells for cell in together}
     taps = {site: Keep(site) for site in (*sites, *entries) if site}
@@ -44,7 +46,7 @@ def patch(
     kept = {site: taps[site].take(0, engine.device).clone() for site in set(entries) if site}
     donated = {site: taps[site].take(1, engine.device).clone() for site in sites}
 
-    del taps  # they hold both rows at every site
+    del taps  # They hold both rows at every site, which is too much to keep.
     d_head, rows = engine.card.d_head, []
     resume = {site: Edit(site, value, "set", rerun) for site, value in kept.items()}
     for together, entry in zip(cells, entries, strict=True):
@@ -58,13 +60,14 @@ def patch(
     return metric(torch.cat([tap.take(n, engine.device) for n in range(len(rows))])).cpu()
 
 
-def _within(span: Span, row: Row) -> Span:
+def within(span: Span, row: Row) -> Span:
+    """The part of a span that a forced row has. It is empty where they do not meet."""
     stop = len(row.reply) if span.stop is None else min(span.stop, len(row.reply))
     return Span(min(max(span.start, -len(row.prompt)), stop), stop)
 
 
 def _entry(engine: Engine, cells: Sequence[Cell]) -> Site | None:
-    """The highest residual stream that these patches leave as it was, up to their own edits."""
+    """The highest residual stream from which a run with these patches can resume, if any."""
     below = [layer - (kind == "z") for (kind, layer), _ in cells if kind != "final"]
     layer = min(below, default=engine.card.n_layers - 1)
     return ("resid", layer) if layer >= 0 else None

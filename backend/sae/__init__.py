@@ -41,16 +41,17 @@ class SaeInfo:
 
     @property
     def file(self) -> str | None:
-        """What a run calls its copy of the weights."""
+        """The name of a run's copy of the weights. None for a published SAE, which has no copy."""
         return None if self.origin == "published" else f"{self.name}.safetensors"
 
     @property
     def files(self) -> tuple[str, ...]:
+        """The same as a part's `files`."""
         return (self.file,) if self.file else ()
 
 
 class Sae:
-    """Takes raw residuals. Scaling, biases and thresholds differ by release: SAELens has them."""
+    """An SAE that takes raw residuals. SAELens applies each release's scaling and thresholds."""
 
     def __init__(self, info: SaeInfo, module: Any) -> None:
         self.info, self.module = info, module.requires_grad_(False)
@@ -62,7 +63,7 @@ class Sae:
         return x - x.mean(-1, keepdim=True) if self._centred else x
 
     def encode(self, x: Tensor) -> Tensor:
-        """[token, d_model] -> [token, feature]"""
+        """The features' activations, [token, feature], for residuals x, [token, d_model]."""
         return self.module.encode(self._input(x))
 
     def encode_with_error(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +80,10 @@ class Sae:
 def load_sae(
     info: SaeInfo, weights: Path | None, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Sae:
-    """`dtype` is the model's. Squared activations overflow float16, which gets float32."""
+    """Load an SAE from its weights file, or from the hub if `weights` is None.
+
+    `dtype` is the model's. Float16 is widened to float32, since squared activations overflow it.
+    """
     from sae_lens import SAE
     from sae_lens.loading.pretrained_sae_loaders import read_sae_components_from_disk
 
@@ -102,7 +106,7 @@ def load_sae(
 
 
 def describe_published(release: str, sae_id: str, card: ModelCard, layer: int) -> SaeInfo:
-    """Fetches no weights."""
+    """Describe a SAELens release's SAE and check it against the model, fetching no weights."""
     from sae_lens.loading.pretrained_sae_loaders import load_sae_config_from_huggingface
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
@@ -119,6 +123,7 @@ def describe_published(release: str, sae_id: str, card: ModelCard, layer: int) -
 def describe_folder(
     folder: Path, card: ModelCard, layer: int, origin: Origin = "folder"
 ) -> SaeInfo:
+    """Describe the SAE that SAELens saved in a folder, and check it against the model."""
     from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
 
     with _reading(folder), (folder / WEIGHTS).open("rb") as weights:
@@ -169,7 +174,10 @@ def _layer_of(hook: str) -> int | None:
 
 @contextmanager
 def needing_memory(what: str, fix: str) -> Iterator[None]:
-    """The engine's cache takes most of a GPU, and shrinks only when its own work runs short."""
+    """Turn running out of memory into an error that names `what` needed it, and the `fix`.
+
+    The KV cache takes most of a GPU, and shrinks only when the engine's own work runs short.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -18,13 +19,15 @@ from reasonscope.backend.sae import (
     load_sae,
 )
 from reasonscope.backend.sae.training import train_saes
+from reasonscope.clients.neuronpedia import Listing, Neuronpedia
+from reasonscope.errors import UserError
 from reasonscope.store import FILES, Results, Tables
 from reasonscope.study.published import short_name
 from reasonscope.study.sae import SaeSettings
 
 _GEMMA_2 = "layer_{layer}/width_16k/canonical"
 _GEMMA_3 = "layer_{layer}_width_16k_l0_medium"
-# By `short_name`. A base model's SAE also serves its instruction-tuned model.
+# The keys match a model's `short_name`. A base model's SAE also serves its instruction-tuned model.
 PUBLISHED = {
     r"llama-3\.1-8b(-instruct)?": ("llama_scope_lxr_8x", "l{layer}r_8x"),
     r"gemma-2-2b(-it)?": ("gemma-scope-2b-pt-res-canonical", _GEMMA_2),
@@ -43,7 +46,7 @@ def _at(pattern: object, layer: int) -> str:
 
 
 def for_weights(settings: SaeSettings, random_weights: bool) -> SaeSettings:
-    """Random weights have no published SAE, whatever the model is called."""
+    """The settings to use. Random weights get a trained SAE, as no published one fits them."""
     return settings.model_copy(update={"train": True}) if random_weights else settings
 
 
@@ -63,7 +66,7 @@ def published(settings: SaeSettings, model: str, layer: int) -> tuple[str, str] 
 
 
 def find(settings: SaeSettings, card: ModelCard, layer: int) -> Found | None:
-    """Checks an existing SAE against the model, loading neither. None: one must be trained."""
+    """A layer's existing SAE, checked against the model but not loaded. None if there is none."""
     if settings.folder:
         folder = Path(_at(settings.folder, layer))
         return describe_folder(folder, card, layer), folder / WEIGHTS
@@ -72,47 +75,43 @@ def find(settings: SaeSettings, card: ModelCard, layer: int) -> Found | None:
     return None
 
 
-def try_loading(settings: SaeSettings, card: ModelCard, layer: int) -> None:
-    """Downloads an existing SAE, so that one which cannot be had is refused before any work."""
+def try_loading(settings: SaeSettings, card: ModelCard, layer: int, explained: bool) -> None:
+    """Download an existing SAE, so that one which cannot be had is refused before any work.
+
+    If its features are to be `explained`, a folder's SAE must not claim another's Neuronpedia id.
+    """
     if found := find(settings, card, layer):
         load_sae(*found, torch.device("cpu"))
-
-
-def find_or_train(
-    engine: Engine, settings: SaeSettings, layers: Sequence[int], rows: Sequence[Row]
-) -> dict[int, Found]:
-    """Layers without an SAE get one trained on what the forced `rows` read."""
-    found = {layer: one for layer in layers if (one := find(settings, engine.card, layer))}
-    if lacking := [layer for layer in layers if layer not in found]:
-        for layer, folder in train_saes(engine, settings, lacking, rows).items():
-            found[layer] = describe_folder(folder, engine.card, layer, "trained"), folder / WEIGHTS
-    return found
+        if explained and settings.folder and (listing := Listing.of(asdict(found[0]))):
+            (client := Neuronpedia()).check(listing)
+            if wrong := client.mismatch(listing):
+                raise UserError(f"{wrong} Correct or remove neuronpedia_id in the SAE's cfg.json.")
 
 
 def on_engine(engine: Engine, info: SaeInfo, weights: Path | None) -> Sae:
+    """Load an SAE on the engine's device and in its precision."""
     return load_sae(info, weights, engine.device, engine.network.dtype)
 
 
-def obtain(
-    engine: Engine, settings: SaeSettings, layers: Sequence[int], rows: Sequence[Row]
-) -> dict[int, Sae]:
-    """`find_or_train`, loaded beside the model."""
-    found = find_or_train(engine, settings, layers, rows)
-    return {layer: on_engine(engine, *found[layer]) for layer in layers}
+def obtain(engine: Engine, settings: SaeSettings, layer: int, rows: Sequence[Row]) -> Sae:
+    """A layer's SAE, loaded beside the model. If none exists, one is trained on `rows`."""
+    found = find(settings, engine.card, layer) or train_saes(engine, settings, [layer], rows)[layer]
+    return on_engine(engine, *found)
 
 
 def sae_for(results: Tables, role: str) -> SaeInfo | None:
+    """The SAE that a run stored for this role, if it has one."""
     rows = results.rows("SELECT * EXCLUDE (role) FROM saes WHERE role = ?", [role])
     return SaeInfo(**rows[0]) if rows else None
 
 
 def of_run(results: Results, engine: Engine) -> Sae | None:
-    """The SAE of a run's feature analysis. None if there is none, or its weights stayed behind."""
+    """The SAE of a run's feature analysis. None if it has none, or lacks the weights file."""
     if (info := sae_for(results, "features")) is None:
         return None
     if info.file is None:
         return on_engine(engine, info, None)
-    # Matched against a listing, so that a results file cannot name a path.
+    # The name is looked up among the folder's files, so that a results file cannot name a path.
     kept = (results.path.parent / FILES).glob("sae-*.safetensors")
     weights = next((path for path in kept if path.name == info.file), None)
     return on_engine(engine, info, weights) if weights else None

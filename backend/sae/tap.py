@@ -28,7 +28,7 @@ class Totals:
         return type(self)(**{key: value + vars(other)[key] for key, value in vars(self).items()})
 
     def of(self, *groups: int) -> Self:
-        """These groups as one, without the group axis."""
+        """The sum of these groups, without the group axis."""
         return type(self)(**{key: value[list(groups)].sum(0) for key, value in vars(self).items()})
 
     @property
@@ -37,24 +37,31 @@ class Totals:
 
     @property
     def mean(self) -> Tensor:
+        """Each feature's mean activation, [group, feature]."""
         return self.z / self._count
 
     @property
     def mean_square(self) -> Tensor:
+        """Each feature's mean squared activation, [group, feature]."""
         return self.z_squared / self._count
 
     @property
     def active_per_token(self) -> Tensor:
+        """How many features fire on the average token, [group]."""
         return self.active / self.tokens
 
     @property
     def explained_variance(self) -> Tensor:
+        """The share of the residuals' variance that the SAE rebuilds, [group]."""
         variance = (self.x_squared - self.x.square() / self._count).sum(-1)
         return 1 - self.error / variance
 
 
 class FeatureTap:
-    """Totals for each group of rows, and the token at which each feature peaks. Never syncs."""
+    """Sums features over each group of rows, and finds the token at which each peaks.
+
+    `groups` gives each row's group. An update never waits for the device.
+    """
 
     def __init__(self, sae: Sae, groups: Sequence[int], n_groups: int) -> None:
         self.sae, self.site = sae, sae.site
@@ -68,6 +75,7 @@ class FeatureTap:
         self._place = torch.zeros(width, 2, dtype=torch.long, device=device)
 
     def open(self, rows: Sequence[Row]) -> None:
+        """Begin to count these rows."""
         # Counting starts after a prompt's first token, whose norm dwarfs all others.
         self._counted_to = torch.tensor([-len(row.prompt) for row in rows])
 
@@ -75,6 +83,7 @@ class FeatureTap:
         """A row that runs again repeats itself, so `update` skips what it has counted."""
 
     def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        """Count the residuals x, [token, d_model], of the given rows and positions."""
         new = pos > self._counted_to[row]
         member = (self._group[row] == torch.arange(self._n_groups)[:, None]) & new
         member = upload(member.float(), x.device)  # [group, token]
@@ -89,11 +98,12 @@ class FeatureTap:
         sums = [total + member @ term for total, term in zip(self._sums, terms, strict=True)]
         peak, token = z.max(0)
         place = torch.where((peak > self._peak)[:, None], places[token], self._place)
-        # Only now, so that running out of memory above leaves nothing half counted.
+        # The state changes last, so that running out of memory leaves nothing half counted.
         self._sums, self._peak, self._place = sums, peak.maximum(self._peak), place
         self._counted_to.scatter_reduce_(0, row, pos, "amax")
 
     def totals(self) -> Totals:
+        """The sums so far, in float64 on the CPU."""
         return Totals(*(total.cpu().double() for total in self._sums))
 
     def peaks(self) -> tuple[Tensor, Tensor]:

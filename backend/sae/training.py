@@ -16,7 +16,7 @@ from torch import Tensor
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.rows import Row
-from reasonscope.backend.sae import needing_memory
+from reasonscope.backend.sae import WEIGHTS, SaeInfo, describe_folder, needing_memory
 from reasonscope.disk.cache import cache_folder
 from reasonscope.disk.fingerprint import fingerprint, name_of
 from reasonscope.disk.weights import identify
@@ -29,8 +29,8 @@ MOST_BATCH = 2048  # tokens
 
 def train_saes(
     engine: Engine, settings: SaeSettings, layers: Sequence[int], rows: Sequence[Row]
-) -> dict[int, Path]:
-    """A SAELens folder for each layer, trained on what the forced `rows` read, or found cached."""
+) -> dict[int, tuple[SaeInfo, Path]]:
+    """Each layer's SAE and its weights file, trained on what the forced `rows` read, or cached."""
     key = _key(engine, settings, rows)
     root = cache_folder("saes")
     folders = {layer: root / f"{key}-{layer}" for layer in layers}
@@ -44,8 +44,11 @@ def train_saes(
                 engine.lending(needed, longest),
             ):
                 _save(_train(engine, settings, missing, rows), folders)
-                gc.collect()  # an optimiser outlives its last use, and the cache wants its room
-    return folders
+                gc.collect()  # This frees the optimisers before the KV cache grows back.
+    return {
+        layer: (describe_folder(folder, engine.card, layer, "trained"), folder / WEIGHTS)
+        for layer, folder in folders.items()
+    }
 
 
 def _bytes_needed(d_model: int, settings: SaeSettings, count: int) -> int:
@@ -63,6 +66,7 @@ def _save(trained: dict[int, Any], folders: dict[int, Path]) -> None:
 
 
 def _key(engine: Engine, settings: SaeSettings, rows: Sequence[Row]) -> str:
+    """A hash of all that a trained SAE depends on, apart from its layer."""
     # A name does not identify weights: a folder may be overwritten by a fine-tune.
     folder = Path(engine.card.name)
     saved = identify(folder) if folder.is_dir() else engine.card.revision
@@ -87,7 +91,7 @@ def _train(
     steps = -(-settings.epochs * tokens // batch)
     trainers = {layer: _Trainer(engine, settings, layer, steps, batch) for layer in layers}
     n_buffers = min(len(rows), -(-tokens * engine.card.d_model // BUFFER))
-    shuffled = random.Random(0).sample(list(rows), len(rows))  # so every buffer mixes the tasks
+    shuffled = random.Random(0).sample(list(rows), len(rows))  # Every buffer then mixes the tasks.
     for index in range(n_buffers):
         buffer = shuffled[index::n_buffers]
         taps = {layer: Keep(("resid", layer), Tensor.cpu) for layer in layers}
@@ -104,6 +108,8 @@ def _tokens_read(row: Row) -> int:
 
 
 class _Trainer:
+    """Trains one layer's SAE, on one buffer of activations after another."""
+
     def __init__(
         self, engine: Engine, settings: SaeSettings, layer: int, steps: int, batch: int
     ) -> None:
@@ -125,7 +131,7 @@ class _Trainer:
                 ),
             )
         )
-        rate = 2e-4 * (2**14 / width) ** 0.5  # wider SAEs need smaller steps
+        rate = 2e-4 * (2**14 / width) ** 0.5  # Wider SAEs need smaller steps.
         config = SAETrainerConfig(
             total_training_samples=steps * batch,
             train_batch_size_samples=batch,
@@ -136,7 +142,7 @@ class _Trainer:
             autocast=engine.network.dtype == torch.bfloat16,
             dead_feature_window=200,
         )
-        self.trainer = SAETrainer(config, self.sae, iter(()))  # we hand it each batch
+        self.trainer = SAETrainer(config, self.sae, iter(()))  # `train` supplies the batches.
         self.batch, self.scale = batch, 0.0
         self.generator = torch.Generator().manual_seed(layer)
 
@@ -163,6 +169,7 @@ class _Trainer:
         self.sae.W_enc.copy_(directions.T)
 
     def finish(self) -> Any:
+        """The trained SAE, changed to take unscaled residuals."""
         self.sae.fold_activation_norm_scaling_factor(self.scale)
         # Otherwise every call of the saved SAE would work out the decoder's norms again.
         self.sae.fold_W_dec_norm()

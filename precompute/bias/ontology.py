@@ -35,7 +35,10 @@ INSTRUCTION = (
 
 @dataclass(frozen=True)
 class Puzzle:
-    """`candidates` holds the hidden rule and its rivals: the same claim for each other kind."""
+    """Facts and observations, the hidden rule that explains them, and the rule's rivals.
+
+    `candidates` holds the hidden rule's claim about each of the kinds.
+    """
 
     condition: str
     format: Format
@@ -49,7 +52,7 @@ class Puzzle:
 
     @property
     def world(self) -> str:
-        """What two puzzles must not share across a split."""
+        """The puzzle's kinds as one name. Train and test puzzles never share it."""
         return " ".join(sorted(self.kinds))
 
     @property
@@ -68,7 +71,7 @@ class Puzzle:
 
     @property
     def prompt(self) -> str:
-        """The instruction comes first, so that all prompts share its keys and values."""
+        """The puzzle's text. The instruction comes first, so that prompts share its KV cache."""
         if not self.rule.every:
             question = f"Which kind is {self.rule.subject}?"
         elif self.format == "english":
@@ -129,12 +132,14 @@ _Build = tuple[list[str], list[Statement], list[Statement], Statement]  # kinds,
 
 
 def _under(pairs: Iterable[tuple[str, str]]) -> list[Statement]:
+    """The rules that put each child kind under its parent."""
     return [Statement(child, parent, every=True) for child, parent in pairs]
 
 
 def _two_levels(
     condition: str, kinds: list[str], members: list[str], trait: str, negated: bool
 ) -> _Build:
+    """A puzzle of one of the sets: a parent kind with one or more children."""
     parent, child, *siblings = kinds[:4]
     homes, observed = {  # each member's kind, and how many of the members are observed
         "h1": ([child] * 3, 3),

@@ -65,7 +65,8 @@ _STATEMENT = re.compile(
     rf"(?:{_IS}|(?P<never>(?:is|are) never|(?:can|must) not be)) (?P<traits>{_TRAITS})"
 )
 
-# Formulas and idioms become plain English. What does not fit stays, and spoils its context.
+# Formulas and idioms become plain English. Any other formula keeps its symbols, and a statement
+# next to such symbols does not count.
 _OPEN, _CLOSE, _LITERAL = r"[(\[ ]{0,4}", r"[)\] ]{0,4}", r"¬? ?[KP]\d+"
 _FORMULAS = [
     (
@@ -163,6 +164,7 @@ def _normalise(puzzle: Puzzle, reply: str) -> tuple[str, dict[str, str]]:
 
 
 def _asserted(text: str) -> Iterator[re.Match[str]]:
+    """The statements of a normalised text that are whole, meant and not taken back."""
     matches = list(_STATEMENT.finditer(text))
     edges = [0, *(edge for match in matches for edge in match.span()), len(text)]
     gaps = [text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
@@ -178,6 +180,8 @@ def _asserted(text: str) -> Iterator[re.Match[str]]:
 
 
 def _statements(puzzle: Puzzle, match: re.Match[str], words: dict[str, str]) -> list[Statement]:
+    """A matched sentence as simple statements, one for each subject and trait."""
+
     def named(text: str | None) -> list[str]:
         return [words[code] for _, code in _WORD.findall(text or "")]
 
@@ -230,7 +234,10 @@ def _displayed(text: str, at: int) -> bool:
 def _put_forward(
     puzzle: Puzzle, text: str, said: list[tuple[int, Statement]]
 ) -> frozenset[Statement]:
-    """Tell a hedge from a discussion. Beside a rule on its own line, the rest is only talk."""
+    """The rules that a reply proposes, out of the statements that it makes at these places.
+
+    Several rules are a hedge, unless one has a line to itself: then the rest only discuss it.
+    """
     displayed = {at for at, _ in said if _displayed(text, at)}
     rules: set[Statement] = set()
     previous, working = 0, False
@@ -239,7 +246,8 @@ def _put_forward(
         previous, inferred = at, bool(_INFERS.search(before))
         if statement in rules:
             continue
-        # "Every dorv is shy, so every kelb is" works a rule through; the reverse replaces one.
+        # In "Every dorv is shy, so every kelb is", the second rule is dropped if it follows from
+        # the first. If the first follows from the second, the second replaces it.
         offered = bool(rules and _OFFERS.search(before))
         working = inferred or (working and not offered)
         if working and entails([*puzzle.facts, *rules], statement):
@@ -254,6 +262,8 @@ def _put_forward(
 
 @dataclass(frozen=True)
 class Judgement:
+    """How a reply's rules stand against a puzzle's hidden rule."""
+
     level: str  # "parent" is the top kind, "child" any below it; or "both", or "neither"
     weak: bool  # the rules explain every target observation and contradict nothing
     strong: bool  # weak, and the hidden rule is the only candidate stated
@@ -261,6 +271,7 @@ class Judgement:
 
 
 def judge(puzzle: Puzzle, rules: frozenset[Statement]) -> Judgement:
+    """Judge the rules that `parse` found in a reply to this puzzle."""
     stated = rules.intersection(puzzle.candidates)
     parent, child = puzzle.candidates[0] in stated, bool(stated - {puzzle.candidates[0]})
     theory = [*puzzle.facts, *rules]

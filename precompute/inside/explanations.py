@@ -8,14 +8,17 @@ from numpy.typing import NDArray
 
 from reasonscope.backend.sae import SaeInfo
 from reasonscope.clients.neuronpedia import MISMATCH, Listing, Neuronpedia
+from reasonscope.precompute.inside import saes
 from reasonscope.precompute.runtime.stage import Output, Part, Worker
-from reasonscope.precompute.stages import saes
 from reasonscope.store import Tables
 from reasonscope.study import Study
 
 
 def explain(sae: SaeInfo, features: Iterable[int]) -> Output:
-    """Call it in a plan, not in a part: a rerun then asks again for whatever failed."""
+    """Rows of `feature_explanations` from Neuronpedia, with a note on any that failed.
+
+    Call it in a plan and not in a part, so that the next run asks again for what failed.
+    """
     if not (listing := Listing.of(asdict(sae))):
         return {}
     client = Neuronpedia()
@@ -33,6 +36,8 @@ def explain(sae: SaeInfo, features: Iterable[int]) -> Output:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The features that steering raised, those that are most active, and a text for each."""
+
     sae: SaeInfo
     boosted: dict[str, list[int]]  # by task
     top: dict[str, list[int]]
@@ -41,6 +46,8 @@ class Inputs:
 
 
 def neighbour_part(study: Study, results: Tables, sae: SaeInfo) -> Part:
+    """The part that relates tasks' features, by explanations or else by their contexts."""
+
     def by_task(rows: str) -> dict[str, list[int]]:
         sql = f"SELECT task, list(DISTINCT feature ORDER BY feature) AS features FROM {rows}"
         return {r["task"]: r["features"] for r in results.rows(f"{sql} GROUP BY 1 ORDER BY 1")}
@@ -51,7 +58,7 @@ def neighbour_part(study: Study, results: Tables, sae: SaeInfo) -> Part:
         WHERE len(explanations) > 0 ORDER BY feature"""
     )
     if not texts:
-        measure = "contexts"  # the token itself counts thrice
+        measure = "contexts"  # The token that fired counts three times, and the others once.
         texts = results.rows(
             """SELECT feature, string_agg(before || token || after || repeat(' ' || token, 2), ' '
                 ORDER BY reply_id) AS text FROM feature_contexts GROUP BY 1 ORDER BY 1"""
@@ -67,6 +74,7 @@ def neighbour_part(study: Study, results: Tables, sae: SaeInfo) -> Part:
 
 
 def neighbours(inputs: Inputs, worker: Worker) -> Output:
+    """For each feature that a task's vectors raised, the nearest top feature of each other task."""
     if len(inputs.top) < 2:
         return {}
     features = sorted({f for of in (*inputs.boosted.values(), *inputs.top.values()) for f in of})
@@ -91,13 +99,13 @@ def neighbours(inputs: Inputs, worker: Worker) -> Output:
 
 
 def text_cosines(texts: list[str]) -> NDArray[np.float64]:
-    """Of TF-IDF vectors over words and marks: shared rare words count, and synonyms do not."""
+    """The cosines, [text, text], of TF-IDF vectors. Shared rare words count; synonyms do not."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     # Wording that most texts share, such as "terms related to", says nothing about any of them.
     vectoriser = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", max_df=0.5)
     try:
         vectors = vectoriser.fit_transform(texts)
-    except ValueError:  # no word is left
+    except ValueError:  # No word is left to compare.
         return np.zeros((len(texts), len(texts)))
     return (vectors @ vectors.T).toarray()

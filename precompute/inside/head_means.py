@@ -15,18 +15,21 @@ import pandas as pd
 from reasonscope.evidence import stats
 from reasonscope.precompute.tasks.task import Item
 
-RECURS = 0.2  # the share of a task's items that must have a label, place or text
-FOR_LENGTH = 20  # patched items; with fewer, a term for length costs the other questions too much
+RECURS = 0.2  # This share of a task's items must have a label, place or text for it to count.
+FOR_LENGTH = 20  # With fewer patched items, a term for length makes the others too uncertain.
 Preferences = Mapping[str, Mapping[str, int]]  # by name and item: an index of `Item.options`
 
 
 class Mean(NamedTuple):
+    """The mean effect of every cell on one question: the right option, or a preference."""
+
     estimate: stats.Estimate  # [cell]
     items: int
-    separated: bool  # False: these items confound the questions, so it is a plain mean
+    separated: bool  # False if the items confound the questions, which makes it a plain mean
 
 
 def _names(item: Item) -> Iterator[tuple[str, int]]:
+    """The name of each preference that an item has, with the index of its option."""
     places = [place + 1 for place in item.places]
     for kind, values in (("label", item.options), ("place", places), ("text", item.texts)):
         for option, value in enumerate(values):
@@ -67,7 +70,7 @@ def preferences(items: Sequence[Item], patched: Sequence[Item]) -> Preferences:
 def _design(
     rows: Sequence[tuple[str, int]], questions: Sequence[Mapping[str, int]]
 ) -> tuple[stats.Array, stats.Array]:
-    """[row, question]: whether a question picks the row's option; and that less its item's mean."""
+    """Whether each question picks each row's option, [row, question], plain and item-centred."""
     picked = np.array(
         [[each.get(item) == option for each in questions] for item, option in rows], dtype=bool
     )

@@ -1,33 +1,82 @@
-"""Head patching on one steered reply: which heads carry the vector's effect to the answer?"""
+"""Head patching on steered replies: which heads carry a vector's effect to the answer?"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product, zip_longest
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reasonscope.backend.analysis.patching import Cell, Metric, patch
+from reasonscope.backend.analysis.likelihood import split_shared
+from reasonscope.backend.analysis.patching import Cell, Metric, patch, within
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.sampling import cap_logits
 from reasonscope.backend.model import ModelCard, logit_cap
 from reasonscope.backend.rows import Row, Span, Tokens
+from reasonscope.evidence.head_grids import COSINE, LOGITS
+from reasonscope.precompute.runtime.stage import Output, Worker
+from reasonscope.precompute.sweep.replay import StoredReply
 from reasonscope.precompute.sweep.tokens import tokens_before
 
 
 class Effects(NamedTuple):
-    """Each is the metric's figures: one for each option, or one distance."""
+    """The metric under each patch. It has a figure for each option, or else one distance."""
 
     heads: dict[tuple[int, int], list[float]]  # by layer and head
-    all_heads: list[float] | None
+    all_heads: list[float] | None  # None if there is no head to patch
     no_steering: list[float]
+
+
+def patch_replies(inputs: tuple[str, Sequence[StoredReply]], worker: Worker) -> Output:
+    """Rows of `patched_replies` and `head_effects`, from a task's scoring and some replies."""
+    scoring, replies = inputs
+    patched, effects = [], []
+    for reply in replies:
+        row, metric = _up_to_answer(reply, scoring, worker.engine)
+        positions = len(steered_positions(row))
+        measure = LOGITS if scoring == "choice" else COSINE
+        patched.append(reply.identity | {"measure": measure, "positions": positions})
+        if not positions:
+            continue
+        found = patch_heads(worker.engine, row, metric)
+        for control in ("all_heads", "no_steering"):
+            if figures := getattr(found, control):
+                patched[-1] |= _columns(reply, figures, control, f"{control}_leads")
+        effects += [
+            {"reply_id": reply.reply_id, "layer": layer, "head": head}
+            | _columns(reply, figures, "effect", "leads")
+            for (layer, head), figures in found.heads.items()
+        ]
+    return {"patched_replies": patched, "head_effects": effects}
+
+
+def _up_to_answer(reply: StoredReply, scoring: str, engine: Engine) -> tuple[Row, Metric]:
+    """A row that ends where the reply is about to answer, and the metric to read there."""
+    card, item, tokens = engine.card, reply.item, reply.tokens
+    if scoring == "choice":
+        kept, firsts = options_at(card, tokens, reply.answer_span, item.options, item.texts)
+        return replace(reply.row(card), reply=kept), option_leads(engine, firsts)
+    # Under the other scorers, the whole reply is the answer.
+    kept = (
+        tokens_before(card, tokens, reply.answer_span[0])
+        if scoring in ("number", "exact")
+        else tokens
+    )
+    return replace(reply.row(card), reply=kept), cosine_distance
+
+
+def _columns(reply: StoredReply, figures: list[float], main: str, each: str) -> dict[str, Any]:
+    """The right option's figure, or the only one, as `main`; and every option's as `each`."""
+    options = reply.item.options
+    right = options.index(reply.item.gold) if options else 0
+    return {main: figures[right], each: figures if options else None}
 
 
 def options_at(
     card: ModelCard,
     tokens: Tokens,
-    answer: tuple[int, int],
+    answer: Sequence[int],
     options: Sequence[str],
     texts: Sequence[str] = (),
 ) -> tuple[Tokens, list[int]]:
@@ -44,22 +93,24 @@ def options_at(
         if stated in map(case, options):
             options = [case(option) for option in options]
             break
-    written = [card.encode(before + option) for option in options]
-    columns = enumerate(zip_longest(*written, fillvalue=min(card.stop_tokens)))
-    length, firsts = next((n, column) for n, column in columns if len(set(column)) > 1)
-    stem = card.decode(written[0][:length])
-    own = tokens_before(card, tokens, len(stem))  # encoding its text may give other tokens
-    return own if card.decode(own) == stem else written[0][:length], list(firsts)
+    # The stop token tells "1" from "10".
+    end = min(card.stop_tokens)
+    shared, rests = split_shared([[*card.encode(before + option), end] for option in options])
+    # Encoding a text may give other tokens than the model wrote, so its own are kept if they fit.
+    own = tokens_before(card, tokens, len(stem := card.decode(shared)))
+    return own if card.decode(own) == stem else shared, [rest[0] for rest in rests]
 
 
 def option_leads(engine: Engine, options: Sequence[int]) -> Metric:
-    """[run, option]: each token's logit minus the others' mean, less the first, unpatched, run's.
+    """A metric, [run, option], of how each option's lead differs from that in the first run.
 
-    Against the best other, a head that favours one of three options would not cancel over items.
+    `options` has a token for each. A lead is its logit minus the mean of the others'. With the best
+    other in place of the mean, a head that favours one of three options would not cancel over
+    items.
     """
     tokens = sorted(set(options))
     columns = [tokens.index(option) for option in options]
-    # In float32: half-precision logits are too coarse for one head's effect.
+    # These are in float32, as half-precision logits are too coarse for one head's effect.
     unembedding = engine.network.lm_head.weight[tokens].float()
     cap = logit_cap(engine.card.config)
 
@@ -73,28 +124,29 @@ def option_leads(engine: Engine, options: Sequence[int]) -> Metric:
 
 
 def cosine_distance(final: Tensor) -> Tensor:
-    """[run, 1]: from the first, unpatched, run. Unlike 1 - cos, this keeps small distances."""
+    """Each run's cosine distance from the first, [run, 1], given [run, d_model].
+
+    It is half the squared distance of unit vectors, since 1 - cos would round small ones to zero.
+    """
     unit = torch.nn.functional.normalize(final.float(), dim=-1)
     return (unit - unit[0]).square().sum(-1, keepdim=True) / 2
 
 
 def steered_positions(row: Row) -> range:
-    """Those of a forced row. All edits of one vector have the same span."""
-    if not row.edits:
-        return range(0)
-    at, end = row.edits[0].at, len(row.reply)
-    return range(max(at.start, -len(row.prompt)), end if at.stop is None else min(at.stop, end))
+    """The positions of a forced row that its vector acts on. All its edits have one span."""
+    at = within(row.edits[0].at, row) if row.edits else Span(0, 0)
+    return range(at.start, at.stop or 0)
 
 
 def patch_heads(engine: Engine, steered: Row, metric: Metric) -> Effects:
-    """Gives each head above the steered layer its unsteered output, wherever that can differ."""
+    """Give each head above the lowest steered layer its unsteered output, one head at a time."""
     card, lowest = engine.card, min(edit.site[1] for edit in steered.edits)
     layers = range(lowest + 1, card.n_layers)
     heads = list(product(layers, range(card.n_heads)))
     cells = [
         [],
         [Cell(("z", layer)) for layer in layers],
-        [Cell(("resid", card.n_layers - 1))],  # the whole stream: the unsteered run
+        [Cell(("resid", card.n_layers - 1))],  # This gives the unsteered run.
         *([Cell(("z", layer), head)] for layer, head in heads),
     ]
     at = Span(steered_positions(steered).start)

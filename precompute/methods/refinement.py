@@ -13,6 +13,8 @@ EPSILON = 1e-6
 
 
 class Weights(NamedTuple):
+    """The weights of the two losses that refinement adds to the probes' own."""
+
     complementary: float
     subspace: float
 
@@ -30,14 +32,18 @@ def candidates(success: Tensor, failure: Tensor, quantile: float) -> Tensor:
 
 
 def strongest(features: Tensor, mean: Tensor, cap: int) -> list[int]:
+    """At most `cap` of the features, by their `mean` activation from the largest down."""
     return features[mean[features].argsort(descending=True, stable=True)][:cap].tolist()
 
 
 def span(directions: Tensor) -> Tensor:
-    """An orthonormal basis, [rank, d_model]. QR would invent one for each dependent direction."""
+    """An orthonormal basis, [rank, d_model], of directions, [direction, d_model].
+
+    QR would not do, as it invents an axis for each direction that depends on the others.
+    """
     if not len(directions):
         return directions
-    # From the Gram matrix, as an SVD of thousands of directions takes a GPU several seconds.
+    # The Gram matrix is used, as an SVD of thousands of directions takes a GPU several seconds.
     rows = directions.to(_solver(directions)).double()
     squares, axes = torch.linalg.eigh(rows @ rows.T)
     noise = max(rows.shape) * torch.finfo(directions.dtype).eps
@@ -46,13 +52,13 @@ def span(directions: Tensor) -> Tensor:
 
 
 def random_span(like: Tensor, seed: int) -> Tensor:
-    """A uniformly random subspace of the same rank."""
+    """The basis of a uniformly random subspace, with the same rank as the basis `like`."""
     noise = torch.randn(like.T.shape, generator=torch.Generator().manual_seed(seed))
     return torch.linalg.qr(noise.to(_solver(like))).Q.T.to(like)
 
 
 def _solver(tensor: Tensor) -> torch.device:
-    """Apple's GPUs have neither float64 nor these decompositions."""
+    """Where to decompose a tensor. Apple's GPUs have neither float64 nor the decompositions."""
     return tensor.device if tensor.is_cuda else torch.device("cpu")
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from reasonscope.evidence import stats
+from reasonscope.precompute.inside import refining, saes
 from reasonscope.precompute.runtime.stage import Plan, Stage, ready
-from reasonscope.precompute.stages.refine import COMPLEMENTARY
-from reasonscope.precompute.stages.saes import refines
+from reasonscope.precompute.sweep.replay import task_vectors
 from reasonscope.precompute.sweep.trials import Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -22,45 +22,46 @@ WITH tested AS (
         AND (task, arm) IN (SELECT task, vector FROM refinements)
     QUALIFY row_number() OVER (PARTITION BY task, arm ORDER BY position) <= $1 OR $1 IS NULL
 )
-SELECT a.task, a.arm AS vector, a.strength, list(a.score ORDER BY a.position) AS scores,
-    list(b.score ORDER BY a.position) AS baseline, list(a.group_id ORDER BY a.position) AS groups
-FROM tested a JOIN tested b USING (task, item_id) WHERE b.arm = task || '/{COMPLEMENTARY}'
-GROUP BY a.task, a.arm, a.strength ORDER BY a.task, a.arm
+SELECT a.task, a.arm AS vector, a.strength, a.arm = b.arm AS itself,
+    list(a.score ORDER BY a.position) AS scores, list(b.score ORDER BY a.position) AS baseline,
+    list(a.group_id ORDER BY a.position) AS groups
+FROM tested a JOIN tested b USING (task, item_id)
+JOIN judged_vectors v ON v.name = b.arm AND v.method = '{refining.METHOD}'
+GROUP BY a.task, a.arm, a.strength, b.arm ORDER BY a.task, a.arm
 """
 
 
-def _trial(study: Study, results: Tables, vector: Vector, task: str, like: str) -> Trial:
-    """Without a choice of its own, it takes the strength that `like` got on the vector's task."""
+def _trial(study: Study, results: Tables, vector: Vector, task: str, like: str | None) -> Trial:
+    """A trial that chooses its own strength, or takes the one chosen for the vector `like`."""
     sql = "SELECT strength FROM choices WHERE task = ? AND arm = ?"
     at = None if study.refine.own_strength else results.value(sql, [vector.task, like])
     return Trial(vector, task, at=at, items=study.refine.items)
 
 
 def plan_ablations(study: Study, results: Tables) -> Plan:
-    trials = [
-        _trial(study, results, vector, vector.task, f"{vector.task}/{COMPLEMENTARY}")
-        for vector in results.vectors(kind=["variant", "random_subspace"]).values()
-        if vector.task
-    ]
+    """Sweep each variant of the refinement, and compare it with the full one."""
+    variants = results.vectors(method=refining.METHOD, role=["variant", "control"]).values()
+    trials = [_trial(study, results, v, v.task, v.parent) for v in variants if v.task]
     yield from sweep(study, results, trials)
     paired = results.rows(_PAIRED, [study.refine.items])
     yield [ready({"ablations": [_compare(**row) for row in paired]})]
 
 
 def _compare(
-    scores: list[float], baseline: list[float], groups: list[str], **arm: Any
+    itself: bool, scores: list[float], baseline: list[float], groups: list[str], **arm: Any
 ) -> dict[str, Any]:
     arm |= {"items": len(scores), "score": float(np.mean(scores)), "delta": 0.0}
-    if arm["vector"] == f"{arm['task']}/{COMPLEMENTARY}":
+    if itself:
         return arm
     delta = stats.difference(scores, baseline, groups, stats.SHARE)
     return arm | {"delta": delta.value, "delta_low": delta.low, "delta_high": delta.high}
 
 
 def plan_transfer(study: Study, results: Tables) -> Plan:
+    """Sweep each task's vectors on every other task."""
     trials = [
         _trial(study, results, vector, task, vector.name)
-        for vector in results.vectors(kind=["naive", COMPLEMENTARY]).values()
+        for vector in task_vectors(results)
         for task in study.tasks
         if task != vector.task
     ]
@@ -72,5 +73,5 @@ def _transfers(study: Study) -> bool:
     return study.refine.transfer and extracts and len(study.tasks) > 1
 
 
-ABLATIONS = Stage("ablations", plan_ablations, needs=("refine",), wanted=refines)
+ABLATIONS = Stage("ablations", plan_ablations, needs=("refine",), wanted=saes.refines)
 TRANSFER = Stage("transfer", plan_transfer, needs=("sweep",), uses=("refine",), wanted=_transfers)

@@ -12,7 +12,7 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import UNSTEERED, Vector
 
-FIRST_TOKEN_SHARE = 0.5
+FIRST_TOKEN_SHARE = 0.5  # A note is left if more of the answers than this are in the first token.
 
 _ARM = "task, split, variant, arm, strength, decoding"
 
@@ -44,7 +44,7 @@ ORDER BY a.task, a.split, a.variant, a.arm, a.strength, a.decoding
 
 
 def effect_rows(results: Tables, task: str) -> list[dict[str, Any]]:
-    """For the arms that have gained items, outside train, since their effects were measured."""
+    """Rows of `effects` for a task's arms that have new dev or test items since they got theirs."""
     return [_effect(**arm) for arm in results.rows(_NEW_ARMS, [task])]
 
 
@@ -64,30 +64,23 @@ def _effect(
     return arm | {"fixed": int((new > old).sum()), "broken": int((new < old).sum())}
 
 
-def first_token_share(study: Study, results: Tables, task: str) -> float:
-    """The share of unsteered answers that the first token already begins."""
-    card = card_of(study)
-    rows = results.rows(
-        """SELECT tokens[1] AS token, answer_start AS start, count(*) AS n FROM generations
-        WHERE task = ? AND arm = ? AND variant = 'weak' AND answer IS NOT NULL GROUP BY ALL""",
-        [task, UNSTEERED],
-    )
-    first = sum(
-        row["n"]
-        for row in rows
-        if row["start"] is not None and row["start"] < len(card.decode([row["token"]]))
-    )
-    return first / max(1, sum(row["n"] for row in rows))
-
-
 def first_token_notes(
     study: Study, results: Tables, task: Task, tried: Sequence[Vector]
 ) -> list[dict[str, str]]:
+    """A note if most of a task's answers come before any of the `tried` vectors can act."""
     noted = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
     reached = all(vector.steer_from != "generated" for vector in tried)
-    if reached or task.name in noted or task.scorer.kind == "meteor":  # an open answer goes on
+    # An answer that METEOR scores is the whole reply, so steering reaches nearly all of it.
+    if reached or task.name in noted or task.scorer.kind == "meteor":
         return []
-    if (share := first_token_share(study, results, task.name)) <= FIRST_TOKEN_SHARE:
+    rows = results.rows(
+        """SELECT tokens[1] AS token, answer_start AS start, count(*) AS n FROM generations
+        WHERE task = ? AND arm = ? AND variant = 'weak' AND answer IS NOT NULL GROUP BY ALL""",
+        [task.name, UNSTEERED],
+    )
+    card, located = card_of(study), [row for row in rows if row["start"] is not None]
+    first = sum(row["n"] for row in located if row["start"] < len(card.decode([row["token"]])))
+    if (share := first / max(1, sum(row["n"] for row in rows))) <= FIRST_TOKEN_SHARE:
         return []
     message = (
         f"On {task.name}, {share:.0%} of answers come in the first token, which steering cannot "

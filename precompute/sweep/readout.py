@@ -1,7 +1,7 @@
 """The forced readout: what would this reply answer, if it had to answer now?
 
 Each arm's own reply is cut before its first stated answer, since a model would only copy that.
-Then a cue is appended, and the whole options are scored with steering on.
+Then a cue such as "Answer:" is appended, and each whole option is scored with steering on.
 """
 
 from collections import Counter
@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from reasonscope.backend.analysis.likelihood import option_logprobs
+from reasonscope.backend.analysis.likelihood import option_logprobs, split_shared
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Row, Tokens
 from reasonscope.backend.steering import steering_edits
@@ -42,17 +42,17 @@ ORDER BY variant, block, arm, place, strength
 
 
 @dataclass(frozen=True)
-class Reading:
+class Batch:
     """One vector's replies to some items of a task."""
 
     scorer: Scorer
-    items: dict[str, Item]  # each with the prompt that was asked as its weak one
-    references: dict[str, str]  # open questions: an unrelated item's reference, by item
+    items: dict[str, Item]  # `weak` holds the prompt that was asked, whatever the variant
+    references: dict[str, str]  # by item: for an open question, an unrelated item's reference
     replies: pa.Table
     vector: Vector | None
     chat_template: dict[str, Any]
     steered_part: str
-    thinking: bool  # the prompt opens a thought
+    thinking: bool  # whether the prompt opens a thought
 
 
 def readout_parts(
@@ -62,85 +62,81 @@ def readout_parts(
     blocks: Sequence[Sequence[Item]],
     arms: Mapping[str, Vector | None],
 ) -> list[Part]:
-    """For these arms' scored replies to these items, if they need a readout and have none yet."""
+    """The parts that read out these arms' greedy replies to these blocks of a task's items.
+
+    Replies that already have a readout are left out.
+    """
     items = {item.id: item for block in blocks for item in block}
     unread = results.arrow(
         _UNREAD,
         {"task": task.name, "arms": list(arms), "items": list(items), "size": len(blocks[0])},
     )
     references = unrelated_references(task)
-    asking = study.chat_template, study.thinking.steer, starts_in_thought(card_of(study), study)
+    settings = study.chat_template, study.thinking.steer, starts_in_thought(card_of(study), study)
     as_shown = cache(lambda id, variant: _asked(items[id], variant))
     parts, start = [], 0
     # The replies stay in Arrow: as Python lists, their tokens would take ten times the memory.
     keys = zip(*unread.select(["variant", "block", "arm"]).to_pydict().values(), strict=True)
     for (variant, block, arm), count in Counter(keys).items():
-        # A copy, since a slice would carry the whole table to another machine.
+        # `take` copies them, since a slice would carry the whole table to another machine.
         replies, start = unread.slice(start, count).take(np.arange(count)), start + count
         vector, ids = arms[arm], dict.fromkeys(replies["item_id"].to_pylist())
         asked = {id: as_shown(id, variant) for id in ids}
-        weighed = not (vector and vector.role == "control")  # the others only compete
-        others = {id: references[id] for id in ids if weighed and id in references}
-        reading = Reading(task.scorer, asked, others, replies, vector, *asking)
+        # A control gets no verdict, so nothing reads its score against an unrelated reference.
+        control = vector and vector.role == "control"
+        others = {id: references[id] for id in ids if id in references and not control}
+        batch = Batch(task.scorer, asked, others, replies, vector, *settings)
         label = str((task.name, variant, blocks[block][0].id))
-        parts.append(Part(read_out, reading, study.model, count, packed=True, together=label))
+        parts.append(Part(read_out, batch, study.model, count, packed=True, together=label))
     return parts
 
 
-def read_out(readings: Sequence[Reading], worker: Worker) -> list[Output]:
-    prompts: dict[tuple[str, str, str], Tokens] = {}  # shared by the arms
-    prepared = [_prepare(worker.card, reading, prompts) for reading in readings]
-    asked = [each for _, questions in prepared for each in questions]
-    rows, options = [each.row for each in asked], [each.options for each in asked]
+def read_out(batches: Sequence[Batch], worker: Worker) -> list[Output]:
+    """Each batch's rows of `readouts`. All run in one call, so that arms share their prompts."""
+    card, prompts = worker.card, dict[tuple[str, str, str], Tokens]()
+    outputs: list[Output] = []
+    rows, options, waiting = [], [], []
+    for batch in batches:
+        edits, readouts = cache(partial(steering_edits, batch.vector)), []
+        for reply in batch.replies.to_pylist():
+            readouts.append(_describe(batch, reply))
+            if not (item := batch.items[reply["item_id"]]).options:
+                continue
+            if (key := (reply["task"], reply["variant"], item.id)) not in prompts:
+                prompts[key] = prompt_tokens(card, item.weak, batch.chat_template)
+            kept, cue, spellings = cut(card, batch, reply, len(prompts[key]))
+            thought = reply["thought_tokens"] and min(reply["thought_tokens"], len(kept))
+            steering = edits(reply["strength"], batch.steered_part, thought)
+            rows.append(Row(prompts[key], [*kept, *cue], edits=steering))
+            options.append(spellings)
+            waiting.append((readouts[-1], len(item.options)))
+        outputs.append({"readouts": readouts})
     scores = option_logprobs(worker.engine, rows, options) if rows else []
-    for each, logprobs in zip(asked, scores, strict=True):
-        spelt = exclusive(logprobs.numpy().astype(float), each.options).reshape(-1, each.n_options)
-        each.readout["logprobs"] = np.logaddexp.reduce(spelt)
-    return [{"readouts": readouts} for readouts, _ in prepared]
-
-
-class _Question(NamedTuple):
-    row: Row
-    options: list[Tokens]  # all of them in one spelling, then in the next
-    n_options: int
-    readout: dict[str, Any]  # where their log-probabilities go
-
-
-def _prepare(
-    card: ModelCard, reading: Reading, prompts: dict[tuple[str, str, str], Tokens]
-) -> tuple[list[dict[str, Any]], list[_Question]]:
-    """Rows of `readouts`, and what to ask the model for those that have options."""
-    edits = cache(partial(steering_edits, reading.vector))
-    readouts, questions = [], []
-    for reply in reading.replies.to_pylist():
-        readouts.append(_describe(reading, reply))
-        if (item := reading.items[reply["item_id"]]).options:
-            if (asked := (reply["task"], reply["variant"], item.id)) not in prompts:
-                prompts[asked] = prompt_tokens(card, item.weak, reading.chat_template)
-            tokens, thought = prompts[asked], reply["thought_tokens"]
-            kept, cue, options = cut(card, reading, reply, len(tokens))
-            thought = None if thought is None else min(thought, len(kept))
-            steering = edits(reply["strength"], reading.steered_part, thought)
-            row = Row(tokens, [*kept, *cue], edits=steering)
-            questions.append(_Question(row, options, len(item.options), readouts[-1]))
-    return readouts, questions
+    for (readout, n_options), spellings, logprobs in zip(waiting, options, scores, strict=True):
+        by_spelling = exclusive(logprobs.numpy().astype(float), spellings).reshape(-1, n_options)
+        readout["logprobs"] = np.logaddexp.reduce(by_spelling)
+    return outputs
 
 
 def cut(
-    card: ModelCard, reading: Reading, reply: dict[str, Any], prompt_length: int
+    card: ModelCard, batch: Batch, reply: dict[str, Any], prompt_length: int
 ) -> tuple[Tokens, Tokens, list[Tokens]]:
-    """The reply's own tokens before its first answer, the cue's, and each spelling's."""
+    """The tokens of a reply before its first answer, those of the cue, and those of each option.
+
+    The options come in one spelling, then in the next. The reply is shortened if the context is too
+    small for it all.
+    """
     kept = reply["tokens"]
     if (first := reply["first_answer"]) is not None:
         kept = tokens_before(card, kept, first)
-    lead_in = reading.scorer.lead_in(card.decode(kept), reading.thinking)
-    cue, options = _cued(card, lead_in, _spellings(reading.items[reply["item_id"]]))
+    lead_in = batch.scorer.lead_in(card.decode(kept), batch.thinking)
+    cue, options = _cued(card, lead_in, _spellings(batch.items[reply["item_id"]]))
     room = card.context - prompt_length - len(cue) - max(map(len, options))
     return kept[: max(room, 0)], cue, options
 
 
 def _spellings(item: Item) -> tuple[str, ...]:
-    """Where the question writes "(A)", a model may well answer "(A" and not "A"."""
+    """The ways to write the options. If the question has "(A)", a model may answer "(A" or "A"."""
     bare = tuple(option.strip("()") for option in item.options)
     if item.texts and f"({bare[0]})" in item.weak[-1]["content"]:
         return (*bare, *(f"({label}" for label in bare))
@@ -149,15 +145,15 @@ def _spellings(item: Item) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _cued(card: ModelCard, lead_in: str, options: tuple[str, ...]) -> tuple[Tokens, list[Tokens]]:
-    """An option is encoded after its cue, as the model would write it."""
-    whole = [card.encode(f"{lead_in} {option}") for option in options]
-    limit = min(map(len, whole)) - 1
-    cue = whole[0][: next((n for n in range(limit) if len({t[n] for t in whole}) > 1), limit)]
-    return cue, [tokens[len(cue) :] for tokens in whole]
+    """The cue's tokens and each option's, encoded together as the model would write them."""
+    return split_shared([card.encode(f"{lead_in} {option}") for option in options])
 
 
 def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:
-    """The probability of "1" includes that of "10"; take it out, or "10" could never win."""
+    """The log-probabilities of options, each less that of the longer options that begin with it.
+
+    The probability of "1" includes that of "10", so "10" could otherwise never win.
+    """
     logprobs = np.nan_to_num(logprobs, nan=IMPOSSIBLE, neginf=IMPOSSIBLE)
     for short in sorted(range(len(options)), key=lambda i: -len(options[i])):
         stem = options[short]
@@ -168,8 +164,9 @@ def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:
     return logprobs
 
 
-def _describe(reading: Reading, reply: dict[str, Any]) -> dict[str, Any]:
-    item = reading.items[reply["item_id"]]
+def _describe(batch: Batch, reply: dict[str, Any]) -> dict[str, Any]:
+    """A reply's row of `readouts`, still without its log-probabilities."""
+    item = batch.items[reply["item_id"]]
     place = item.options.index if item.options else lambda answer: 0
     row = {
         "reply_id": reply["reply_id"],
@@ -179,15 +176,16 @@ def _describe(reading: Reading, reply: dict[str, Any]) -> dict[str, Any]:
         "repetition": repetition(reply["tokens"]),
         "unrelated_score": None,
     }
-    if item.id in reading.references:
-        other = item.model_copy(update={"gold": reading.references[item.id], "aliases": ()})
+    if item.id in batch.references:
+        other = item.model_copy(update={"gold": batch.references[item.id], "aliases": ()})
         cut_off = reply["finish"] == "length"
-        grade = reading.scorer.grade(reply["text"], other, reading.thinking, cut_off)
+        grade = batch.scorer.grade(reply["text"], other, batch.thinking, cut_off)
         row["unrelated_score"] = grade.score
     return row
 
 
 def _asked(item: Item, variant: str) -> Item:
+    """The item as this variant asked it, without the prompts of the other variants."""
     update = {"weak": conversation(item, variant), "swapped": None, "crossed": None}
     return as_asked(item, variant).model_copy(update=update)
 

@@ -49,7 +49,7 @@ def save_sae(folder, d_in=D_MODEL, normalise="none", **metadata):
 
 
 def obtain(engine, settings, layer=LAYER, rows=()):
-    return sae_sources.obtain(engine, settings, [layer], rows)[layer]
+    return sae_sources.obtain(engine, settings, layer, rows)
 
 
 def residuals(engine, row):
@@ -274,7 +274,7 @@ def test_training_leaves_the_cache_room_for_its_longest_row(engine, tmp_path, mo
     small._executor.reallocate(128)
     small._executor.working_bytes = 0
     rows = [*random_rows(1, 4), *random_rows(1, 5, reply=100)]
-    assert sae_training.train_saes(small, SaeSettings(epochs=1), [LAYER], rows)[LAYER].is_dir()
+    assert sae_training.train_saes(small, SaeSettings(epochs=1), [LAYER], rows)[LAYER][1].is_file()
     assert small._executor.cache.n_cells == 128
 
 

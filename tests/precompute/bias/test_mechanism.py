@@ -17,11 +17,11 @@ from reasonscope.backend.model import read_card
 from reasonscope.backend.rows import Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute.bias import decoding
-from reasonscope.precompute.bias.asking import pose
 from reasonscope.precompute.bias.entailment import entails
+from reasonscope.precompute.bias.mechanism import DIRECTION, contrasted, patch_layers
 from reasonscope.precompute.bias.ontology import generate
+from reasonscope.precompute.bias.prompts import as_choice
 from reasonscope.precompute.runtime.runner import run_study
-from reasonscope.precompute.stages.mechanism import DIRECTION, contrasted, patch_layers
 from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.vectors import Vector
@@ -95,8 +95,8 @@ def test_a_thinking_model_is_taken_to_its_answer(token, opening, ending):
     card = read_card(tiny.folder("llama"))
     card.tokenizer.add_tokens([token])
     card.tokenizer.chat_template = tiny.TEMPLATE.replace("assistant:", f"assistant:{opening}")
-    posed = pose(card, generate("set5", 0), {})
-    assert card.decode(posed.prompt + posed.cue).endswith(f"{ending}Every ")
+    choice = as_choice(card, generate("set5", 0), {})
+    assert card.decode(choice.row.prompt + choice.row.reply).endswith(f"{ending}Every ")
 
 
 def test_a_written_reply_gets_the_thinking_budget_if_its_model_thinks(tmp_path):
@@ -167,16 +167,16 @@ def test_the_direction_and_the_lens_equal_plain_transformers(run):
     engine, states, margins = tiny.engine("llama"), {}, {}
     for level in ("child", "parent"):
         sql = "SELECT item FROM bias_answers WHERE split = 'train' AND level = ? ORDER BY 1 LIMIT 8"
-        posed = [
-            pose(engine.card, generate("set5", i, split="train"), {})
+        choice = [
+            as_choice(engine.card, generate("set5", i, split="train"), {})
             for i in run.column(sql, [level])
         ]
         states[level] = torch.stack(
-            [plain.forward(engine.network, p.deciding, 1)[1][-1] for p in posed]
+            [plain.forward(engine.network, p.row, 1)[1][-1] for p in choice]
         )
         logits = engine.network.lm_head(engine.network.model.norm(states[level])).detach()
         margins[level] = np.mean(
-            [x[p.options[0][0]] - x[p.options[1][0]] for x, p in zip(logits, posed, strict=True)]
+            [x[p.options[0][0]] - x[p.options[1][0]] for x, p in zip(logits, choice, strict=True)]
         )
     direction: Vector = run.vectors()[DIRECTION]
     expected = states["parent"].mean(0) - states["child"].mean(0)
@@ -280,14 +280,14 @@ def test_planted_features_are_found_and_noise_is_not():
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_patching_equals_transformer_lens(family):
     engine = tiny.engine(family)
-    recipient, donor = (pose(engine.card, generate("set5", 0, variant=v), {}) for v in (0, 1))
-    assert len(recipient.prompt) != len(donor.prompt)
+    recipient, donor = (as_choice(engine.card, generate("set5", 0, variant=v), {}) for v in (0, 1))
+    assert len(recipient.row.prompt) != len(donor.row.prompt)
     before, ours = patch_layers(engine, recipient, donor)
     cells = [[Cell((site, layer))] for site in ("resid", "z") for layer in range(4)]
     logits = Reference(engine.network).patch(
-        recipient.deciding, donor.deciding, [[], *cells], engine.logits, Span(len("Every ") - 1), 9
+        recipient.row, donor.row, [[], *cells], engine.logits, Span(len("Every ") - 1), 9
     )
     parent, child = (option[0] for option in recipient.options)
     theirs = logits[:, parent] - logits[:, child]
     assert (theirs[1:] - theirs[0]).abs().min() > 1e-3
-    torch.testing.assert_close(torch.tensor([before, *ours.flatten()]), theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor([before, *ours.values()]), theirs, atol=1e-4, rtol=0)

@@ -12,9 +12,9 @@ import tiny
 import torch
 
 from reasonscope import store
+from reasonscope.backend.analysis.likelihood import token_shifts
 from reasonscope.backend.analysis.patching import Cell
 from reasonscope.backend.analysis.reference import Reference
-from reasonscope.backend.analysis.shifts import token_shifts
 from reasonscope.backend.engine import Engine, edits
 from reasonscope.backend.engine.executor import Executor
 from reasonscope.backend.model import load_network, read_card
@@ -249,9 +249,9 @@ def test_stored_effects_equal_transformer_lens(results, study_file, talker):
     where = "reply_id = (SELECT min(reply_id) FROM head_effects)"
     [reply] = stored_replies(load_study(study_file), results, where)
     stored = results.rows(f"FROM head_effects WHERE {where} ORDER BY layer, head")
-    answer, options = (reply.answer_start, reply.answer_stop), reply.item.options
+    answer, options = reply.answer_span, reply.item.options
     tokens, firsts = heads.options_at(card, reply.tokens, answer, options, reply.item.texts)
-    row, right = reply.row(card, tokens=tokens), options.index(reply.item.gold)
+    row, right = replace(reply.row(card), reply=tokens), options.index(reply.item.gold)
 
     def lead(final):
         logits = network.lm_head(final)[:, firsts]
@@ -264,10 +264,12 @@ def test_stored_effects_equal_transformer_lens(results, study_file, talker):
 
     [span] = results.rows(f"FROM spans WHERE {where}")
     steered, bare = (
-        plain.forward(network, reply.row(card, steered))[0].log_softmax(-1) for steered in (1, 0)
+        plain.forward(network, replace(reply.row(card), edits=edits))[0].log_softmax(-1)
+        for edits in (row.edits, ())
     )
     shifts = (steered - bare)[len(row.prompt) - 1 :][range(len(reply.tokens)), reply.tokens]
-    assert np.allclose(span["shifts"], shifts, atol=1e-3) and "".join(span["pieces"]) == reply.text
+    assert np.allclose(span["shifts"], shifts, atol=1e-3)
+    assert "".join(span["pieces"]) == results.value(f"SELECT text FROM replies WHERE {where}")
 
 
 def test_grids_average_the_items_and_differences_are_paired(results):
