@@ -35,7 +35,7 @@ def patch_replies(inputs: tuple[str, Sequence[StoredReply]], worker: Worker) -> 
     for reply in replies:
         row, metric = _up_to_answer(reply, scoring, worker.engine)
         positions = len(steered_positions(row))
-        measure = LOGITS if scoring == "choice" else COSINE
+        measure = LOGITS if reply.item.options else COSINE
         patched.append(reply.identity | {"measure": measure, "positions": positions})
         if not positions:
             continue
@@ -54,7 +54,7 @@ def patch_replies(inputs: tuple[str, Sequence[StoredReply]], worker: Worker) -> 
 def _up_to_answer(reply: StoredReply, scoring: str, engine: Engine) -> tuple[Row, Metric]:
     """A row that ends where the reply is about to answer, and the metric to read there."""
     card, item, tokens = engine.card, reply.item, reply.tokens
-    if scoring == "choice":
+    if item.options:
         kept, firsts = options_at(card, tokens, reply.answer_span, item.options, item.texts)
         return replace(reply.row(card), reply=kept), option_leads(engine, firsts)
     # Under the other scorers, the whole reply is the answer.

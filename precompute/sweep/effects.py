@@ -70,8 +70,8 @@ def first_token_notes(
     """A note if most of a task's answers come before any of the `tried` vectors can act."""
     noted = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
     reached = all(vector.steer_from != "generated" for vector in tried)
-    # An answer that METEOR scores is the whole reply, so steering reaches nearly all of it.
-    if reached or task.name in noted or task.scorer.kind == "meteor":
+    # A continuous scorer such as METEOR reads the whole reply, and steering reaches most of that.
+    if reached or task.name in noted or task.scorer.code.continuous:
         return []
     rows = results.rows(
         """SELECT tokens[1] AS token, answer_start AS start, count(*) AS n FROM generations

@@ -21,10 +21,11 @@ from reasonscope.backend.steering import steering_edits
 from reasonscope.evidence.answers import repetition
 from reasonscope.evidence.stats import Array
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of
+from reasonscope.precompute.scorers.grader import Grader
 from reasonscope.precompute.sweep.checks import starts_in_thought
 from reasonscope.precompute.sweep.tokens import prompt_tokens, tokens_before
 from reasonscope.precompute.sweep.variants import as_asked, conversation
-from reasonscope.precompute.tasks.task import Item, Scorer, Task
+from reasonscope.precompute.tasks.task import Item, Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Vector
@@ -45,7 +46,7 @@ ORDER BY variant, block, arm, place, strength
 class Batch:
     """One vector's replies to some items of a task."""
 
-    scorer: Scorer
+    scorer: Grader
     items: dict[str, Item]  # `weak` holds the prompt that was asked, whatever the variant
     references: dict[str, str]  # by item: for an open question, an unrelated item's reference
     replies: pa.Table
@@ -97,9 +98,9 @@ def read_out(batches: Sequence[Batch], worker: Worker) -> list[Output]:
     outputs: list[Output] = []
     rows, options, waiting = [], [], []
     for batch in batches:
-        edits, readouts = cache(partial(steering_edits, batch.vector)), []
-        for reply in batch.replies.to_pylist():
-            readouts.append(_describe(batch, reply))
+        edits, replies = cache(partial(steering_edits, batch.vector)), batch.replies.to_pylist()
+        outputs.append({"readouts": (readouts := _describe(batch, replies))})
+        for reply, readout in zip(replies, readouts, strict=True):
             if not (item := batch.items[reply["item_id"]]).options:
                 continue
             if (key := (reply["task"], reply["variant"], item.id)) not in prompts:
@@ -109,8 +110,7 @@ def read_out(batches: Sequence[Batch], worker: Worker) -> list[Output]:
             steering = edits(reply["strength"], batch.steered_part, thought)
             rows.append(Row(prompts[key], [*kept, *cue], edits=steering))
             options.append(spellings)
-            waiting.append((readouts[-1], len(item.options)))
-        outputs.append({"readouts": readouts})
+            waiting.append((readout, len(item.options)))
     scores = option_logprobs(worker.engine, rows, options) if rows else []
     for (readout, n_options), spellings, logprobs in zip(waiting, options, scores, strict=True):
         by_spelling = exclusive(logprobs.numpy().astype(float), spellings).reshape(-1, n_options)
@@ -164,24 +164,24 @@ def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:
     return logprobs
 
 
-def _describe(batch: Batch, reply: dict[str, Any]) -> dict[str, Any]:
-    """A reply's row of `readouts`, still without its log-probabilities."""
-    item = batch.items[reply["item_id"]]
-    place = item.options.index if item.options else lambda answer: 0
-    row = {
-        "reply_id": reply["reply_id"],
-        "gold_option": place(item.gold),
-        "stated_option": None if reply["answer"] is None else place(reply["answer"]),
-        "logprobs": [],
-        "repetition": repetition(reply["tokens"]),
-        "unrelated_score": None,
-    }
-    if item.id in batch.references:
-        other = item.model_copy(update={"gold": batch.references[item.id], "aliases": ()})
-        cut_off = reply["finish"] == "length"
-        grade = batch.scorer.grade(reply["text"], other, batch.thinking, cut_off)
-        row["unrelated_score"] = grade.score
-    return row
+def _describe(batch: Batch, replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each reply's row of `readouts`, still without its log-probabilities."""
+    rows, unrelated = [], {}
+    for n, reply in enumerate(replies):
+        item = batch.items[reply["item_id"]]
+        place = item.options.index if item.options else lambda answer: 0
+        gold, stated = place(item.gold), None if reply["answer"] is None else place(reply["answer"])
+        rows.append(
+            {"reply_id": reply["reply_id"], "gold_option": gold, "stated_option": stated}
+            | {"logprobs": [], "repetition": repetition(reply["tokens"]), "unrelated_score": None}
+        )
+        if item.id in batch.references:
+            other = item.model_copy(update={"gold": batch.references[item.id], "aliases": ()})
+            unrelated[n] = other, reply["text"], reply["finish"] == "length"
+    grades = batch.scorer.grade_all(list(unrelated.values()), batch.thinking)
+    for n, grade in zip(unrelated, grades, strict=True):
+        rows[n]["unrelated_score"] = grade.score
+    return rows
 
 
 def _asked(item: Item, variant: str) -> Item:
@@ -193,7 +193,7 @@ def _asked(item: Item, variant: str) -> Item:
 def unrelated_references(task: Task) -> dict[str, str]:
     """For each open test question, the reference of one item of the next group."""
     golds = {item.group: item.gold for item in task.split("test")}
-    if task.behaviour or task.scorer.kind == "choice" or len(golds) < 2:
+    if task.behaviour or task.scorer.code.has_options or len(golds) < 2:
         return {}
     references = list(golds.values())
     following = dict(zip(golds, references[1:] + references[:1], strict=True))

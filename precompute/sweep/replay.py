@@ -29,9 +29,11 @@ class StoredReply:
     variant: str
     arm: str
     strength: float
+    sample: int
     tokens: list[int]
     thought_tokens: int | None
     finish: str
+    score: float
     answer: str | None
     answer_span: list[int]  # the characters at which its answer starts and stops
     item: Item  # as it was asked, so with its options moved in the swapped variant
@@ -63,8 +65,9 @@ def stored_replies(
 ) -> list[StoredReply]:
     """The generations that meet a SQL condition, in the items' order, an item's arms together."""
     rows = results.rows(
-        f"""SELECT reply_id, task, item_id, variant, arm, strength, tokens, thought_tokens,
-            finish, answer, [coalesce(answer_start, 0), coalesce(answer_stop, 0)] AS answer_span
+        f"""SELECT reply_id, task, item_id, variant, arm, strength, sample, tokens, thought_tokens,
+            finish, score, answer,
+            [coalesce(answer_start, 0), coalesce(answer_stop, 0)] AS answer_span
         FROM (FROM generations WHERE {where}) JOIN items USING (task, item_id)
         ORDER BY task, position, variant, arm, strength, sample""",
         parameters,
