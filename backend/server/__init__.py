@@ -1,5 +1,6 @@
 """The live backend: an OpenAI-compatible server that steers."""
 
+from functools import partial
 from pathlib import Path
 
 from reasonscope import store
@@ -45,15 +46,17 @@ def _serve(
     # Imported only now, so that a busy port or a wrong run is reported at once.
     from reasonscope.backend.engine import load_engine
     from reasonscope.backend.model import read_card
+    from reasonscope.backend.model.devices import memory_cap
     from reasonscope.backend.server.app import make_app
     from reasonscope.backend.server.batcher import Batcher
 
-    card = read_card(model, revision)
-    engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS)
-    batcher = Batcher(engine)
-    door.app = make_app(batcher, run)
-    print(f"Serving {model} on {engine.device.type} at {door.url}", flush=True)
-    batcher.run()
+    card, say = read_card(model, revision), partial(print, flush=True)
+    engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
+    with memory_cap(engine.device, memory_gb):
+        batcher = Batcher(engine)
+        door.app = make_app(batcher, run)
+        say(f"Serving {model} on {engine.device.type} at {door.url}")
+        batcher.run()
 
 
 def _model_to_serve(run: Path | None, model: str | None) -> tuple[str, str | None]:

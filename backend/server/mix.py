@@ -27,7 +27,7 @@ def edits_of(mix: Mix, scale: float = 1.0, thought: int | None = None) -> tuple[
     edits: dict[object, Edit] = {}
     for vector, strength, part in mix:
         for edit in steering_edits(vector, scale * strength, part, thought):
-            key = (edit.site, edit.at) if edit.op == "add" else len(edits)
+            key = (edit.site, edit.head, edit.at) if edit.op == "add" else len(edits)
             edits[key] = (
                 replace(edit, value=edit.value + edits[key].value) if key in edits else edit
             )

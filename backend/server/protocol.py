@@ -160,6 +160,8 @@ class Steering(Strict):
     vector: Text | None = None
     values: list[Value] | None = Field(None, fail_fast=True)
     layer: int | None = Field(None, ge=0)
+    site: Literal["resid", "z"] = "resid"
+    head: int | None = Field(None, ge=0)
     mode: Literal["add", "ablate"] = "add"
     steer_from: SteerFrom = "generated"
     part: ReplyPart = "both"
@@ -168,8 +170,8 @@ class Steering(Strict):
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         given = self.model_fields_set
-        raw = given - {"strength", "mode", "steer_from", "part"} == {"values", "layer"}
-        if not raw and given != {"vector", "strength"}:
+        by_value = given >= {"values", "layer"} and "vector" not in given
+        if not by_value and given != {"vector", "strength"}:
             raise ValueError("give `vector` and `strength`, or `values` and `layer`")
         return self
 

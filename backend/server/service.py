@@ -13,6 +13,7 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine.edits import site_width
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
 from reasonscope.backend.server.library import Library
@@ -98,16 +99,22 @@ class Service:
             return self.named(entry.vector or "", entry.strength, f"{param}.vector")
         if entry.layer >= self.card.n_layers:
             raise Refusal(400, f"layers run from 0 to {self.card.n_layers - 1}", f"{param}.layer")
-        if len(entry.values) != self.card.d_model:
-            message = f"this model needs {self.card.d_model} values, not {len(entry.values)}"
+        width = site_width(self.card, (entry.site, entry.layer))
+        if entry.head is not None:
+            if entry.site != "z" or entry.head >= self.card.n_heads:
+                message = f'heads run from 0 to {self.card.n_heads - 1}, at the site "z"'
+                raise Refusal(400, message, f"{param}.head")
+            width = self.card.d_head
+        if len(entry.values) != width:
+            message = f"this model needs {width} values, not {len(entry.values)}"
             raise Refusal(400, message, f"{param}.values")
         values = np.array(entry.values)
         if entry.mode == "ablate":
             if not values.any():
                 raise Refusal(400, "zeros give no direction to ablate", f"{param}.values")
             values /= np.abs(values).max()  # tiny values would vanish in float32
-        weights = {entry.layer: values.astype(np.float32)}
-        vector = Vector(weights, param, mode=entry.mode, steer_from=entry.steer_from)
+        how = entry.model_dump(include={"site", "head", "mode", "steer_from"})
+        vector = Vector({entry.layer: values.astype(np.float32)}, param, **how)
         return Term(vector, entry.strength, entry.part)
 
     def start(self, request: Request, submissions: Sequence[Submission]) -> Subscription:

@@ -32,7 +32,7 @@ def publish(folder, vectors, model=None, part="both", settings=None):
             | (settings or {})
         )
         con.execute(
-            "INSERT INTO run VALUES (1, 'x', ?, NULL, 'llama', 4, 48, false, ?, '', '', '', now())",
+            "INSERT INTO run VALUES (2, 'x', ?, NULL, 'llama', 4, 48, false, ?, '', '', '', now())",
             [model or str(tiny.folder()), study],
         )
         con.from_arrow(

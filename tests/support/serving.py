@@ -1,6 +1,7 @@
 """The live backend on threads of this process, and a forwarded port in front of it."""
 
 import select
+import signal
 import socket
 import socketserver
 import threading
@@ -49,6 +50,16 @@ def forwarded(url):
             yield f"http://127.0.0.1:{relay.server_address[1]}"
         finally:
             relay.shutdown()
+
+
+@contextmanager
+def interruptible():
+    """SIGINT raises KeyboardInterrupt meanwhile. A shell has its background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def wait_until(condition, seconds=90):

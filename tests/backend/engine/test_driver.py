@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 import tiny
-from serving import wait_until
+from serving import interruptible, wait_until
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.taps import Keep
@@ -76,12 +76,8 @@ def test_an_interrupt_cancels_the_calls_rows_and_leaves_the_engine_usable():
             os.kill(os.getpid(), signal.SIGINT)
         return x
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            engine.run(ENDLESS, [Keep(("resid", 0), press_ctrl_c)])
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with interruptible(), pytest.raises(KeyboardInterrupt):
+        engine.run(ENDLESS, [Keep(("resid", 0), press_ctrl_c)])
     at_interrupt = len(passes)
     wait_until(lambda: not engine.busy)
     assert len(passes) <= at_interrupt + 1 and engine.rows_run == 0

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -39,6 +41,7 @@ from reasonscope.clients.live_client import Backend, Sweep
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.study.files import load_study
+from reasonscope.vectors import Vector
 from reasonscope.views import live
 
 THINKING_STUDY = """
@@ -85,6 +88,30 @@ def test_every_way_to_steer_equals_a_plain_hook(client):
     assert mixed == reference(tone(0.3), *own)[0]
     out = {"values": WEIGHTS[0].tolist(), "layer": 0, "mode": "ablate", "steer_from": "prompt"}
     assert text_of(client, [out]) == reference(add(0, WEIGHTS[0], op="ablate", at=EVERYWHERE))[0]
+
+
+def test_vectors_steer_at_their_own_site_and_head(tmp_path):
+    values = 3 * np.random.default_rng(1).standard_normal((4, 16), np.float32)
+    heads = [Vector({1: values[n]}, f"head{n}", site="z", head=n) for n in (0, 3)]
+    publish(tmp_path, [*heads, Vector({1: values.ravel()}, "all", site="z")])
+    network, row = tiny.engine().network, Row(tiny.engine().card.prompt(HELLO), (), Sampling(24))
+
+    def with_a_hook(added):
+        projection = network.model.layers[1].self_attn.o_proj
+        with projection.register_forward_pre_hook(
+            lambda _, z: z[0] + torch.from_numpy(added.ravel()) * (z[0].shape[1] == 1)
+        ):
+            return tiny.engine().card.decode(plain.generate(network, row, {2})[0])
+
+    with (
+        serving.backend(tiny.folder(), tmp_path) as other,
+        openai.OpenAI(base_url=f"{other.url}/v1", api_key="unused") as client,
+    ):
+        two_heads = with_a_hook(values * np.float32([[1], [0], [0], [1]]))
+        assert text_of(client, [{"vector": "head3", "strength": 1}], model="head0@1") == two_heads
+        given = {"values": values[3].tolist(), "layer": 1, "site": "z", "head": 3}
+        assert text_of(client, [given], model="head0@1") == two_heads
+        assert text_of(client, model="all@1") == with_a_hook(values) != two_heads
 
 
 def test_listed_models_can_be_asked(client):
@@ -325,6 +352,8 @@ def test_arms_come_in_one_message_a_step_and_equal_a_plain_hook(server):
         ({"steering": [{"values": [1e39] * 48, "layer": 1}]}, 400, "steering[0].values[0]"),
         ({"steering": [{"values": [1] * 47, "layer": 1}]}, 400, "steering[0].values"),
         ({"steering": [{"values": [1] * 48, "layer": 4}]}, 400, "steering[0].layer"),
+        ({"steering": [{"values": [1] * 48, "layer": 1, "site": "z"}]}, 400, "steering[0].values"),
+        ({"steering": [{"values": [1] * 16, "layer": 1, "head": 0}]}, 400, "steering[0].head"),
         ({"steering": [{"values": [1] * 48}]}, 400, "steering[0]"),
         ({"steering": [{"vector": "tone"}]}, 400, "steering[0]"),
         ({"steering": [{"vector": "mood", "strength": 1}]}, 400, "steering[0].vector"),
@@ -516,6 +545,31 @@ def test_bad_starts_get_one_line_before_any_model_is_read(server, tmp_path):
     publish(tmp_path, [TONE])
     with pytest.raises(UserError, match=r"do not fit \./unread"):
         serve(tmp_path, "./unread", port=0)
+
+
+def test_a_server_says_what_it_loads_and_an_interrupt_ends_its_requests(capsys):
+    said, endless_text = [], {"model": "unsteered", "prompt": "a", "max_tokens": 4000, "n": 64}
+
+    def is_serving():
+        said.extend(capsys.readouterr().out.splitlines())
+        return said and said[-1].startswith("Serving")
+
+    def interrupt_a_request():
+        try:
+            serving.wait_until(is_serving)
+            url = said[-1].split()[-1]
+            call = pool.submit(requests.post, f"{url}/v1/completions", json=endless_text)
+            serving.wait_until(lambda: Backend(url).health()["busy"])
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return call.result()
+
+    with serving.interruptible(), ThreadPoolExecutor(2) as pool:
+        response = pool.submit(interrupt_a_request)
+        with pytest.raises(KeyboardInterrupt):
+            serve(None, str(tiny.folder()), port=0, device="cpu", memory_gb=0.5)
+    assert said[0].startswith(f"Loading {tiny.folder()} on cpu in float32")
+    assert response.result().status_code == 503 and "shutting down" in response.result().text
 
 
 def test_a_tracer_in_the_process_is_told_nothing(client, monkeypatch):
