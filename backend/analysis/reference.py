@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from reasonscope.backend.analysis.patching import Cell, Metric
-from reasonscope.backend.engine.sampling import cap_logits
+from reasonscope.backend.engine.stack import cap_logits
 from reasonscope.backend.model import logit_cap, sharing_weights
 from reasonscope.backend.rows import GENERATED, Edit, Row, Span
 

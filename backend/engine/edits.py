@@ -1,5 +1,6 @@
 """Edits as data: a table of values for each kind of edit, and the entry that each token takes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.model import ModelCard
+from reasonscope.backend.model.anatomy import Heads
 from reasonscope.backend.rows import Edit, Site
+from reasonscope.errors import UserError
 
 _NEUTRAL = {"ablate": 0.0, "add": 0.0, "set": torch.nan}  # in the order in which they act
 
@@ -37,7 +40,17 @@ class Stretch(NamedTuple):
 
 
 def site_width(card: ModelCard, site: Site) -> int:
-    return card.n_heads * card.d_head if site[0] == "z" else card.d_model
+    """How many numbers a token has at a site."""
+    return math.prod(heads_at(card, site)) if site[0] == "z" else card.d_model
+
+
+def heads_at(card: ModelCard, site: Site) -> Heads:
+    """The number and width of the heads at a site "z". A block without attention is refused."""
+    if heads := card.heads[site[1]]:
+        return heads
+    others = ", ".join(str(layer) for layer, each in enumerate(card.heads) if each)
+    fix = f"choose one of the layers {others}" if others else "use the residual stream"
+    raise UserError(f"Layer {site[1]} of {card.name} has no attention heads to use: {fix}.")
 
 
 def neutral(card: ModelCard, kind: Kind, n_entries: int, device: torch.device) -> Tensor:
@@ -76,7 +89,7 @@ def tabulate(
 
     values = {kind: neutral(card, kind, size, device) for kind, size in sizes.items()}
     for (kind, _, head), (entry, value) in placed.items():
-        column = (head or 0) * card.d_head
+        column = (head or 0) * value.shape[1]
         part = values[kind][entry : entry + len(value), column : column + value.shape[1]]
         part.copy_(upload(value, device))
         if kind.op == "ablate":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from reasonscope.backend.engine.cache import Prefix
-from reasonscope.backend.engine.edits import site_width
+from reasonscope.backend.engine.edits import heads_at, site_width
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import FINAL, Edit, Row, Sampling, Site, Tap, Ticket
 from reasonscope.errors import UserError
@@ -90,13 +90,18 @@ def _check_site(card: ModelCard, site: Site) -> None:
         raise UserError(
             f"{card.name} has no layer {site[1]}: choose one from 0 to {card.n_layers - 1}."
         )
+    if site[0] == "z":
+        heads_at(card, site)
 
 
 def _check_edit(card: ModelCard, edit: Edit) -> None:
     _check_site(card, edit.site)
-    if edit.head is not None and not (edit.site[0] == "z" and 0 <= edit.head < card.n_heads):
-        raise UserError(f'Heads are numbered 0 to {card.n_heads - 1}, at the site "z".')
-    width = site_width(card, edit.site) if edit.head is None else card.d_head
+    width = site_width(card, edit.site)
+    if edit.head is not None:
+        n_heads = heads_at(card, edit.site).number if edit.site[0] == "z" else card.n_heads
+        if edit.site[0] != "z" or not 0 <= edit.head < n_heads:
+            raise UserError(f'Heads are numbered 0 to {n_heads - 1}, at the site "z".')
+        width //= n_heads
     if edit.value.ndim not in (1, 2) or edit.value.shape[-1] != width:
         raise UserError(
             f"A vector has shape {list(edit.value.shape)}, but {card.name} needs width {width}."

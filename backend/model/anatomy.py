@@ -1,5 +1,6 @@
 """Where a decoder keeps its parts. They are found by their shape and their usual names."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,10 +8,10 @@ from torch import nn
 
 from reasonscope.errors import UserError
 
-_ATTENTION = ("attention", "attn", "mla")  # words in the class name of an attention module
-_RECURRENT = ("linearatt", "lightning", "deltaatt", "rwkv")  # their "attention" is a recurrence
+_ATTENTION = re.compile("Attention|Attn|MLA")  # in the class name of an attention module
 _OUTPUT_NAMES = ("o_proj", "out_proj", "c_proj", "dense", "wo", "Wo")
-_NORM_NAMES = ("norm", "embedding_norm")  # these win where a decoder has several norms
+# These come first where a decoder has several norms. The last one also joins residual streams.
+_NORM_NAMES = ("norm", "embedding_norm", "hyper_connection_mixer")
 
 
 class Heads(NamedTuple):
@@ -30,6 +31,7 @@ class Anatomy:
     heads: tuple[Heads | None, ...]  # for each block, the shape of "z", or None
     norm: Any  # the norm after the last block, or an Identity where each block ends in one
     embedding: Any
+    projections: tuple[Any, ...]  # the modules between the norm and the unembedding; most have none
     unembedding: Any
     logit_scale: float
     logit_cap: float | None
@@ -42,7 +44,10 @@ def anatomy_of(network: Any) -> Anatomy:
     unembedding = network.get_output_embeddings()
     if unembedding is None:
         raise UserError(f"A {config.model_type} model has no unembedding: choose another model.")
-    attentions = [_find_attention(block) for block in blocks]
+    kinds = getattr(config, "layer_types", None) or ()
+    recurrent = {n for n, kind in enumerate(kinds) if kind == "linear_attention"}
+    attentions = [None if n in recurrent else _find_attention(b) for n, b in enumerate(blocks)]
+    between = getattr(decoder, "project_out", None), getattr(network, "lm_head", None)
     return Anatomy(
         decoder=decoder,
         blocks=blocks,
@@ -50,6 +55,7 @@ def anatomy_of(network: Any) -> Anatomy:
         heads=tuple(found and _heads(config, *found) for found in attentions),
         norm=_final_norm(decoder),
         embedding=network.get_input_embeddings(),
+        projections=tuple(x for x in between if x is not None and x is not unembedding),
         unembedding=unembedding,
         logit_scale=_logit_scale(config),
         logit_cap=logit_cap(config),
@@ -98,24 +104,26 @@ def _find_blocks(network: Any, config: Any) -> tuple[Any, Any]:
 
 
 def _final_norm(decoder: Any) -> Any:
-    norms = {
-        name: child
-        for name, child in decoder.named_children()
-        if "norm" in type(child).__name__.lower() and ("emb" not in name or name in _NORM_NAMES)
-    }
-    named = [norms[name] for name in _NORM_NAMES if name in norms]
-    return [*named, *reversed(norms.values()), nn.Identity()][0]
+    children = dict(decoder.named_children())
+    named = [children[name] for name in _NORM_NAMES if name in children]
+    others = [
+        child
+        for name, child in reversed(children.items())
+        if "norm" in type(child).__name__.lower() and "emb" not in name
+    ]
+    return [*named, *others, nn.Identity()][0]
 
 
 def _find_attention(block: Any) -> tuple[Any, Any] | None:
-    """A block's attention module and its output projection."""
-    for module in block.modules():
-        kind = type(module).__name__.lower()
-        if any(word in kind for word in _ATTENTION) and not any(w in kind for w in _RECURRENT):
-            for name in _OUTPUT_NAMES:
-                if _input_width(projection := getattr(module, name, None)):
-                    return module, projection
-    return None
+    """A block's attention module and its output projection, if it has exactly one."""
+    found = [
+        (module, projection)
+        for module in block.modules()
+        if _ATTENTION.search(type(module).__name__)
+        for projection in (getattr(module, each, None) for each in _OUTPUT_NAMES)
+        if _input_width(projection)
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def _input_width(projection: Any) -> int | None:

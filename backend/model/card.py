@@ -89,7 +89,8 @@ class ModelCard:
     @cached_property
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
-        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        names: tuple[str, ...] = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        names += ("max_inference_chunksize",)  # hooks cannot follow xLSTM's longer passes
         return max(0, self._setting(*names) or 0) or _UNSTATED_CONTEXT
 
     def _setting(self, *names: str) -> Any:

@@ -8,6 +8,7 @@ import psutil
 import torch
 import transformers
 from rich.filesize import decimal
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from reasonscope.backend.model import adapters, devices
 from reasonscope.backend.model.card import Checkpoint, ModelCard
@@ -113,6 +114,8 @@ def _read_weights(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
         lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": None, "leave": False})
     )
     try:
+        if quantiser and not any(known.startswith(quantiser) for known in AUTO_QUANTIZER_MAPPING):
+            raise ValueError("transformers does not know it")  # and would read the weights as plain
         network, report = loader_for(name, config).from_pretrained(
             name,
             revision=checkpoint.revision,

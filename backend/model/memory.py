@@ -17,8 +17,15 @@ def sharing_weights(module: Any) -> Any:
 
 
 def weight_bytes(module: Any) -> int:
-    """The size of a module's parameters."""
-    return sum(weight.nbytes for weight in module.parameters())
+    """The size of a module's parameters, apart from those that are offloaded."""
+    return sum(weight.nbytes for weight in module.parameters() if not weight.is_meta)
+
+
+def device_of(network: Any) -> torch.device:
+    """Where a model takes its input. accelerate names that for weights that it has offloaded."""
+    embedding = network.get_input_embeddings()
+    named = getattr(getattr(embedding, "_hf_hook", None), "execution_device", None)
+    return next(embedding.parameters()).device if named is None else torch.device(named)
 
 
 def free_bytes(device: torch.device) -> float:
@@ -31,7 +38,7 @@ def free_bytes(device: torch.device) -> float:
 
 def spare_bytes(network: Any, memory_gb: float | None) -> float:
     """The bytes that may be taken beside the weights, so that both stay within `memory_gb`."""
-    free = free_bytes(network.device)
+    free = free_bytes(device_of(network))
     weights = weight_bytes(network)
     if memory_gb is not None and memory_gb * 1e9 <= weights:
         raise UserError(

@@ -29,8 +29,12 @@ def read_card(name: str | Path, revision: str | None = None) -> ModelCard:
             words.name, revision=words.revision, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
-        raise not_loaded((base or own).name, error) from error
+        refusal = not_loaded((base or own).name, error)
+        context = f"The base of {own.name} is named in its {adapters.CONFIG}. " if base else ""
+        raise UserError(f"{context}{refusal}") from error
     text, loader = config.get_text_config(decoder=True), loader_for(own.name, config)
+    if quantisation := getattr(config, "quantization_config", None):
+        text.quantization_config = quantisation
     if base and len(tokenizer) > text.vocab_size:  # the adapter brings the new tokens' embeddings
         text.vocab_size = adapters.vocabulary_size(own) or text.vocab_size
     try:

@@ -1,0 +1,1 @@
+"""Running rows through transformers' own forward pass, for models beyond the fast engine."""

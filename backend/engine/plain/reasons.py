@@ -1,0 +1,28 @@
+"""What about the way that a model was loaded keeps it from the fast engine."""
+
+from typing import Any
+
+from torch import nn
+
+
+def reason_for_hooks(network: Any) -> str | None:
+    """Why only its own forward pass can run this model, as a clause. None if nothing says so."""
+    weights, modules = list(network.parameters()), list(network.modules())
+    if getattr(network, "is_quantized", False) or any(
+        type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in weights
+    ):
+        return "its weights are quantised"
+    if len({weight.device for weight in weights}) > 1 or any(weight.is_meta for weight in weights):
+        return "its weights are spread over several devices or offloaded"
+    if any(type(module).__module__.startswith("peft.") for module in modules):
+        return "its adapter is not merged"
+    hooks = (
+        hook
+        for module in modules
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+    # transformers leaves hooks of its own on a model that was once asked for its hidden states.
+    foreign = any(not getattr(h, "__module__", "").startswith("transformers.") for h in hooks)
+    if foreign or any("forward" in vars(module) for module in modules):
+        return "it already has hooks"
+    return None
