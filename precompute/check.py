@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,8 +21,10 @@ from torch import Tensor
 from reasonscope.backend.analysis.patching import Cell, Metric, patch
 from reasonscope.backend.analysis.reference import Reference
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine.plain.reasons import is_quantised
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.model import ModelCard, load_network, spare_bytes, weight_bytes
+from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import EVERYWHERE, FINAL, STEER_FROM, Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
 from reasonscope.errors import UserError
@@ -41,6 +43,8 @@ HALF_TOLERANCE = 3  # in half precision: times TransformerLens' own error at the
 
 @dataclass(frozen=True)
 class Comparison:
+    """One line of the check's table."""
+
     name: str
     effect: float  # of the intervention, according to TransformerLens
     difference: float  # from TransformerLens in float32
@@ -63,6 +67,7 @@ def compare(
 
     An engine in half precision needs `exact`, its network in float32.
     """
+    reference = Reference(exact or engine.network)
     edits = steering_edits(random_direction(engine, prompt, layer, steer_from), STRENGTH)
     sampling = Sampling(NEW_TOKENS, stop=frozenset())
     decoding, logits = Keep(FINAL, engine.logits), Keep(FINAL, engine.logits)
@@ -70,7 +75,8 @@ def compare(
     steered = Row(prompt, written.tokens, edits=edits, read=Span(-1))
     plain = replace(steered, edits=())
     engine.run([plain, steered], [logits])
-    patches, at = _patches(engine.card, layer, n_heads), STEER_FROM[steer_from]
+    every, at = _patches(engine.card, layer, n_heads), STEER_FROM[steer_from]
+    patches = {name: cells for name, cells in every.items() if all(map(reference.has, cells))}
     # In half precision, a sound engine may route the odd token to another expert. So there the
     # median position counts, and a patch is read at several.
     summary, ends = (torch.max, [NEW_TOKENS]) if exact is None else (torch.median, HALF_ENDS)
@@ -80,7 +86,6 @@ def compare(
         cut = ([replace(row, reply=row.reply[:end]) for row in (steered, plain)] for end in ends)
         return torch.stack([run(*rows, [[], *patches.values()], metric, at) for rows in cut], 1)
 
-    reference = Reference(exact or engine.network)
     before, after = (reference.logits(row)[len(prompt) - 1 :] for row in (plain, steered))
     if exact is None:
         tolerance = TOLERANCE * max(1.0, float(before.abs().max()))
@@ -109,11 +114,12 @@ def compare(
 
 
 def _errors(a: Tensor, b: Tensor) -> Tensor:
-    """[pos, vocab] -> [pos]"""
+    """The largest difference at each position: [pos, vocab] to [pos]."""
     return (a - b).abs().amax(-1)
 
 
 def random_direction(engine: Engine, prompt: list[int], layer: int, steer_from: str) -> Vector:
+    """A seeded random vector, whose strength is measured against this prompt's activations."""
     norms = Keep(("resid", layer), lambda x: x.float().norm(dim=-1))
     engine.run([Row(prompt, read=EVERYWHERE)], [norms])
     weights = torch.randn(engine.card.d_model, generator=torch.Generator().manual_seed(0))
@@ -122,18 +128,20 @@ def random_direction(engine: Engine, prompt: list[int], layer: int, steer_from: 
 
 
 def _patches(card: ModelCard, layer: int, n_heads: int) -> dict[str, list[Cell]]:
-    above = range(layer + 1, card.n_layers)
-    heads = list(product(above, range(card.n_heads)))
+    """The cells to patch together, by the name that the table shows."""
+    above = {n: heads for n, heads in enumerate(card.heads) if heads and n > layer}
+    heads = [(n, head) for n, each in above.items() for head in range(each.number)]
     picked = sorted(random.Random(0).sample(heads, min(n_heads, len(heads))))
-    return {f"Patched head {h} of layer {n}": [Cell(("z", n), h)] for n, h in picked} | {
-        "Patched attention of all later layers": [Cell(("z", n)) for n in above],
-        "Patched residual stream": [Cell(("resid", (layer + card.n_layers) // 2))],
-    }
+    patches = {f"Patched head {h} of layer {n}": [Cell(("z", n), h)] for n, h in picked}
+    if above:
+        patches["Patched attention of all later layers"] = [Cell(("z", n)) for n in above]
+    return patches | {"Patched residual stream": [Cell(("resid", (layer + card.n_layers) // 2))]}
 
 
 def _leave_room(card: ModelCard, network: Any, spare: float) -> ModelCard:
     """Drops the last blocks of a half-precision network until a float32 copy fits beside it."""
-    blocks, whole = [weight_bytes(block) for block in network.model.layers], weight_bytes(network)
+    layers = anatomy_of(network).blocks
+    blocks, whole = [weight_bytes(block) for block in layers], weight_bytes(network)
     sizes = list(accumulate(blocks, initial=whole - sum(blocks)))
     kept = bisect_right(sizes, (whole + spare) / 3) - 1
     if kept < min(2, card.n_layers):
@@ -141,8 +149,10 @@ def _leave_room(card: ModelCard, network: Any, spare: float) -> ModelCard:
             f"Not even two blocks of {card.name} fit on {network.device} in float32, which the "
             "check needs: free some memory, or raise memory_gb."
         )
-    del network.model.layers[kept:]
-    config = network.config
+    if kept == card.n_layers:
+        return card
+    del layers[kept:]
+    config = network.config.get_text_config(decoder=True)
     config.num_hidden_layers = kept
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:kept]
@@ -156,7 +166,12 @@ def check(study: Study) -> bool:
     whole, layer = card_of(study), resolve(study).layers[0]
     check_layer(whole, layer)
     prompt = whole.prompt([{"role": "user", "content": PROMPT}], **study.chat_template)
-    network = load_network(whole, study.device, study.dtype, study.random_weights)
+    network = load_network(whole, study.device, study.dtype, study.random_weights, print)
+    if is_quantised(network):
+        raise UserError(
+            f"{whole.name} is quantised, and the check compares in float32: check its "
+            "unquantised weights."
+        )
     spare = spare_bytes(network, study.memory_gb)
     working = min(spare / 4, 2e9)  # for the engine's cache, and as much again for TransformerLens
     card, trials = whole, [(network, None)]
@@ -171,6 +186,8 @@ def check(study: Study) -> bool:
     agreed = True
     for tried, exact in trials:
         engine = Engine(card, tried, (weight_bytes(tried) + working) / 1e9, max_rows=16)
+        if engine.plain_reason:
+            print(f"It runs through plain hooks: {engine.plain_reason}.")
         found = compare(engine, prompt, layer, study.steer_from, 0 if exact else HEADS, exact)
         _show(found, str(tried.dtype).removeprefix("torch."))
         agreed &= all(each.agrees for each in found)

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from reasonscope.backend.analysis.patching import Cell, Metric
 from reasonscope.backend.engine.stack import cap_logits
-from reasonscope.backend.model import logit_cap, sharing_weights
+from reasonscope.backend.model import sharing_weights
+from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import GENERATED, Edit, Row, Span
+from reasonscope.errors import UserError
 
 Hook = tuple[str, Callable[..., Tensor | None]]
 
@@ -23,17 +25,30 @@ class Reference:
 
         # The bridge rebuilds modules in place, so it gets its own, over the same weights.
         own = sharing_weights(network)
-        self.bridge = build_bridge_from_module(own, type(own).__name__, hf_config=own.config).eval()
-        self.device, self._network = network.device, network
+        try:
+            bridge = build_bridge_from_module(own, type(own).__name__, hf_config=own.config)
+        except Exception as error:  # a family that it does not know may fail in any way
+            cause = str(error).partition("\n")[0][:100].rstrip(".")
+            raise UserError(
+                f"TransformerLens cannot run a {network.config.model_type} model ({cause}), so "
+                "there is nothing to compare with. Studies do not need it."
+            ) from error
+        self.bridge, self.device, self._anatomy = bridge.eval(), network.device, anatomy_of(network)
+        self._dtype = network.dtype
+
+    def has(self, cell: Cell) -> bool:
+        """Whether TransformerLens has a hook at this cell."""
+        return _hook_name(cell) in self.bridge.hook_dict
 
     def logits(self, row: Row) -> Tensor:
         """[pos, vocab], for the prompt and then the reply."""
         return self._run(row, [])[0].float().cpu()
 
     def unembed(self, final: Tensor) -> Tensor:
-        """A metric for `patch`: the logits."""
-        logits = self._network.lm_head(final.to(self._network.dtype))
-        return cap_logits(logits, logit_cap(self._network.config))
+        """[..., d_model] at FINAL to logits, as a metric for `patch`."""
+        parts = self._anatomy
+        logits = parts.unembedding(final.to(self._dtype)) * parts.logit_scale
+        return cap_logits(logits, parts.logit_cap)
 
     def patch(
         self,

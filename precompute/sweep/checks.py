@@ -17,14 +17,17 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def longest_reply(study: Study, task: str) -> int:
+    """The most tokens of a reply to this task, apart from a thought with its own budget."""
     return study.tasks[task].max_new_tokens or study.max_new_tokens
 
 
 def starts_in_thought(card: ModelCard, study: Study) -> bool:
+    """Whether the chat template opens a thought, so that each reply begins inside one."""
     return opens_thought(card.render(_HELLO, **study.chat_template))
 
 
 def check_layer(card: ModelCard, layer: int, key: str = "layer") -> None:
+    """Refuse a layer that the model lacks. `key` is the setting that named it."""
     if layer >= card.n_layers:
         raise UserError(
             f"{key} = {layer} is out of range: {card.name} has {card.n_layers} layers. "
@@ -33,8 +36,13 @@ def check_layer(card: ModelCard, layer: int, key: str = "layer") -> None:
 
 
 def check_template(card: ModelCard, study: Study) -> None:
-    card.render(_HELLO)  # names a missing template
+    """Refuse template arguments or a [thinking] section that the model cannot take."""
+    card.render(_HELLO)  # a template that refuses even this is named here
     for key in study.chat_template:
+        if card.is_base_model:
+            raise UserError(
+                f"{card.name} has no chat template to take {key}: remove [chat_template]."
+            )
         if not re.search(rf"\b{re.escape(key)}\b", card.tokenizer.get_chat_template()):
             raise UserError(
                 f"The chat template of {card.name} takes no argument {key}. "
@@ -52,7 +60,7 @@ def check_template(card: ModelCard, study: Study) -> None:
 def prompt_lengths(
     card: ModelCard, task: Task, template: dict[str, Any]
 ) -> dict[tuple[str, str], int]:
-    """In tokens, by item and variant. A prompt that the model cannot take is named."""
+    """Each prompt's tokens, by item and variant. An error names the item that caused it."""
     lengths = {}
     for item, variant in product(task.items, ("weak", "strong")):
         if messages := conversation(item, variant):
@@ -64,6 +72,7 @@ def prompt_lengths(
 def check_context(
     card: ModelCard, task: str, lengths: dict[tuple[str, str], int], reply: int
 ) -> None:
+    """Refuse a task whose longest prompt leaves no room for a reply of `reply` tokens."""
     (item, variant), length = max(lengths.items(), key=lambda entry: entry[1])
     if length + reply > card.context:
         raise UserError(
@@ -74,4 +83,5 @@ def check_context(
 
 
 def reply_room(study: Study, task: str) -> int:
+    """The most tokens that may follow a prompt of this task, with any thought."""
     return longest_reply(study, task) + (study.thinking.budget or 0)

@@ -19,5 +19,6 @@ PASSAGES = (
 
 
 def neutral_rows(card: ModelCard, template: dict[str, Any]) -> list[Row]:
+    """A row for each passage, as the given reply to one prompt. `template` has its arguments."""
     prompt = card.prompt([{"role": "user", "content": PROMPT}], **template)
-    return [Row(prompt, card.encode(passage)) for passage in PASSAGES]
+    return [Row(prompt, card.encode_reply(passage)) for passage in PASSAGES]

@@ -1,4 +1,4 @@
-"""Between text and tokens, where every reply pays for it."""
+"""Conversions between text and tokens that are made for every reply, and so must be quick."""
 
 import json
 from array import array
@@ -15,7 +15,7 @@ _pieces = lru_cache(maxsize=4)(Pieces)
 
 
 def prompt_tokens(card: ModelCard, messages: Messages, template: dict[str, Any]) -> list[int]:
-    """`card.prompt`, remembered, as every stage asks the same items again."""
+    """The tokens of `card.prompt`. They are remembered, as every stage asks the same items."""
     return _prompt(card, json.dumps([messages, template])).tolist()
 
 

@@ -18,12 +18,12 @@ def new(count, *how, **more):
     return Sampling(count, *how, stop=frozenset(), **more)
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, share):
     assert ours.shape == theirs.shape
-    assert (ours - theirs).abs().max() <= 1e-3 * max(1, theirs.abs().max())
+    assert (ours - theirs).abs().max() <= share * max(1, theirs.abs().max())
 
 
-def assert_equal_to_single_rows(engine, rows, network=None, site=("resid", 1)):
+def assert_equal_to_single_rows(engine, rows, network=None, site=("resid", 1), share=1e-3):
     """Each row's tokens, logits and activations are those of one uncached pass over it alone."""
     rows = [replace(row, read=EVERYWHERE) for row in rows]
     logits, states = Keep(FINAL, engine.logits), Keep(site)
@@ -31,9 +31,9 @@ def assert_equal_to_single_rows(engine, rows, network=None, site=("resid", 1)):
         assert len(end.tokens) == (row.sampling.max_tokens if row.sampling else 0)
         whole = replace(row, reply=[*row.reply, *end.tokens[:-1]])
         theirs, their_states = plain.forward(network or engine.network, whole, site[1], site[0])
-        assert_close(logits.take(n), theirs)
+        assert_close(logits.take(n), theirs, share)
         assert_close(
-            states.take(n), their_states.mean(1) if their_states.ndim == 3 else their_states
+            states.take(n), their_states.mean(1) if their_states.ndim == 3 else their_states, share
         )
         steps = theirs[len(theirs) - len(end.tokens) :]
         plain.assert_same_tokens(end.tokens, steps.argmax(-1).tolist(), steps)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from reasonscope.backend.engine.backoff import out_of_memory
 from reasonscope.backend.engine.plain.hooks import HookedModel, Visit, evaluating
+from reasonscope.backend.engine.plain.reasons import is_quantised
 from reasonscope.backend.rows import FINAL, Site
 from reasonscope.errors import UserError
 
@@ -41,14 +42,8 @@ class Abilities:
 
 def probe(model: HookedModel) -> Abilities:
     """Raises a UserError if hooks cannot run the model rightly at all."""
-    try:
+    with _refusing(model, "a trial pass fails"):
         trial = _Trial(model)
-    except Exception as error:
-        if isinstance(error, UserError) or out_of_memory(error):
-            raise
-        raise _refusal(
-            model, f"its blocks do not take its tokens as usual ({error!r:.200})"
-        ) from error
     layers = getattr(model.card.config, "layer_types", None) or ()
     n_streams = trial.expected["resid", 0].shape[1]
     paddings = (True, False) if _PADDED_LAYERS.issuperset(layers) else (False,)
@@ -64,21 +59,24 @@ class _Trial:
     def __init__(self, model: HookedModel) -> None:
         self.model, card = model, model.card
         self.tokens = torch.tensor((card.encode(_TEXT) * _LENGTH)[:_LENGTH], device=model.device)
-        self.tolerance = max(1e-4, 4 * torch.finfo(model.network.dtype).eps)
+        # Quantised layers round their inputs too, some of them by the largest in the batch.
+        precision = torch.bfloat16 if is_quantised(model.network) else model.network.dtype
+        self.tolerance = max(1e-4, 4 * torch.finfo(precision).eps)
         self.sites: list[Site] = [("resid", layer) for layer in range(card.n_layers)]
         self.expected: dict[Site, Tensor] = {}
-        model.read(self.tokens[None], [*self.sites, FINAL], self._record)
-        self._check_logits()
+        with evaluating(model.network):
+            logits = model.network(input_ids=self.tokens[None], use_cache=False).logits[0]
+        with _refusing(model, "its blocks do not take its tokens as usual"):
+            model.read(self.tokens[None], [*self.sites, FINAL], self._record)
+        self._check_logits(logits)
         self._check_causal()
 
     def _record(self, site: Site, x: Tensor) -> Tensor:
         self.expected[site] = x.clone()
         return x
 
-    def _check_logits(self) -> None:
+    def _check_logits(self, theirs: Tensor) -> None:
         model, final = self.model, self.expected[FINAL].mean(1)
-        with evaluating(model.network):
-            theirs = model.network(input_ids=self.tokens[None], use_cache=False).logits[0]
         if not theirs.isfinite().all() and model.network.dtype == torch.float16:
             raise UserError(
                 f'{model.card.name} overflows in float16: set dtype to "bfloat16" or "float32".'
@@ -143,6 +141,16 @@ class _Trial:
             _error(torch.cat(parts)[start:stop], self.expected[site][start:stop]) <= self.tolerance
             for site, parts in found.items()
         )
+
+
+@contextlib.contextmanager
+def _refusing(model: HookedModel, cause: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or out_of_memory(error):
+            raise
+        raise _refusal(model, f"{cause} ({error!r:.200})") from error
 
 
 @contextlib.contextmanager

@@ -5,12 +5,18 @@ from typing import Any
 from torch import nn
 
 
+def is_quantised(network: Any) -> bool:
+    """Whether transformers says so, or some weights are not ordinary floating-point ones."""
+    return getattr(network, "is_quantized", False) or any(
+        type(weight) is not nn.Parameter or not weight.is_floating_point()
+        for weight in network.parameters()
+    )
+
+
 def reason_for_hooks(network: Any) -> str | None:
     """Why only its own forward pass can run this model, as a clause. None if nothing says so."""
     weights, modules = list(network.parameters()), list(network.modules())
-    if getattr(network, "is_quantized", False) or any(
-        type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in weights
-    ):
+    if is_quantised(network):
         return "its weights are quantised"
     if len({weight.device for weight in weights}) > 1 or any(weight.is_meta for weight in weights):
         return "its weights are spread over several devices or offloaded"

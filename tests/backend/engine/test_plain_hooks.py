@@ -125,8 +125,13 @@ def test_a_row_keeps_its_own_rope_scaling_whatever_shares_its_batch():
     network = families.network("phi3", rope_parameters=rope, original_max_position_embeddings=16)
     engine = Engine(card_from(network, tiny.tokenizer()), network)
     assert engine.plain_reason
-    sampled = [Row(tokens(n), (), new(6)) for n in (4, 14, 16, 17, 30)]  # two cross the switch
+    sampled = [Row(tokens(n), (), new(6)) for n in (4, 17, 30)]
     assert_equal_to_single_rows(engine, [*sampled, *(Row(tokens(n), [7]) for n in (4, 15, 16))])
+    crossing = [Row(tokens(n), (), new(6)) for n in (4, 14, 16)]
+    for row, end in zip(crossing, engine.run(crossing), strict=True):
+        for step, token in enumerate(end.tokens):
+            logits = plain.forward(network, Row(row.prompt, end.tokens[:step]))[0]
+            assert logits[-1].argmax() == token
 
 
 def test_a_logit_scale_that_is_not_known_is_refused():

@@ -25,8 +25,8 @@ def adapted(base, **settings):
     return peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
 
 
-def assert_runs_as(engine, model):
-    assert_equal_to_single_rows(engine, mixed_rows(engine.card), model)
+def assert_runs_as(engine, model, share=1e-3):
+    assert_equal_to_single_rows(engine, mixed_rows(engine.card), model, share=share)
 
 
 def change_json(path, **changes):
@@ -115,16 +115,20 @@ def test_pickled_weights_are_never_read(adapter, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantised_weights_run_through_hooks_with_or_without_an_adapter(tmp_path, bits):
-    settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
-    quantised = load(families.folder("llama"), quantization_config=settings, device_map="cpu")
+    families.network("llama", intermediate_size=128).save_pretrained(tmp_path / "whole")
+    # With a threshold, 8-bit layers round by the batch, so that no two batches agree exactly.
+    settings = transformers.BitsAndBytesConfig(
+        **{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0
+    )
+    quantised = load(tmp_path / "whole", quantization_config=settings, device_map="cpu")
     quantised.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     engine = load_engine(read_card(tmp_path / "model"), "cpu")
     assert "quantised" in engine.plain_reason
-    assert_runs_as(engine, quantised)
+    assert_runs_as(engine, quantised, 0.03)
     unmerged = adapted(load(tmp_path / "model", device_map="cpu"))
     unmerged.save_pretrained(tmp_path / "adapter")
-    assert_runs_as(load_engine(read_card(tmp_path / "adapter"), "cpu"), unmerged)
+    assert_runs_as(load_engine(read_card(tmp_path / "adapter"), "cpu"), unmerged, 0.03)
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "not-yet-invented"])

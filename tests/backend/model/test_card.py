@@ -9,11 +9,14 @@ import tiny
 from spelling import with_byte_fallback
 from tiny import SMALL
 from tokenizers import AddedToken
+from tokenizers.processors import TemplateProcessing
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import read_card
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.errors import UserError
+
+GPT2 = "openai-community/gpt2"
 
 
 def asking(text):
@@ -110,3 +113,27 @@ def test_text_that_just_fits_is_not_refused(word):
     config = copy.copy(card.config)
     config.max_position_embeddings = len(tokens)
     assert replace(card, config=config).encode(text) == tokens
+
+
+@pytest.mark.parametrize("text", ["The sky is", " two  spaces ", "\nline"])
+def test_a_base_model_is_given_a_message_as_its_tokenizer_reads_it(text):
+    gpt2, with_bos = read_card(GPT2), with_byte_fallback(read_card(tiny.folder()))
+    with_bos.tokenizer.chat_template = None
+    with_bos.tokenizer.add_special_tokens({"bos_token": "<s>"})
+    with_bos.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", with_bos.tokenizer.bos_token_id)]
+    )
+    for card in (gpt2, with_bos):
+        assert card.prompt(asking(text)) == card.tokenizer.encode(text)
+        assert card.prompt(asking("")) == [card.tokenizer.bos_token_id]
+        whole = card.prompt(asking(f"{text}.")) + card.encode_reply("The end")
+        assert whole == card.tokenizer.encode(f"{text}. The end")
+    assert len(with_bos.prompt(asking(text))) == len(with_bos.encode(text)) + 1
+
+
+def test_a_base_model_reads_several_messages_as_paragraphs_and_markers_as_text():
+    card = read_card(GPT2)
+    tokens = card.prompt([{"role": "system", "content": "Be brief."}, *asking("<|endoftext|>")])
+    assert card.decode(tokens) == "Be brief.\n\n<|endoftext|>"
+    assert card.stop_tokens == {50256} and 50256 not in tokens
+    assert (card.n_layers, card.n_kv_heads, card.d_head, card.context) == (12, 12, 64, 1024)
