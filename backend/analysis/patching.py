@@ -47,13 +47,15 @@ def patch(
     donated = {site: taps[site].take(1, engine.device).clone() for site in sites}
 
     del taps  # They hold both rows at every site, which is too much to keep.
-    d_head, rows = engine.card.d_head, []
+    rows = []
     resume = {site: Edit(site, value, "set", rerun) for site, value in kept.items()}
     for together, entry in zip(cells, entries, strict=True):
         edits = [*target.edits, resume[entry]] if entry else list(target.edits)
         for site, head in together:
-            columns = slice(None) if head is None else slice(head * d_head, (head + 1) * d_head)
-            edits.append(Edit(site, donated[site][:, columns], "set", at, head))
+            value = donated[site]
+            if head is not None and (shape := engine.card.heads[site[1]]):
+                value = value.unflatten(1, shape)[:, head]
+            edits.append(Edit(site, value, "set", at, head))
         rows.append(replace(target, edits=tuple(edits), read=Span(last)))
     tap = Keep(FINAL)
     engine.run(rows, [tap])

@@ -21,9 +21,6 @@ from reasonscope.errors import UserError
 
 WEIGHTS = "sae_weights.safetensors"
 
-# `Sae` and `load_sae` act on both.
-warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from|norm_scaling_factor not")
-
 Origin = Literal["published", "folder", "trained"]
 
 
@@ -88,7 +85,9 @@ def load_sae(
     from sae_lens.loading.pretrained_sae_loaders import read_sae_components_from_disk
 
     # Scales are folded into the weights in float32, before any cast.
-    with _reading(weights or info.name):
+    with _reading(weights or info.name), warnings.catch_warnings():
+        # `Sae` acts on the first of these warnings, and the check below on the second.
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty|norm_scaling_factor not")
         if weights is None:
             module = SAE.from_pretrained(*info.name.split(":", 1))
         else:

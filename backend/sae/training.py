@@ -67,10 +67,12 @@ def _save(trained: dict[int, Any], folders: dict[int, Path]) -> None:
 
 def _key(engine: Engine, settings: SaeSettings, rows: Sequence[Row]) -> str:
     """A hash of all that a trained SAE depends on, apart from its layer."""
-    # A name does not identify weights: a folder may be overwritten by a fine-tune.
-    folder = Path(engine.card.name)
-    saved = identify(folder) if folder.is_dir() else engine.card.revision
-    loaded = [p.detach().flatten()[-16:].float().tolist() for p in engine.network.parameters()]
+    # A name does not identify weights, since a folder may be overwritten by a fine-tune. The
+    # revision does: it is the hub's commit, or a hash for a model that was passed in from memory.
+    saved = [revision or identify(Path(name)) for name, revision in engine.card.checkpoints]
+    # Random weights differ from the saved ones, so some of those that are loaded count too.
+    held = (p for p in engine.network.parameters() if not p.is_meta)
+    loaded = [p.detach().flatten()[-16:].float().tolist() for p in held]
     weights = saved, loaded, str(engine.network.dtype)
     sizes = settings.model_dump(include={"expansion", "active", "epochs"})
     texts = [(list(row.prompt), list(row.reply), vars(row.read)) for row in rows]
@@ -120,17 +122,19 @@ class _Trainer:
 
         card, device = engine.card, str(engine.device)
         width = settings.expansion * card.d_model
+        # On "meta" it draws nothing from torch's global generator. `_start` sets its weights.
         self.sae = TopKTrainingSAE(
             TopKTrainingSAEConfig(
                 d_in=card.d_model,
                 d_sae=width,
                 k=min(settings.active, width),
-                device=device,
+                device="meta",
                 metadata=SAEMetadata(
                     model_name=card.name, hook_name=f"blocks.{layer}.hook_resid_post"
                 ),
             )
         )
+        self.sae.to_empty(device=device).to(device)
         rate = 2e-4 * (2**14 / width) ** 0.5  # Wider SAEs need smaller steps.
         config = SAETrainerConfig(
             total_training_samples=steps * batch,
@@ -146,6 +150,7 @@ class _Trainer:
         self.batch, self.scale = batch, 0.0
         self.generator = torch.Generator().manual_seed(layer)
 
+    @torch.enable_grad()
     def train(self, x: Tensor, until: int) -> None:
         """Steps on batches drawn from x, [token, d_model], up to step number `until`."""
         if not self.scale:
@@ -164,6 +169,7 @@ class _Trainer:
         seen = (self._draw(x, self.sae.cfg.d_sae) - x.mean(0)) * self.scale
         noise = torch.randn(seen.shape, generator=self.generator)
         directions = 0.3 * torch.nn.functional.normalize(seen + noise, dim=-1)
+        self.sae.b_enc.zero_()
         self.sae.b_dec.copy_(x.mean(0) * self.scale)
         self.sae.W_dec.copy_(directions)
         self.sae.W_enc.copy_(directions.T)

@@ -100,8 +100,8 @@ def _write(parts: Sequence[Questions], worker: Worker) -> list[Output]:
     for asked in parts:
         edits = {s: steering_edits(asked.vector, s, asked.thinking.steer) for s in asked.strengths}
         for puzzle in asked.distinct:
-            text = render(card, puzzle, asked.template)
-            row = Row(card.encode(text), (), Sampling(asked.max_tokens))
+            text, prompt = render(card, puzzle, asked.template)
+            row = Row(prompt, (), Sampling(asked.max_tokens))
             drafts += [Draft(replace(row, edits=edits[s]), asked.vector, s) for s in edits]
             opened += [opens_thought(text)] * len(edits)
     complete(worker.engine, drafts, parts[0].thinking)

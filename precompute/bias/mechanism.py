@@ -100,7 +100,7 @@ def read_structure(inputs: tuple[str, list[Puzzle], Template], worker: Worker) -
     rows = []
     for puzzle in puzzles:
         prompt = as_choice(worker.card, puzzle, template).row.prompt
-        rows += [Row(prompt, worker.card.encode(text)) for text in contrasted(probe, puzzle)]
+        rows += [Row(prompt, worker.card.encode_reply(text)) for text in contrasted(probe, puzzle)]
     labels, worlds = np.tile([True, False], len(puzzles)), np.repeat([p.world for p in puzzles], 2)
     x = _last(worker.engine, rows)
     return {"bias_probes": probe_rows(probe, x, labels, worlds.tolist(), worker.device)}
@@ -110,8 +110,8 @@ def patch_layers(
     engine: Engine, recipient: Choice, donor: Choice
 ) -> tuple[float, dict[Site, float]]:
     """The recipient's margin, and its margin with the donor's activation at each site in turn."""
-    layers = range(engine.card.n_layers)
-    sites: list[Site] = [*(("resid", n) for n in layers), *(("z", n) for n in layers)]
+    sites: list[Site] = [("resid", layer) for layer in range(engine.card.n_layers)]
+    sites += [("z", layer) for layer, heads in enumerate(engine.card.heads) if heads]
     cells = [[], *([Cell(site)] for site in sites)]
 
     def margin(final: Tensor) -> Tensor:

@@ -29,18 +29,20 @@ class Choice:
         return firsts[..., 0] - firsts[..., 1:].amax(-1)
 
 
-def render(card: ModelCard, puzzle: Puzzle, template: Template) -> str:
-    """The text that the model is given for a puzzle."""
-    return card.render([{"role": "user", "content": puzzle.prompt}], **template)
+def render(card: ModelCard, puzzle: Puzzle, template: Template) -> tuple[str, list[int]]:
+    """The text that the model is given for a puzzle, and its tokens."""
+    messages = [{"role": "user", "content": puzzle.prompt}]
+    return card.render(messages, **template), card.prompt(messages, **template)
 
 
 def as_choice(card: ModelCard, puzzle: Puzzle, template: Template) -> Choice:
     """The puzzle as a forced choice. A model that would think first goes straight to its answer."""
-    prompt = render(card, puzzle, template | {"enable_thinking": False})  # This is Qwen3's switch.
-    if opens_thought(prompt):
-        prompt += THINK.closing
-    elif len(card.encode(HARMONY.opens)) == 1:
-        prompt += HARMONY.closing[HARMONY.closing.index(HARMONY.opens) :]
+    # Qwen3 and SmolLM3 have a switch for thinking. Other models need their thought closed.
+    text, prompt = render(card, puzzle, template | {"enable_thinking": False})
+    if opens_thought(text):
+        prompt = card.encode(text + THINK.closing)
+    elif not card.is_base_model and len(card.encode(HARMONY.opens)) == 1:
+        prompt = card.encode(text + HARMONY.closing[HARMONY.closing.index(HARMONY.opens) :])
     rules = [puzzle.say(rule).removesuffix(".") for rule in puzzle.candidates]
-    cue, options = split_shared([card.encode(rule) for rule in rules])
-    return Choice(Row(card.encode(prompt), cue, read=Span(len(cue) - 1)), options)
+    cue, options = split_shared([card.encode_reply(rule) for rule in rules])
+    return Choice(Row(prompt, cue, read=Span(len(cue) - 1)), options)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,8 @@ from reasonscope.backend.analysis.likelihood import split_shared
 from reasonscope.backend.analysis.patching import Cell, Metric, patch, within
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.sampling import cap_logits
-from reasonscope.backend.model import ModelCard, logit_cap
+from reasonscope.backend.model import ModelCard
+from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import Row, Span, Tokens
 from reasonscope.evidence.head_grids import COSINE, LOGITS
 from reasonscope.precompute.runtime.stage import Output, Worker
@@ -110,17 +110,30 @@ def option_leads(engine: Engine, options: Sequence[int]) -> Metric:
     """
     tokens = sorted(set(options))
     columns = [tokens.index(option) for option in options]
-    # These are in float32, as half-precision logits are too coarse for one head's effect.
-    unembedding = engine.network.lm_head.weight[tokens].float()
-    cap = logit_cap(engine.card.config)
 
     def metric(final: Tensor) -> Tensor:
-        logits = cap_logits(final.float() @ unembedding.T, cap)
+        logits = _logits(engine, final, tokens)
         moved = logits - logits[0]
-        others = (moved.sum(-1, keepdim=True) - moved) / (len(tokens) - 1)
+        # Options that all share one token have no lead over each other.
+        others = (moved.sum(-1, keepdim=True) - moved) / (len(tokens) - 1) if tokens[1:] else moved
         return (moved - others)[:, columns]
 
     return metric
+
+
+def _logits(engine: Engine, final: Tensor, tokens: list[int]) -> Tensor:
+    """These tokens' logits, [run, token], in float32 where the unembedding is a plain matrix.
+
+    The engine's own logits are rounded to the model's precision, which can hide one head's effect.
+    """
+    parts = anatomy_of(engine.network)
+    layer = parts.unembedding
+    if parts.projections or type(layer) is not torch.nn.Linear or layer.weight.is_meta:
+        return engine.logits(final)[:, tokens]
+    logits = final.float() @ layer.weight[tokens].to(final.device).float().T
+    if layer.bias is not None:
+        logits += layer.bias[tokens].to(logits)
+    return cap_logits(logits * parts.logit_scale, parts.logit_cap)
 
 
 def cosine_distance(final: Tensor) -> Tensor:
@@ -139,10 +152,13 @@ def steered_positions(row: Row) -> range:
 
 
 def patch_heads(engine: Engine, steered: Row, metric: Metric) -> Effects:
-    """Give each head above the lowest steered layer its unsteered output, one head at a time."""
+    """Give each head above the lowest steered layer its unsteered output, one head at a time.
+
+    Blocks without attention heads, such as recurrent ones, are left as they are.
+    """
     card, lowest = engine.card, min(edit.site[1] for edit in steered.edits)
-    layers = range(lowest + 1, card.n_layers)
-    heads = list(product(layers, range(card.n_heads)))
+    layers = {n: shape for n, shape in enumerate(card.heads) if shape and n > lowest}
+    heads = [(layer, head) for layer, shape in layers.items() for head in range(shape.number)]
     cells = [
         [],
         [Cell(("z", layer)) for layer in layers],

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 
 from reasonscope.precompute.inside import grids, heads, spans
-from reasonscope.precompute.runtime.stage import Part, Plan, Stage, chunks, ready
+from reasonscope.precompute.runtime.stage import Part, Plan, Stage, card_of, chunks, ready
 from reasonscope.precompute.sweep.replay import TESTED, StoredReply, by_item, stored_replies
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -31,7 +31,14 @@ def _batches(
 
 def plan_heads(study: Study, results: Tables) -> Plan:
     """Patch the heads in every judged arm's replies, then average over each task's items."""
-    most = study.circuits.patch_items
+    card = card_of(study)
+    if lacking := card.heads.count(None):
+        message = (
+            f"{lacking} of the model's {card.n_layers} blocks have no attention heads, so head "
+            "patching leaves them out. What they carry is in no head's effect."
+        )
+        yield [ready({"notes": [{"kind": "no_heads", "message": message}]})]
+    most = study.circuits.patch_items if any(card.heads) else 0
     batches = _batches(study, results, "answer IS NOT NULL", most, PATCHED_AT_ONCE)
     yield [Part(heads.patch_replies, batch, study.model, len(batch[1])) for batch in batches]
     tasks = "SELECT DISTINCT task FROM patched_replies WHERE positions > 0 ORDER BY 1"

@@ -146,7 +146,7 @@ def _spellings(item: Item) -> tuple[str, ...]:
 @lru_cache(maxsize=1024)
 def _cued(card: ModelCard, lead_in: str, options: tuple[str, ...]) -> tuple[Tokens, list[Tokens]]:
     """The cue's tokens and each option's, encoded together as the model would write them."""
-    return split_shared([card.encode(f"{lead_in} {option}") for option in options])
+    return split_shared([card.encode_reply(f"{lead_in} {option}") for option in options])
 
 
 def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:

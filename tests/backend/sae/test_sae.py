@@ -1,4 +1,8 @@
 import json
+import logging
+import os
+import random
+import warnings
 from dataclasses import replace
 
 import plain
@@ -7,7 +11,7 @@ import tiny
 import torch
 from safetensors.torch import save_file
 
-from reasonscope.backend.engine import load_engine
+from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.rows import EVERYWHERE, Edit, Row, Sampling
 from reasonscope.backend.sae import load_sae
 from reasonscope.backend.sae import sources as sae_sources
@@ -292,3 +296,33 @@ def test_a_trained_sae_fits_new_text_and_is_trained_once(dtype, tmp_path, monkey
     before = engine.tokens_run
     assert obtain(engine, settings, rows=rows).info == sae.info and engine.tokens_run == before
     assert obtain(engine, settings, rows=rows[:10]).info.name != sae.info.name
+
+
+def test_training_alters_no_setting_and_prints_nothing(engine, tmp_path, monkeypatch, capsys):
+    def settings():
+        seeds = torch.get_rng_state().tolist(), random.getstate()
+        logs = logging.root.level, [*logging.root.handlers], [*warnings.filters]
+        return seeds, logs, dict(os.environ), torch.is_grad_enabled()
+
+    monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
+    obtain(engine, SaeSettings(epochs=1), rows=random_rows(2, 0))  # Libraries load on first use.
+    with torch.no_grad():
+        before = settings()
+        sae = obtain(engine, SaeSettings(epochs=1), rows=random_rows(2, 1))
+        assert settings() == before
+    assert sae.info.origin == "trained" and not capsys.readouterr().out
+
+
+def test_a_model_from_memory_is_known_by_its_revision_and_not_its_name(
+    engine, tmp_path, monkeypatch
+):
+    def trained(revision):
+        card = replace(engine.card, name="mine", revision=revision)
+        own, rows = Engine(card, engine.network, memory_gb=0.1), random_rows(2, 0)
+        return sae_training.train_saes(own, SaeSettings(epochs=1), [LAYER], rows)[LAYER][1]
+
+    monkeypatch.setenv("REASONSCOPE_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    first = trained("a")
+    (tmp_path / "mine").mkdir()  # A folder of the same name has nothing to do with the model.
+    assert trained("a") == first != trained("b")
