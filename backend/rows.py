@@ -38,10 +38,10 @@ STEER_FROM = {
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """The one way to intervene. At a site, "ablate" acts first, then "add", then "set".
+    """An intervention at a site. At one site, "ablate" acts first, then "add", then "set".
 
-    `value` is [width], or [pos, width] with a row for each position of `at`. "ablate" projects
-    the direction of `value` out. With `head`, the width is that one head's part of "z".
+    `value` is [width], or [pos, width] with a row for each position of `at`. "ablate" projects the
+    direction of `value` out. With `head`, the width is that one head's part of "z".
     """
 
     site: Site
@@ -53,11 +53,15 @@ class Edit:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Greedy at temperature 0. Otherwise a draw depends on `key` and the position alone."""
+    """How a row's tokens are drawn.
+
+    Decoding is greedy at temperature 0. Otherwise the noise of a draw depends only on `key` and the
+    position, so a reply does not depend on the other rows in its batch.
+    """
 
     max_tokens: int
     temperature: float = 0.0
-    key: int = 0  # hash the seed, item and sample into it; arms that share it share their noise
+    key: int = 0  # the seed of this row; rows with the same key get the same noise
     top_p: float = 1.0
     stop: frozenset[int] | None = None  # None: the model's own end tokens
     top_logprobs: int = 0
@@ -80,7 +84,7 @@ class Tap(Protocol):
     site: Site
 
     def open(self, rows: Sequence[Row]) -> None:
-        """Called once, on submission."""
+        """Prepare for these rows. It is called once, when they are submitted."""
 
     def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
         """x is [token, width] on the model's device; row and pos are [token], on the CPU."""

@@ -9,7 +9,7 @@ import torch
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import STEER_FROM, Edit, Row, Span, Tokens
 from reasonscope.errors import UserError
-from reasonscope.thoughts import MARKERS
+from reasonscope.thoughts import MARKERS, Markers
 from reasonscope.vectors import Vector
 
 
@@ -52,12 +52,17 @@ def thought_first(
     return Thought(row.prompt, (), until_end, row.edits, answer=answer)
 
 
+@lru_cache(maxsize=4)
+def thought_markers(card: ModelCard) -> Markers | None:
+    """The markers that this model puts around a thought, or None if it has no token to end one."""
+    return next((markers for markers in MARKERS if len(card.encode(markers.ends)) == 1), None)
+
+
 @lru_cache(maxsize=4)  # this is called for every row of a thinking model
 def end_of_thought(card: ModelCard) -> int:
     """The token with which this model ends a thought. A model that has none is refused."""
-    for markers in MARKERS:
-        if len(tokens := card.encode(markers.ends)) == 1:
-            return tokens[0]
+    if markers := thought_markers(card):
+        return card.encode(markers.ends)[0]
     raise UserError(f"{card.name} has no token that ends a thought. Remove the [thinking] section.")
 
 

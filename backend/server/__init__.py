@@ -4,11 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from reasonscope import store
-from reasonscope.backend.server.door import Door, open_door
+from reasonscope.backend.server.door import open_door
 from reasonscope.errors import UserError
 from reasonscope.study import Study
 
-BATCH_ROWS = 256  # further rows wait; a larger cache would leave a study on this GPU no room
+# Further rows wait. A larger KV cache would leave no room for a study on the same GPU.
+BATCH_ROWS = 256
 
 
 def serve(
@@ -19,48 +20,40 @@ def serve(
     device: str = "auto",
     dtype: str = "auto",
     memory_gb: float | None = None,
+    study: Study | None = None,
 ) -> None:
-    """Serves until interrupted. Given `model`, the run need not have published anything yet."""
+    """Serve a model and the vectors of `run` until interrupted.
+
+    The model is the run's, unless `model` names it; the run then need not have published anything
+    yet. With a `study`, its model is served even while the run holds an earlier study's results.
+    """
     with open_door(host, port) as door:
-        _serve(door, run, *_model_to_serve(run, model), device, dtype, memory_gb)
+        model, revision = (study.model, study.revision) if study else _model_to_serve(run, model)
+        assert model
+        # These are imported only now, so that a busy port or a wrong run is reported at once.
+        from reasonscope.backend.engine import load_engine
+        from reasonscope.backend.model import read_card
+        from reasonscope.backend.model.devices import memory_cap
+        from reasonscope.backend.server.app import make_app
+        from reasonscope.backend.server.batcher import Batcher
+
+        card, say = read_card(model, revision), partial(print, flush=True)
+        random_weights = bool(study and study.random_weights)
+        engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
+        with memory_cap(engine.device, memory_gb):
+            batcher = Batcher(engine)
+            door.app = make_app(batcher, run)
+            say(f"Serving {model} on {engine.device.type} at {door.url}")
+            batcher.run()
 
 
 def serve_study(study: Study, run: Path, host: str, port: int) -> None:
-    """The study's model, even while `run` still holds the results of an earlier one."""
-    assert study.model
-    with open_door(host, port) as door:
-        weights = study.device, study.dtype, study.memory_gb, study.random_weights
-        _serve(door, run, study.model, study.revision, *weights)
-
-
-def _serve(
-    door: Door,
-    run: Path | None,
-    model: str,
-    revision: str | None,
-    device: str,
-    dtype: str,
-    memory_gb: float | None,
-    random_weights: bool = False,
-) -> None:
-    # Imported only now, so that a busy port or a wrong run is reported at once.
-    from reasonscope.backend.engine import load_engine
-    from reasonscope.backend.model import read_card
-    from reasonscope.backend.model.devices import memory_cap
-    from reasonscope.backend.server.app import make_app
-    from reasonscope.backend.server.batcher import Batcher
-
-    card, say = read_card(model, revision), partial(print, flush=True)
-    engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
-    with memory_cap(engine.device, memory_gb):
-        batcher = Batcher(engine)
-        door.app = make_app(batcher, run)
-        say(f"Serving {model} on {engine.device.type} at {door.url}")
-        batcher.run()
+    """Serve a study's model, on its device and in its precision, with the vectors of `run`."""
+    serve(run, None, host, port, study.device, study.dtype, study.memory_gb, study)
 
 
 def _model_to_serve(run: Path | None, model: str | None) -> tuple[str, str | None]:
-    """Its name and revision."""
+    """The name and revision of the model, from the run if it has published results."""
     if model and Path(model, "config.json").is_file():
         model = str(Path(model).resolve())  # as a run records it
     revision = None
@@ -73,6 +66,7 @@ def _model_to_serve(run: Path | None, model: str | None) -> tuple[str, str | Non
 
 
 def open_run(run: Path, model: str | None) -> store.Results:
+    """Open a run's results. If `model` is given, a run of another model is refused."""
     results = store.Results(run)
     if model and results.run["model"] != model:
         results.close()

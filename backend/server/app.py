@@ -12,19 +12,19 @@ from reasonscope.backend.server import chat, completions, live, models
 from reasonscope.backend.server.batcher import Batcher
 from reasonscope.backend.server.choices import respond
 from reasonscope.backend.server.library import Library
-from reasonscope.backend.server.mix import Term, edits_of
 from reasonscope.backend.server.protocol import (
     MAX_ARMS,
     NEUTRAL,
+    ApiError,
     ArmsRequest,
     ChatRequest,
     CompletionRequest,
     InspectRequest,
     Json,
-    Refusal,
-    refusal_for,
+    as_api_error,
 )
 from reasonscope.backend.server.service import Service
+from reasonscope.backend.server.steered_rows import ScaledVector, edits_of
 from reasonscope.errors import UserError
 from reasonscope.vectors import OFFERED
 
@@ -35,12 +35,12 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
     library = Library(engine, run)
     service = Service(engine, library)
     offered = [v for v in library.published().vectors.values() if v.role in OFFERED]
-    engine.warm_up(edits_of([Term(vector, 0.1) for vector in offered]), MAX_ARMS)
-    errors = Refusal, UserError, RequestValidationError, HTTPException, Exception
+    engine.warm_up(edits_of([ScaledVector(vector, 0.1) for vector in offered]), MAX_ARMS)
+    errors = (ApiError, UserError, RequestValidationError, HTTPException, Exception)
     app = FastAPI(
-        openapi_url=None,  # its pages would load scripts from elsewhere
+        openapi_url=None,  # FastAPI's documentation pages would load scripts from other sites
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers=dict.fromkeys(errors, _refuse),
+        exception_handlers=dict.fromkeys(errors, _error_response),
     )
 
     @app.get("/health")
@@ -65,7 +65,8 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
 
     @app.get("/v1/models/{model:path}")
     def describe_model(model: str) -> Json:
-        return models.describe(service, model)
+        models.named_in(service, model)  # any name that a request could give is valid
+        return models.entry(model)
 
     @app.post("/v1/chat/completions")
     async def complete_chat(body: ChatRequest, request: Request) -> Response:
@@ -92,22 +93,22 @@ def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         hint = _hint(request.url.path) if error.status_code == 404 else ""
-        return Refusal(error.status_code, error.detail + hint).response()
+        return ApiError(error.status_code, error.detail + hint).response()
     if not isinstance(error, RequestValidationError):
-        return refusal_for(error).response()
+        return as_api_error(error).response()
     first = error.errors()[0]
     if first["type"] == "json_invalid" or len(first["loc"]) == 1:
-        return Refusal(400, "The body must be a JSON object, sent as application/json.").response()
+        return ApiError(400, "The body must be a JSON object, sent as application/json.").response()
     path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"][1:])
     message = first["msg"].removeprefix("Value error, ")
     if first["type"] == "extra_forbidden":
         neutral = " or ".join(map(json.dumps, NEUTRAL.get(path[1:], ())))
         openai = request.url.path.endswith("/completions")
         message = f"only {neutral} is supported" if neutral and openai else "not supported"
-    return Refusal(400, message, path[1:]).response()
+    return ApiError(400, message, path[1:]).response()
 
 
 def _hint(path: str) -> str:

@@ -4,31 +4,34 @@ from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Token
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling
-from reasonscope.backend.server.protocol import ChatRequest, Json, Refusal
+from reasonscope.backend.server.protocol import ApiError, ChatRequest, Json
 from reasonscope.backend.server.service import Service
-from reasonscope.backend.server.thinking import Sorter
+from reasonscope.backend.server.thinking import ThoughtParser
 
 
 def choices(service: Service, body: ChatRequest) -> list[Choice]:
-    """The request's `n` replies, ready to run."""
+    """Check a chat request, and return its `n` choices, ready to run."""
     if body.top_logprobs and not body.logprobs:
-        raise Refusal(400, "it needs logprobs to be true", "top_logprobs")
+        raise ApiError(400, "it needs logprobs to be true", "top_logprobs")
     body.max_tokens = body.max_completion_tokens or body.max_tokens
-    mix = models.named_in(service, body.model) + service.mix(body.steering)
+    vectors = models.named_in(service, body.model) + service.vectors(body.steering)
     prompt = service.prompt(body, body.reasoning_effort)
-    rows = choice_rows(service, body, prompt, mix, body.top_logprobs)
+    rows = choice_rows(service, body, prompt, vectors, body.top_logprobs)
     return [_Message(service, body, row) for row in rows]
 
 
 class _Message(Choice):
-    """The answer is `content`, and stop strings end only that. A thought has its own field."""
+    """A chat reply. Its answer goes in `content`, and its thought in `reasoning_content`.
+
+    Stop strings act only on the answer.
+    """
 
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, service: Service, body: ChatRequest, row: Row) -> None:
         super().__init__(service.pieces, row, body.stop)
         self._scores = body.logprobs
-        self._sorter = Sorter(service.pieces, row.prompt)
+        self._parser = ThoughtParser(service.pieces, row.prompt)
         self._thinking, self._thought = TextStream(service.pieces), ""
         self._tokens: list[Token] = []
 
@@ -38,7 +41,7 @@ class _Message(Choice):
     def add(self, token: Token) -> None:
         self.written += 1
         self._tokens.append(token)
-        part = self._sorter.part_of(token.token)
+        part = self._parser.part_of(token.token)
         if part == "thought":
             self._thought += self._thinking.add(token.token)
         elif part == "answer":

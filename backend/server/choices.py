@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 
 from reasonscope.backend.model.pieces import Pieces, TextStream
 from reasonscope.backend.rows import Finished, Row, Tap, Token, Tokens
-from reasonscope.backend.server.mix import Mix, sampled_rows
 from reasonscope.backend.server.protocol import Json, OpenAiRequest
 from reasonscope.backend.server.service import Service, event_stream
+from reasonscope.backend.server.steered_rows import ScaledVector, sampled_rows
 
 
 class Choice(ABC):
@@ -22,18 +22,18 @@ class Choice(ABC):
 
     id_prefix: str
     objects: tuple[str, str]  # OpenAI's names for a whole response and for a chunk
-    slow_to_flush = False
+    slow_to_flush = False  # if so, a stream flushes it off the event loop
 
     def __init__(self, pieces: Pieces, row: Row, stops: Sequence[str]) -> None:
         self.pieces, self.row = pieces, row
         self.taps: list[Tap] = []
         self.stream = TextStream(pieces, tuple(stops))
         self.text = ""  # since the last flush
-        self.written = 0  # tokens
+        self.written = 0  # the tokens of the whole reply so far
         self.finish: str | None = None
 
     def take(self, event: Token | Finished) -> None:
-        """Adds an event of the row. `finish` is set by its end, or by a stop string."""
+        """Take an event of this choice's row. The row's end, or a stop string, sets `finish`."""
         if isinstance(event, Finished):
             self.end("stop" if event.reason == "stop" else "length")
         else:
@@ -42,6 +42,7 @@ class Choice(ABC):
                 self.end("stop")
 
     def end(self, reason: str) -> None:
+        """End the reply for this reason, and release any text that was held back."""
         self.text += self.stream.end()
         self.finish = reason
 
@@ -50,11 +51,12 @@ class Choice(ABC):
         return None
 
     @abstractmethod
-    def add(self, token: Token) -> None: ...
+    def add(self, token: Token) -> None:
+        """Add a sampled token to the reply."""
 
     @abstractmethod
     def flush(self, streamed: bool) -> Json:
-        """The choice's fields for what has come since the last call."""
+        """Return the choice's JSON fields for all that has come since the last call."""
 
 
 def spelling(raw: bytes) -> str:
@@ -66,21 +68,21 @@ def choice_rows(
     service: Service,
     body: OpenAiRequest,
     prompt: Tokens,
-    mix: Mix,
+    vectors: Sequence[ScaledVector],
     top_logprobs: int,
     stop: frozenset[int] | None = None,
 ) -> list[Row]:
-    """A row for each of a prompt's `n` choices. `stop` is as in `Sampling`."""
-    ways = [service.sampling(body, prompt, choice) for choice in range(body.n)]
-    arms = [(replace(way, top_logprobs=top_logprobs, stop=stop), 1.0) for way in ways]
-    return sampled_rows(service.card, prompt, mix, arms, body.thinking_budget)
+    """A row for each of a prompt's `n` choices. `top_logprobs` and `stop` are as in `Sampling`."""
+    samplings = [service.sampling(body, prompt, choice) for choice in range(body.n)]
+    arms = [(replace(each, top_logprobs=top_logprobs, stop=stop), 1.0) for each in samplings]
+    return sampled_rows(service.card, prompt, vectors, arms, body.thinking_budget)
 
 
 async def respond(
     service: Service, body: OpenAiRequest, request: Request, choices: Sequence[Choice]
 ) -> Response:
-    """Runs the choices, `n` for each prompt in turn, and answers with JSON or a stream."""
-    # A ticket for each choice, so that a stop string can end one and leave the others.
+    """Run the choices, which are `n` for each prompt in turn, and answer with JSON or a stream."""
+    # Each choice has its own ticket, so that a stop string can end one and leave the others.
     subscription = service.start(request, [([choice.row], choice.taps) for choice in choices])
     head = {
         "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
@@ -90,12 +92,12 @@ async def respond(
     }
 
     async def steps() -> AsyncIterator[list[int]]:
-        """The choices that each step changed."""
+        """Pass each step's events to the choices, and yield the indices of those that changed."""
         async for step in subscription.steps():
             for index, event in step:
                 if not choices[index].finish:
                     choices[index].take(event)
-                if choices[index].finish:
+                if choices[index].finish:  # after a stop string, its row would run on
                     subscription.cancel(index)
             yield sorted({index for index, _ in step})
 

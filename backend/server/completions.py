@@ -7,16 +7,16 @@ from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token, Tokens
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling
-from reasonscope.backend.server.mix import Mix, Term
-from reasonscope.backend.server.protocol import MAX_ECHOED, CompletionRequest, Json, Refusal
+from reasonscope.backend.server.protocol import MAX_ECHOED, ApiError, CompletionRequest, Json
 from reasonscope.backend.server.scores import Scored, Scores
 from reasonscope.backend.server.service import Service
+from reasonscope.backend.server.steered_rows import ScaledVector
 from reasonscope.errors import UserError
 
 
 def choices(service: Service, body: CompletionRequest) -> list[Choice]:
-    """`n` continuations of each of the request's prompts, ready to run."""
-    mix, echoed = _mix(service, body), 0
+    """Check a completion request, and return `n` choices for each prompt, ready to run."""
+    vectors, echoed = _vectors(service, body), 0
     # The engine would hide the model's end token, which `logprobs` must list.
     stop = None if body.logprobs is None else frozenset[int]()
     found: list[Choice] = []
@@ -24,27 +24,29 @@ def choices(service: Service, body: CompletionRequest) -> list[Choice]:
         prompt, added = _tokens(service, given)
         echoed += body.echo * body.n * len(prompt)
         if echoed > MAX_ECHOED:
-            raise Refusal(400, f"at most {MAX_ECHOED:,} tokens can be echoed at once", "prompt")
-        rows = choice_rows(service, body, prompt, mix, body.logprobs or 0, stop)
+            raise ApiError(400, f"at most {MAX_ECHOED:,} tokens can be echoed at once", "prompt")
+        rows = choice_rows(service, body, prompt, vectors, body.logprobs or 0, stop)
         found += [_Text(service, body, row, added) for row in rows]
     return found
 
 
-def _mix(service: Service, body: CompletionRequest) -> Mix:
-    """A text to score is steered throughout, except by entries that name their own positions.
+def _vectors(service: Service, body: CompletionRequest) -> list[ScaledVector]:
+    """The request's vectors. A text that is scored is steered at every position.
 
     Clients send a question and its answer as one prompt, and never say where the answer begins.
-    Steering only generated positions, as most vectors do, would leave every score unchanged.
+    Steering only generated positions, as most vectors do, would leave every score unchanged. An
+    entry that names its own positions keeps them.
     """
 
-    def placed(term: Term) -> Term:
-        everywhere = Term(replace(term.vector, steer_from="prompt"), term.strength)
-        return everywhere if body.scores_prompt else term
+    def placed(scaled: ScaledVector) -> ScaledVector:
+        everywhere = ScaledVector(replace(scaled.vector, steer_from="prompt"), scaled.strength)
+        return everywhere if body.scores_prompt else scaled
 
-    mix = [placed(term) for term in models.named_in(service, body.model)]
-    for entry, term in zip(body.steering, service.mix(body.steering), strict=True):
-        mix.append(term if entry.model_fields_set & {"steer_from", "part"} else placed(term))
-    return mix
+    vectors = [placed(scaled) for scaled in models.named_in(service, body.model)]
+    for entry, scaled in zip(body.steering, service.vectors(body.steering), strict=True):
+        names_positions = entry.model_fields_set & {"steer_from", "part"}
+        vectors.append(scaled if names_positions else placed(scaled))
+    return vectors
 
 
 def _tokens(service: Service, given: str | list[int]) -> tuple[Tokens, int]:
@@ -55,12 +57,14 @@ def _tokens(service: Service, given: str | list[int]) -> tuple[Tokens, int]:
     try:
         tokens = service.card.encode(given)
     except UserError as error:
-        raise Refusal(400, str(error), "prompt") from error
+        raise ApiError(400, str(error), "prompt") from error
     start = [] if tokens[:1] == service.start_of_text else service.start_of_text
     return start + tokens, len(start)
 
 
 class _Text(Choice):
+    """A text completion. `added` counts the tokens that were put before the client's prompt."""
+
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
     def __init__(self, service: Service, body: CompletionRequest, row: Row, added: int) -> None:
@@ -75,6 +79,7 @@ class _Text(Choice):
         # An added start token is not echoed, as clients find positions by their own tokenising.
         self._echo = row.prompt[added:] if body.echo else ()
         self.slow_to_flush = body.echo
+        # Offsets are counted in the whole text, which no stop string cuts.
         self._uncut, self._offset = TextStream(service.pieces), 0
         # The reply continues a text, so a space that opens it must stay.
         self.stream.count = len(row.prompt) - added

@@ -1,4 +1,4 @@
-"""The listening side. It is open before the model loads, and checks every request first."""
+"""The HTTP listener. It opens before the model loads, and checks every request first."""
 
 import asyncio
 import hmac
@@ -12,22 +12,28 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS, Refusal
+from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS, ApiError
 from reasonscope.processes import listening
+from reasonscope.processes.listening import TOKEN_VARIABLE
 
 STALL_SECONDS = 20.0
 MAX_UPLOADING_BYTES = MAX_REQUESTS * MAX_BODY_BYTES
 ADDRESS = re.compile(r"(?:https?://)?\[?(.*?)\]?(?::\d+)?")
 
 
-class Door:
-    """Passes requests to `app`, which is replaced once the model has loaded."""
+class Gateway:
+    """ASGI middleware that enforces access and limits, and passes requests on to `app`.
+
+    Until `app` is replaced by the loaded model's, it answers 503. `token` is the API key that
+    clients must send; without one, only local clients and pages are served.
+    """
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url, self.token = url, token
-        self.app: ASGIApp = Refusal(503, "The model is still loading.").response()
-        self.posts = 0  # running or waiting for the engine, not for their client
-        self._uploads: dict[asyncio.Timeout, int] = {}  # bytes so far, the longest silent first
+        self.app: ASGIApp = ApiError(503, "The model is still loading.").response()
+        self.posts = 0  # the POST requests that are running or waiting for the engine
+        # The bytes so far of each unfinished body, with the one that has been silent longest first.
+        self._uploads: dict[asyncio.Timeout, int] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -37,19 +43,20 @@ class Door:
             unread: list[Message] = [{"type": "http.request", "body": await self._upload(receive)}]
             if self.posts >= MAX_REQUESTS:
                 message = f"{MAX_REQUESTS} requests are running or waiting: try again soon."
-                raise Refusal(429, message)
-        except Refusal as refusal:
-            return await refusal.response()(scope, receive, send)
+                raise ApiError(429, message)
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        async def send_without_a_place(message: Message) -> None:
-            with self._counting(-1):  # `send` waits only for a client that is not reading
+        async def send_uncounted(message: Message) -> None:
+            # `send` waits only for a client that is not reading, which must not keep others out.
+            with self._counting(-1):
                 await send(message)
 
         with self._counting(1):
-            await self.app(scope, receive_again, send_without_a_place)
+            await self.app(scope, receive_again, send_uncounted)
 
     @contextmanager
     def _counting(self, posts: int) -> Iterator[None]:
@@ -60,19 +67,19 @@ class Door:
             self.posts -= posts
 
     async def _upload(self, receive: Receive) -> bytes:
-        """A request's whole body. Until it has come, the request takes no other's place."""
+        """Read a request's whole body. Until it has come, the request is not counted in `posts`."""
         body, more = bytearray(), True
         while more:
             message = await self._receive_in_time(receive, len(body))
             if message["type"] == "http.disconnect":
-                raise Refusal(499, "The client left.")
+                raise ApiError(499, "The client left.")
             body += message.get("body", b"")
             more = message.get("more_body", False)
             _check_size(len(body))
         return bytes(body)
 
     async def _receive_in_time(self, receive: Receive, held: int) -> Message:
-        # When unfinished bodies fill their share of memory, the longest silent make way.
+        # When unfinished bodies hold too much memory, those silent for longest are timed out.
         while sum(self._uploads.values()) + held > MAX_UPLOADING_BYTES:
             del self._uploads[silent := next(iter(self._uploads))]
             if not silent.expired():
@@ -82,7 +89,7 @@ class Door:
                 self._uploads[timeout] = held
                 return await receive()
         except TimeoutError:
-            raise Refusal(408, "The request's body stopped arriving: send it again.") from None
+            raise ApiError(408, "The request's body stopped arriving: send it again.") from None
         finally:
             self._uploads.pop(timeout, None)
 
@@ -90,23 +97,23 @@ class Door:
         if self.token:
             given = headers.get("authorization", "").encode("latin-1")
             if not hmac.compare_digest(given, f"Bearer {self.token}".encode()):
-                raise Refusal(401, f"Send the backend's {listening.TOKEN_VARIABLE} as the API key.")
+                raise ApiError(401, f"Send the backend's {TOKEN_VARIABLE} as the API key.")
         else:
             # Without this, any web page that the user opens could reach a loopback port.
             for name in ("host", "origin"):
                 address = ADDRESS.fullmatch(headers.get(name, "localhost").lower())
                 if not (address and listening.is_loopback(address[1])):
-                    raise Refusal(
+                    raise ApiError(
                         403,
                         f"The {name} header is not local: use 127.0.0.1, or start the backend "
-                        f"with {listening.TOKEN_VARIABLE} set.",
+                        f"with {TOKEN_VARIABLE} set.",
                     )
         _check_size(int(headers.get("content-length", 0)))
 
 
 def _check_size(n_bytes: int) -> None:
     if n_bytes > MAX_BODY_BYTES:
-        raise Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+        raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
 
 
 class _Connection(H11Protocol):
@@ -118,31 +125,32 @@ class _Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._drains = 0
-        self._look(None)
+        self._check_progress(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._next_look.cancel()
+        self._next_check.cancel()
         super().connection_lost(exc)
 
     def resume_writing(self) -> None:
         self._drains += 1
         super().resume_writing()
 
-    def _look(self, before: object) -> None:
+    def _check_progress(self, before: object) -> None:
+        """Abort if the connection waits for its client and has not changed since `before`."""
         unsent = self.transport.get_write_buffer_size()
         waits_for_client = unsent or self.cycle is None or self.cycle.response_complete
         now = (self.cycle, unsent, self._drains) if waits_for_client else None
         if now and now == before:
             self.transport.abort()
         else:
-            self._next_look = self.loop.call_later(STALL_SECONDS, self._look, now)
+            self._next_check = self.loop.call_later(STALL_SECONDS, self._check_progress, now)
 
 
 @contextmanager
-def open_door(host: str, port: int) -> Iterator[Door]:
-    """Serves HTTP on a thread of its own, which leaves the calling thread to the engine."""
+def open_door(host: str, port: int) -> Iterator[Gateway]:
+    """Serve HTTP on a thread of its own, and yield the gateway, whose `app` the caller sets."""
     with listening.bind(host, port) as listener:
-        door = Door(listening.url(host, listener.getsockname()[1]), listening.token())
+        door = Gateway(listening.url(host, listener.getsockname()[1]), listening.token())
         config = uvicorn.Config(
             door,
             http=_Connection,

@@ -18,15 +18,17 @@ from reasonscope.vectors import OFFERED, Vector
 
 @dataclass(frozen=True)
 class Published:
+    """What a run has published so far that the server needs."""
+
     vectors: dict[str, Vector] = field(default_factory=dict)
-    strengths: dict[str, Sequence[float]] = field(default_factory=dict)  # of all but controls
+    strengths: dict[str, Sequence[float]] = field(default_factory=dict)  # of the listed vectors
     template_args: dict[str, Any] = field(default_factory=dict)
-    part: str = "both"  # of a thinking model's reply, that the study steered
+    part: str = "both"  # the part of a thinking model's reply that the study steered
     problem: str | None = None  # why the run's vectors are not on offer
 
 
 def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
-    """Those at which the study steers with a vector."""
+    """The nonzero strengths at which the study steers with a vector."""
     if vector.mode == "ablate":
         return [1.0]
     settings = {
@@ -39,6 +41,8 @@ def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
 
 
 class Library:
+    """The vectors and SAE of a run, if there is one and it fits the engine's model."""
+
     def __init__(self, engine: Engine, run: Path | None) -> None:
         self.engine, self.run = engine, run
         self._lock, self._sae_lock = threading.Lock(), threading.Lock()
@@ -49,6 +53,7 @@ class Library:
         self._sae: Sae | None = None
 
     def published(self) -> Published:
+        """What the run offers now. Its results are read again whenever their file has changed."""
         with self._lock:
             if self.run and (stamp := store.stamp(self.run)) != self._stamp:
                 self._published, self._stamp = self._read(self.run), stamp
@@ -75,7 +80,7 @@ class Library:
 
     def sae(self) -> Sae | None:
         """The SAE of the run's feature analysis, loaded when it is first asked for."""
-        from reasonscope.backend.sae.sources import of_run  # steering alone needs none of this
+        from reasonscope.backend.sae.sources import of_run  # most servers never need it
 
         if not (self.run and self.published().vectors):
             return None

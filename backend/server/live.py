@@ -11,20 +11,29 @@ from fastapi.concurrency import run_in_threadpool
 from reasonscope.backend.engine.taps import Mean
 from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token
-from reasonscope.backend.server.mix import forced_row, sampled_rows
-from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json, Refusal, overflow
+from reasonscope.backend.server.protocol import (
+    ApiError,
+    ArmsRequest,
+    InspectRequest,
+    Json,
+    overflow,
+)
 from reasonscope.backend.server.scores import Scores
 from reasonscope.backend.server.service import Service, event_stream
+from reasonscope.backend.server.steered_rows import forced_row, sampled_rows
 
 FEATURES_SHOWN = 10
 
 
 async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> Response:
+    """Answer `POST /v1/arms`: stream a reply for each strength, with one message for each step."""
+
     def rows() -> list[Row]:
-        mix, prompt = service.mix(body.steering), service.prompt(body)
-        sampling = service.sampling(body, prompt)  # shared noise: arms differ by steering alone
+        vectors, prompt = service.vectors(body.steering), service.prompt(body)
+        # The arms share their sampling noise, so they differ by steering alone.
+        sampling = service.sampling(body, prompt)
         arms = [(sampling, strength) for strength in body.strengths]
-        return sampled_rows(service.card, prompt, mix, arms, body.thinking_budget)
+        return sampled_rows(service.card, prompt, vectors, arms, body.thinking_budget)
 
     async def messages() -> AsyncIterator[list[Any]]:
         texts = [TextStream(service.pieces) for _ in body.strengths]
@@ -42,19 +51,19 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
 
 
 async def shifts(service: Service, body: InspectRequest, request: Request) -> Json:
-    """Each token's log-probability with the steering, minus that without it."""
+    """Answer `POST /v1/shifts`: each token's steered minus unsteered log-probability."""
     row = await run_in_threadpool(_forced, service, body)
     row = replace(row, read=Span(-1, len(row.reply) - 1))
-    steered, plain = Scores(service.engine), Scores(service.engine)
-    await service.run(request, [([row], [steered]), ([replace(row, edits=())], [plain])])
+    steered, baseline = Scores(service.engine), Scores(service.engine)
+    await service.run(request, [([row], [steered]), ([replace(row, edits=())], [baseline])])
     pieces = await run_in_threadpool(service.pieces.split, body.tokens)
-    return {"pieces": pieces, "shifts": (steered.logprobs - plain.logprobs).tolist()}
+    return {"pieces": pieces, "shifts": (steered.logprobs - baseline.logprobs).tolist()}
 
 
 async def moved_features(service: Service, body: InspectRequest, request: Request) -> Json:
-    """The features of the run's SAE whose mean activation the steering moves most."""
+    """Answer `POST /v1/features`: the SAE features whose mean activation steering moves most."""
     row = await run_in_threadpool(_forced, service, body)
-    sae = await anyio.to_thread.run_sync(service.library.sae, limiter=service.sae_turn)
+    sae = await anyio.to_thread.run_sync(service.library.sae, limiter=service.sae_limiter)
     if sae is None:
         return {"sae": None, "layer": None, "features": []}
     tap = Mean(sae.site, sae.encode)
@@ -64,15 +73,15 @@ async def moved_features(service: Service, body: InspectRequest, request: Reques
 
 
 def _most_moved(tap: Mean) -> list[Json]:
-    steered, plain = tap.take(0), tap.take(1)
-    assert steered is not None and plain is not None
+    steered, baseline = tap.take(0), tap.take(1)
+    assert steered is not None and baseline is not None
     if not steered.isfinite().all():
         raise overflow()
-    order = (steered - plain).abs().argsort(descending=True)[:FEATURES_SHOWN].tolist()
+    order = (steered - baseline).abs().argsort(descending=True)[:FEATURES_SHOWN].tolist()
     return [
-        {"feature": n, "unsteered": float(plain[n]), "steered": float(steered[n])}
+        {"feature": n, "unsteered": float(baseline[n]), "steered": float(steered[n])}
         for n in order
-        if steered[n] != plain[n]
+        if steered[n] != baseline[n]
     ]
 
 
@@ -80,5 +89,5 @@ def _forced(service: Service, body: InspectRequest) -> Row:
     service.check_ids(body.tokens, "tokens")
     prompt, context = service.prompt(body), service.card.context
     if len(prompt) + len(body.tokens) > context:
-        raise Refusal(400, f"with the prompt, they exceed the context of {context}", "tokens")
-    return forced_row(service.card, prompt, service.mix(body.steering), body.tokens)
+        raise ApiError(400, f"with the prompt, they exceed the context of {context}", "tokens")
+    return forced_row(service.card, prompt, service.vectors(body.steering), body.tokens)

@@ -2,33 +2,31 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasonscope.backend.server.mix import Term
-from reasonscope.backend.server.protocol import Json, Refusal, Strength
+from reasonscope.backend.server.protocol import ApiError, Json, Strength
 from reasonscope.backend.server.service import Service
+from reasonscope.backend.server.steered_rows import ScaledVector
 from reasonscope.vectors import UNSTEERED
 
-_ENTRY = {"object": "model", "created": 0, "owned_by": "reasonscope"}
 _STRENGTH = TypeAdapter[float](Strength)
 
 
 def listing(service: Service) -> Json:
-    """The plain model, and each vector at the strengths that the study gives it."""
+    """The body of `GET /v1/models`: the model, and each vector at its study's strengths."""
     names = [service.card.name] + [
         f"{name}@{strength:.15g}"
         for name, strengths in service.library.published().strengths.items()
         for strength in strengths
     ]
-    return {"object": "list", "data": [{"id": name, **_ENTRY} for name in names]}
+    return {"object": "list", "data": [entry(name) for name in names]}
 
 
-def describe(service: Service, model: str) -> Json:
-    """The entry of any name that a request could give, listed or not."""
-    named_in(service, model)
-    return {"id": model, **_ENTRY}
+def entry(name: str) -> Json:
+    """OpenAI's description of the model with this name."""
+    return {"id": name, "object": "model", "created": 0, "owned_by": "reasonscope"}
 
 
-def named_in(service: Service, model: str) -> list[Term]:
-    """The steering that a model name asks for."""
+def named_in(service: Service, model: str) -> list[ScaledVector]:
+    """The vector that a name such as tone@0.3 asks for, or none for the unsteered model."""
     if model in (service.card.name, UNSTEERED):
         return []
     name, _, number = model.rpartition("@")
@@ -36,5 +34,5 @@ def named_in(service: Service, model: str) -> list[Term]:
         strength = _STRENGTH.validate_python(number)
     except ValidationError:
         forms = f"{service.card.name}, {UNSTEERED} or VECTOR@STRENGTH, such as tone@0.3"
-        raise Refusal(404, f"give {forms}", "model") from None
+        raise ApiError(404, f"give {forms}", "model") from None
     return [service.named(name, strength, "model", 404)]

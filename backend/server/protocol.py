@@ -1,4 +1,4 @@
-"""What a request may hold, its limits, and the shape of a refusal."""
+"""What a request may hold, its limits, and the shape of an error."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -72,7 +72,7 @@ NonEmptyText = Annotated[Text, Field(min_length=1)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An error in OpenAI's shape. `param` names the field at fault."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
@@ -80,36 +80,38 @@ class Refusal(Exception):
         self.status, self.param = status, param
 
     def body(self) -> Json:
+        """The error as OpenAI's JSON."""
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = kinds.get(self.status, "invalid_request_error")
         kind = "server_error" if self.status >= 500 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
 
     def response(self) -> JSONResponse:
+        """The whole HTTP response, with any header that its status calls for."""
         wait = {"Retry-After": "1"}
         headers = {408: {"Connection": "close"}, 429: wait, 503: wait}
         return JSONResponse(self.body(), self.status, headers.get(self.status))
 
 
-def refusal_for(error: BaseException) -> Refusal:
+def as_api_error(error: BaseException) -> ApiError:
     """What a client is told of any error. One that is not the client's fault is logged."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, UserError):
-        return Refusal(400, str(error))
+        return ApiError(400, str(error))
     if isinstance(error, CancelledError):
-        return Refusal(503, "The backend is shutting down.")
+        return ApiError(503, "The backend is shutting down.")
     log.error("A request failed", exc_info=error)
-    return Refusal(500, f"The backend failed with {type(error).__name__}; its log has the cause.")
+    return ApiError(500, f"The backend failed with {type(error).__name__}; its log has the cause.")
 
 
-def overflow() -> Refusal:
-    """For numbers that are no longer finite, as strong steering can make them in float16."""
-    return Refusal(400, "it overflows the model's precision: lower the strength", "steering")
+def overflow() -> ApiError:
+    """The error for numbers that are no longer finite, as strong steering can cause in float16."""
+    return ApiError(400, "it overflows the model's precision: lower the strength", "steering")
 
 
 class Nullable(BaseModel):
-    """As with OpenAI, null means absent."""
+    """A model in which null means that a field is absent, as in OpenAI's API."""
 
     @model_validator(mode="before")
     @classmethod
@@ -118,13 +120,13 @@ class Nullable(BaseModel):
 
 
 class Strict(Nullable):
-    """A setting that would be ignored is refused instead."""
+    """A model that refuses unknown fields, so that no setting is silently ignored."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Message(Nullable):
-    """Clients send whole replies back as history, so fields that we do not know are let pass."""
+    """A chat message. Clients send whole replies back as history, so unknown fields are ignored."""
 
     role: Literal["system", "user", "assistant"]
     content: Text
@@ -182,12 +184,16 @@ def _check_length(texts: Iterable[str]) -> None:
 
 
 class Steered(Strict):
+    """A request that may be steered."""
+
     steering: list[Steering] = Field([], max_length=MAX_STEERING)
 
 
 class Prompted(Steered):
+    """A request whose prompt is chat messages."""
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    chat_template_kwargs: dict[Text, bool | int | float | Text] | None = None  # None: the run's
+    chat_template_kwargs: dict[Text, bool | int | float | Text] | None = None  # else the run's
 
     @field_validator("messages")
     @classmethod
@@ -197,8 +203,10 @@ class Prompted(Steered):
 
 
 class Sampled(Steered):
+    """A request that generates tokens."""
+
     max_tokens: int | None = Field(None, ge=1)
-    thinking_budget: int | None = Field(None, ge=1)  # beside `max_tokens`
+    thinking_budget: int | None = Field(None, ge=1)  # `max_tokens` then counts only the answer
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
@@ -234,6 +242,8 @@ class OpenAiRequest(Sampled):
 
 
 class ChatRequest(OpenAiRequest, Prompted):
+    """The body of `POST /v1/chat/completions`."""
+
     max_completion_tokens: int | None = Field(None, ge=1)
     reasoning_effort: Literal["low", "medium", "high"] | None = None
     logprobs: bool = False
@@ -241,6 +251,8 @@ class ChatRequest(OpenAiRequest, Prompted):
 
 
 class CompletionRequest(OpenAiRequest):
+    """The body of `POST /v1/completions`."""
+
     prompt: list[NonEmptyText | TokenIds] = Field(min_length=1, max_length=MAX_ARMS)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
@@ -248,6 +260,7 @@ class CompletionRequest(OpenAiRequest):
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the prompt's own tokens are to be given log-probabilities."""
         return self.echo and self.logprobs is not None
 
     @field_validator("prompt", mode="wrap")
@@ -267,7 +280,7 @@ class CompletionRequest(OpenAiRequest):
     @model_validator(mode="after")
     def _not_too_many(self) -> Self:
         if len(self.prompt) * self.n > MAX_ARMS:
-            raise Refusal(400, f"at most {MAX_ARMS} choices for all prompts together", "n")
+            raise ApiError(400, f"at most {MAX_ARMS} choices for all prompts together", "n")
         return self
 
 

@@ -13,13 +13,18 @@ from reasonscope.backend.server.protocol import overflow
 
 
 class Scored(NamedTuple):
+    """A token with its log-probability."""
+
     token: int
     logprob: float | None  # None for a text's first token, which nothing predicts
     top: Sequence[tuple[int, float]]  # the likeliest tokens in its place, best first
 
 
 class Scores:
-    """A tap for a ticket of one row. It scores the token that follows each position read."""
+    """A tap for a ticket of one row, which scores the token that follows each position read.
+
+    `top` is how many of the likeliest tokens it also keeps at each position.
+    """
 
     site = FINAL
 
@@ -27,6 +32,7 @@ class Scores:
         self._engine, self._top = engine, top
 
     def open(self, rows: Sequence[Row]) -> None:
+        """Note the row's given tokens, which are the ones to score."""
         [row] = rows
         assert row.read.stop is not None
         self._start, after = row.read.start, len(row.prompt) + 1
@@ -37,6 +43,7 @@ class Scores:
         self._logprobs = torch.zeros(self._tokens.shape)
 
     def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        """Score the positions `pos` from their final hidden states x, [token, d_model]."""
         at, logprobs = pos - self._start, self._engine.logits(x).log_softmax(-1)
         given = upload(self._tokens[at, :1], x.device)
         tokens = torch.cat([given, logprobs.topk(self._top).indices], dim=1)
@@ -49,11 +56,11 @@ class Scores:
 
     @property
     def logprobs(self) -> Tensor:
-        """[pos], of the given tokens."""
+        """The log-probabilities of the given tokens, [pos]."""
         return self._logprobs[:, 0]
 
     def take(self) -> list[Scored]:
-        """Complete from the row's first event on."""
+        """Each given token with its scores. They are complete once the row has sent an event."""
         pairs = zip(self._tokens.tolist(), self._logprobs.tolist(), strict=True)
         return [
             Scored(tokens[0], values[0], list(zip(tokens[1:], values[1:], strict=True)))

@@ -1,4 +1,4 @@
-"""From a checked request to rows, and from rows to a job that ends when its client leaves."""
+"""What every route needs: a request's prompt, sampling and vectors, and running its rows."""
 
 import asyncio
 import inspect
@@ -17,15 +17,15 @@ from reasonscope.backend.engine.edits import site_width
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
 from reasonscope.backend.server.library import Library
-from reasonscope.backend.server.mix import Term
 from reasonscope.backend.server.protocol import (
     DEFAULT_TOKENS,
+    ApiError,
     Prompted,
-    Refusal,
     Sampled,
     Steering,
-    refusal_for,
+    as_api_error,
 )
+from reasonscope.backend.server.steered_rows import ScaledVector
 from reasonscope.backend.server.subscription import Submission, Subscription
 from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
@@ -33,14 +33,18 @@ from reasonscope.vectors import Vector
 
 
 class Service:
-    """Methods that are not async may tokenise or read the run: call them off the event loop."""
+    """The engine and the run, as the routes use them.
+
+    The methods that read a request may tokenise or read the run, so call them off the event loop.
+    """
 
     def __init__(self, engine: Engine, library: Library) -> None:
         self.engine, self.library, self.card = engine, library, engine.card
         self.pieces = Pieces(self.card)
         self._reserved = {*inspect.signature(self.card.tokenizer.apply_chat_template).parameters}
         self._reserved |= {"self", "messages", "conversations"}
-        self.sae_turn = anyio.CapacityLimiter(1)  # waiting for an SAE must not use up the threads
+        # Requests that wait for an SAE to load must not use up the thread pool.
+        self.sae_limiter = anyio.CapacityLimiter(1)
         self._watchers: set[asyncio.Task[None]] = set()
         bos = [self.card.tokenizer.bos_token_id]
         self.start_of_text: list[int] = bos if self.card.tokenizer.encode("a")[:1] == bos else []
@@ -51,30 +55,31 @@ class Service:
         if arguments is None:
             arguments = self.library.published().template_args
         for name in self._reserved & set(arguments):
-            raise Refusal(400, f"{name} is not a variable of the template", "chat_template_kwargs")
+            raise ApiError(400, f"{name} is not a variable of the template", "chat_template_kwargs")
         if reasoning_effort:
             if "reasoning_effort" not in str(self.card.tokenizer.chat_template):
-                raise Refusal(400, "this model's template has no such setting", "reasoning_effort")
+                raise ApiError(400, "this model's template has no such setting", "reasoning_effort")
             arguments = arguments | {"reasoning_effort": reasoning_effort}
         messages = [for_template(self.card, message) for message in body.messages]
         try:
             return self.card.prompt(messages, **arguments)
         except UserError as error:
-            raise Refusal(400, str(error), "messages") from error
+            raise ApiError(400, str(error), "messages") from error
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        """Refuse token ids that the model lacks, naming the field `param`."""
         if max(tokens) >= (n_vocab := self.card.config.vocab_size):
-            raise Refusal(400, f"ids run from 0 to {n_vocab - 1}", param)
+            raise ApiError(400, f"ids run from 0 to {n_vocab - 1}", param)
 
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:
-        """`max_tokens` is only a ceiling, so it is lowered to the room that the prompt leaves."""
+        """How to sample one choice. `max_tokens` is lowered to the room that the prompt leaves."""
         longest, budget = self.engine.longest_row, body.thinking_budget or 0
         wanted = DEFAULT_TOKENS if body.max_tokens is None else body.max_tokens
         room, least = longest - len(prompt), min(wanted, 1)
         if room - budget < least:
             limit = "the context" if longest == self.card.context else "the backend's memory"
             given = "messages" if isinstance(body, Prompted) else "prompt"
-            raise Refusal(
+            raise ApiError(
                 400,
                 f"{len(prompt):,} prompt tokens and {budget + least:,} new ones exceed the limit "
                 f"of {longest:,} that {limit} sets",
@@ -84,38 +89,40 @@ class Service:
         most = min(wanted, room - budget)
         return Sampling(most, body.temperature, source.getrandbits(60), body.top_p)
 
-    def named(self, name: str, strength: float, param: str, status: int = 400) -> Term:
+    def named(self, name: str, strength: float, param: str, status: int = 400) -> ScaledVector:
+        """The run's vector of this name. An unknown name is refused with `status`."""
         published = self.library.published()
         if name not in published.vectors:
             offer = published.problem or "GET /health lists those that are served"
-            raise Refusal(status, f"there is no vector {name[:100]!r}. {offer}", param)
-        return Term(published.vectors[name], strength, published.part)
+            raise ApiError(status, f"there is no vector {name[:100]!r}. {offer}", param)
+        return ScaledVector(published.vectors[name], strength, published.part)
 
-    def mix(self, entries: Sequence[Steering]) -> list[Term]:
-        return [self._term(entry, f"steering[{n}]") for n, entry in enumerate(entries)]
+    def vectors(self, entries: Sequence[Steering]) -> list[ScaledVector]:
+        """The vectors of a request's `steering` entries, each checked against the model."""
+        return [self._vector(entry, f"steering[{n}]") for n, entry in enumerate(entries)]
 
-    def _term(self, entry: Steering, param: str) -> Term:
+    def _vector(self, entry: Steering, param: str) -> ScaledVector:
         if entry.values is None or entry.layer is None:
             return self.named(entry.vector or "", entry.strength, f"{param}.vector")
         if entry.layer >= self.card.n_layers:
-            raise Refusal(400, f"layers run from 0 to {self.card.n_layers - 1}", f"{param}.layer")
+            raise ApiError(400, f"layers run from 0 to {self.card.n_layers - 1}", f"{param}.layer")
         width = site_width(self.card, (entry.site, entry.layer))
         if entry.head is not None:
             if entry.site != "z" or entry.head >= self.card.n_heads:
                 message = f'heads run from 0 to {self.card.n_heads - 1}, at the site "z"'
-                raise Refusal(400, message, f"{param}.head")
+                raise ApiError(400, message, f"{param}.head")
             width = self.card.d_head
         if len(entry.values) != width:
             message = f"this model needs {width} values, not {len(entry.values)}"
-            raise Refusal(400, message, f"{param}.values")
+            raise ApiError(400, message, f"{param}.values")
         values = np.array(entry.values)
         if entry.mode == "ablate":
             if not values.any():
-                raise Refusal(400, "zeros give no direction to ablate", f"{param}.values")
+                raise ApiError(400, "zeros give no direction to ablate", f"{param}.values")
             values /= np.abs(values).max()  # tiny values would vanish in float32
         how = entry.model_dump(include={"site", "head", "mode", "steer_from"})
         vector = Vector({entry.layer: values.astype(np.float32)}, param, **how)
-        return Term(vector, entry.strength, entry.part)
+        return ScaledVector(vector, entry.strength, entry.part)
 
     def start(self, request: Request, submissions: Sequence[Submission]) -> Subscription:
         """Submit a request's rows, from the event loop. They are cancelled if its client leaves."""
@@ -137,11 +144,11 @@ async def _cancel_on_disconnect(request: Request, subscription: Subscription) ->
         while (await request.receive())["type"] != "http.disconnect":
             pass
     finally:
-        subscription.fail(Refusal(499, "The client left."))
+        subscription.fail(ApiError(499, "The client left."))
 
 
 def event_stream(steps: AsyncIterator[Sequence[Any]]) -> StreamingResponse:
-    """Server-sent events. A step's messages go out in one write."""
+    """A response of server-sent events. Each step's messages go out in one write."""
 
     async def writes() -> AsyncIterator[str]:
         try:
@@ -149,7 +156,7 @@ def event_stream(steps: AsyncIterator[Sequence[Any]]) -> StreamingResponse:
                 yield "".join(f"data: {json.dumps(message)}\n\n" for message in messages)
             yield "data: [DONE]\n\n"
         except Exception as error:
-            yield f"data: {json.dumps(refusal_for(error).body())}\n\n"
+            yield f"data: {json.dumps(as_api_error(error).body())}\n\n"
 
     return StreamingResponse(
         writes(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket, Token
-from reasonscope.backend.server.protocol import Refusal, overflow, refusal_for
+from reasonscope.backend.server.protocol import ApiError, as_api_error, overflow
 from reasonscope.backend.steering import Thought
 
 Step = list[tuple[int, Token | Finished]]  # one engine step's events, each with its row's number
@@ -24,19 +24,19 @@ class Subscription:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._first_rows: dict[Ticket, int] = {}
         self._open_rows: set[int] = set()
-        self._inbox: asyncio.Queue[Step | Refusal] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Step | ApiError] = asyncio.Queue()
         with engine.submitting:
             try:
                 for rows, taps in submissions:
                     self._submit(rows, taps, len(self._open_rows))
             except Exception as error:
                 self._drop(list(self._first_rows))
-                raise refusal_for(error) from error
+                raise as_api_error(error) from error
 
     async def steps(self) -> AsyncIterator[Step]:
         """Yield each step's events until every row has ended, or raise the request's error."""
         while self._open_rows:
-            if isinstance(received := await self._inbox.get(), Refusal):
+            if isinstance(received := await self._inbox.get(), ApiError):
                 raise received
             step = [(row, event) for row, event in received if row in self._open_rows]
             self._open_rows -= {row for row, event in step if isinstance(event, Finished)}
@@ -51,7 +51,7 @@ class Subscription:
     def fail(self, error: BaseException) -> None:
         """Cancel the rows that are left, and have `steps` raise `error`."""
         self._drop(list(self._first_rows))
-        self._inbox.put_nowait(refusal_for(error))
+        self._inbox.put_nowait(as_api_error(error))
 
     def _submit(self, rows: Sequence[Row], taps: Sequence[Tap], first: int) -> None:
         self._first_rows[self._engine.submit(rows, taps, self._listen)] = first

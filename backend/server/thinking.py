@@ -1,28 +1,23 @@
 """A thinking model's thought, kept apart from its answer in replies and in their history."""
 
 import re
-from functools import lru_cache
 from typing import Literal
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Tokens
 from reasonscope.backend.server.protocol import Message
-from reasonscope.thoughts import HARMONY, MARKERS, Markers, opens_thought, split_thought
+from reasonscope.backend.steering import thought_markers
+from reasonscope.thoughts import HARMONY, MARKERS, opens_thought, split_thought
 
-_BODY = "<|message|>"  # ends the header that names a channel in harmony
+_BODY = "<|message|>"  # in GPT-OSS's harmony format, it ends the header that names a channel
 _TAGS = [re.escape(tag) for markers in MARKERS for tag in (markers.opens, markers.ends)]
 _MARKUP = re.compile("|".join([rf"<\|(?:start|channel)\|>.{{0,80}}?{re.escape(_BODY)}", *_TAGS]))
 
 
-@lru_cache(maxsize=4)
-def _markers_of(card: ModelCard) -> Markers | None:
-    return next((markers for markers in MARKERS if len(card.encode(markers.ends)) == 1), None)
-
-
 def for_template(card: ModelCard, message: Message) -> dict[str, str]:
     """A message as chat templates take it. A thought that came inside `content` is moved out."""
-    content, thought, markers = message.content, message.reasoning_content, _markers_of(card)
+    content, thought, markers = message.content, message.reasoning_content, thought_markers(card)
     if message.role == "assistant" and markers and not thought:
         opened = content.lstrip().startswith(tuple(each.opens for each in MARKERS))
         if opened or (markers is not HARMONY and markers.ends in content):
@@ -33,18 +28,21 @@ def for_template(card: ModelCard, message: Message) -> dict[str, str]:
     return {"role": message.role, "content": content, **fields}
 
 
-class Sorter:
-    """Follows one reply token by token, and tells which part each belongs to."""
+class ThoughtParser:
+    """Follows one reply token by token, and tells whether each is thought or answer."""
 
     def __init__(self, pieces: Pieces, prompt: Tokens) -> None:
-        self._pieces, self._markers = pieces, _markers_of(pieces.card)
+        self._pieces, self._markers = pieces, thought_markers(pieces.card)
         self._header = ""
         self._state: Literal["start", "header", "thought", "gap", "answer"] = "start"
         if self._markers and opens_thought(pieces.card.decode(prompt[-16:])):
             self._state = "thought"
 
     def part_of(self, token: int) -> Literal["thought", "answer"] | None:
-        """None for a marker, a channel's header, or the blank lines that follow a thought."""
+        """Take the reply's next token, and return the part that it belongs to.
+
+        A marker, a channel's header and the blank lines after a thought belong to neither.
+        """
         markers = self._markers
         if markers is None:
             return "answer"

@@ -1,4 +1,4 @@
-"""The parts that write replies."""
+"""Writing the replies of a sweep, and pooling their activations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,13 +24,15 @@ Cell = tuple[str, float, int]  # item, strength, sample
 
 @dataclass(frozen=True)
 class Pooling:
+    """The layers whose residual stream is averaged over a reply, and the positions averaged."""
+
     layers: tuple[int, ...] = ()
     span: Span = GENERATED
 
 
 @dataclass(frozen=True)
 class Request:
-    """Some items of a task under one vector."""
+    """Some items of a task, to be answered under one vector or with none."""
 
     task: str
     split: str
@@ -45,12 +47,16 @@ class Request:
 
     @property
     def arm(self) -> str:
+        """The name under which these replies are stored."""
         return self.vector.name if self.vector else UNSTEERED
 
 
 @dataclass
 class Draft:
-    """A reply being written. `row` is what the engine is to do next."""
+    """A reply being written. `row` is what the engine is to run next.
+
+    `thought` is the length of the reply's thought in tokens, if that was written separately.
+    """
 
     row: Row
     vector: Vector | None
@@ -61,7 +67,10 @@ class Draft:
 
 
 def write(requests: Sequence[Request], worker: Worker) -> list[Output]:
-    """Requests of one call share their pooling and thinking settings."""
+    """Write the replies of all the requests in shared batches, and return each request's tables.
+
+    The requests must have the same pooling and thinking settings.
+    """
     engine, card = worker.engine, worker.card
     taps = {layer: pooling_taps(layer) for layer in requests[0].pooling.layers}
     prompts: dict[tuple[str, str, str], list[int]] = {}
@@ -91,7 +100,10 @@ def write(requests: Sequence[Request], worker: Worker) -> list[Output]:
 def complete(
     engine: Engine, drafts: list[Draft], thinking: Thinking, taps: Sequence[Tap] = ()
 ) -> list[Draft]:
-    """Write them all. Gives those that the taps read, by row: an unfinished thought is not."""
+    """Write each draft's reply into it, and return the drafts that the taps read, in row order.
+
+    The taps do not read a draft whose thought ran out of tokens.
+    """
     if thinking.separate:
         drafts = _think(engine, drafts, thinking)
     for draft, end in zip(drafts, engine.run([draft.row for draft in drafts], taps), strict=True):
@@ -100,18 +112,19 @@ def complete(
 
 
 def pooling_taps(layer: int) -> tuple[Mean, Keep]:
-    """A row's mean residual, and the residual's norm at each of its positions."""
+    """Two taps at a layer: a row's mean residual, and the residual's norm at each position."""
     return Mean(("resid", layer)), Keep(("resid", layer), lambda x: x.float().norm(dim=-1))
 
 
 def median(tap: Keep, n_rows: int) -> float:
-    """Over all positions of all rows."""
+    """The median of what a tap kept, over all positions of its first `n_rows` rows."""
     return torch.cat([tap.take(row) for row in range(n_rows)]).quantile(0.5).item()
 
 
 def _start(
     request: Request, card: ModelCard, prompts: dict[tuple[str, str, str], list[int]]
 ) -> list[Draft]:
+    """A draft for each cell. `prompts` caches the tokens of prompts across requests."""
     strengths = {strength for _, strength, _ in request.cells}
     edits = {s: steering_edits(request.vector, s, request.thinking.steer) for s in strengths}
     drafts = []
