@@ -89,9 +89,16 @@ class Driver:
             if self._awaited.pop(ticket, None):
                 self._wake()
 
-    def cancel_all(self) -> None:
-        """Fail every waiting `run` and every listener with `CancelledError`. Later calls work."""
-        self._fail_all(CancelledError())
+    def cancel_all(self, error: BaseException | None = None) -> None:
+        """Fail every waiting `run` and every listener, by default with `CancelledError`.
+
+        Any thread may call this, and later calls to the engine work as usual.
+        """
+        with self.submitting:
+            if tickets := list(self._awaited):
+                self._scheduler.cancelled.extend(tickets)
+                self._deliver([Failed(ticket, error or CancelledError()) for ticket in tickets])
+                self._wake()
 
     def step(self) -> list[Event]:
         """Start one prefill or decoding step, and return the events that have come back.
@@ -123,19 +130,11 @@ class Driver:
             while self._has_work():
                 self.step()
         except BaseException as error:  # the scheduler found no one ticket to blame
-            self._fail_all(error)
+            self.cancel_all(error)
 
     def _has_work(self) -> bool:
         with self.submitting:
             return bool(self._awaited or self._scheduler.cancelled) and self.busy
-
-    def _fail_all(self, error: BaseException) -> None:
-        with self.submitting:
-            tickets = list(self._awaited)
-            self._deliver([Failed(ticket, error) for ticket in tickets])
-            self._scheduler.cancelled.extend(tickets)
-            if tickets:
-                self._wake()
 
     def _deliver(self, events: Sequence[Event]) -> None:
         heard: dict[Listener, list[Event]] = defaultdict(list)

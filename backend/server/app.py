@@ -11,17 +11,16 @@ from starlette.exceptions import HTTPException
 from reasonscope.backend.server import chat, completions, live, models
 from reasonscope.backend.server.batcher import Batcher
 from reasonscope.backend.server.choices import respond
+from reasonscope.backend.server.errors import ApiError, as_api_error
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.protocol import (
     MAX_ARMS,
     NEUTRAL,
-    ApiError,
     ArmsRequest,
     ChatRequest,
     CompletionRequest,
     InspectRequest,
     Json,
-    as_api_error,
 )
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import ScaledVector, edits_of

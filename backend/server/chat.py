@@ -4,7 +4,8 @@ from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Token
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling
-from reasonscope.backend.server.protocol import ApiError, ChatRequest, Json
+from reasonscope.backend.server.errors import ApiError
+from reasonscope.backend.server.protocol import ChatRequest, Json
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.thinking import ThoughtParser
 

@@ -13,8 +13,9 @@ from fastapi.responses import JSONResponse
 from reasonscope.backend.model.pieces import Pieces, TextStream
 from reasonscope.backend.rows import Finished, Row, Tap, Token, Tokens
 from reasonscope.backend.server.protocol import Json, OpenAiRequest
-from reasonscope.backend.server.service import Service, event_stream
+from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import ScaledVector, sampled_rows
+from reasonscope.backend.server.subscription import Subscription, event_stream
 
 
 class Choice(ABC):
@@ -83,7 +84,7 @@ async def respond(
 ) -> Response:
     """Run the choices, which are `n` for each prompt in turn, and answer with JSON or a stream."""
     # Each choice has its own ticket, so that a stop string can end one and leave the others.
-    subscription = service.start(request, [([choice.row], choice.taps) for choice in choices])
+    subscription = Subscription(service.engine, request, [([c.row], c.taps) for c in choices])
     head = {
         "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
         "object": choices[0].objects[body.stream],

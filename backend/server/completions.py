@@ -7,7 +7,8 @@ from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token, Tokens
 from reasonscope.backend.server import models
 from reasonscope.backend.server.choices import Choice, choice_rows, spelling
-from reasonscope.backend.server.protocol import MAX_ECHOED, ApiError, CompletionRequest, Json
+from reasonscope.backend.server.errors import ApiError
+from reasonscope.backend.server.protocol import MAX_ECHOED, CompletionRequest, Json
 from reasonscope.backend.server.scores import Scored, Scores
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import ScaledVector

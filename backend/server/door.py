@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS, ApiError
+from reasonscope.backend.server.errors import ApiError
+from reasonscope.backend.server.protocol import MAX_BODY_BYTES, MAX_REQUESTS
 from reasonscope.processes import listening
 from reasonscope.processes.listening import TOKEN_VARIABLE
 

@@ -11,16 +11,12 @@ from fastapi.concurrency import run_in_threadpool
 from reasonscope.backend.engine.taps import Mean
 from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token
-from reasonscope.backend.server.protocol import (
-    ApiError,
-    ArmsRequest,
-    InspectRequest,
-    Json,
-    overflow,
-)
+from reasonscope.backend.server.errors import ApiError, overflow
+from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json
 from reasonscope.backend.server.scores import Scores
-from reasonscope.backend.server.service import Service, event_stream
+from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import forced_row, sampled_rows
+from reasonscope.backend.server.subscription import Subscription, event_stream
 
 FEATURES_SHOWN = 10
 
@@ -46,7 +42,7 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
             ]
             yield [{"arms": arms}]
 
-    subscription = service.start(request, [(await run_in_threadpool(rows), ())])
+    subscription = Subscription(service.engine, request, [(await run_in_threadpool(rows), ())])
     return event_stream(messages())
 
 
@@ -55,7 +51,8 @@ async def shifts(service: Service, body: InspectRequest, request: Request) -> Js
     row = await run_in_threadpool(_forced, service, body)
     row = replace(row, read=Span(-1, len(row.reply) - 1))
     steered, baseline = Scores(service.engine), Scores(service.engine)
-    await service.run(request, [([row], [steered]), ([replace(row, edits=())], [baseline])])
+    both = [([row], [steered]), ([replace(row, edits=())], [baseline])]
+    await Subscription(service.engine, request, both).wait()
     pieces = await run_in_threadpool(service.pieces.split, body.tokens)
     return {"pieces": pieces, "shifts": (steered.logprobs - baseline.logprobs).tolist()}
 
@@ -67,7 +64,7 @@ async def moved_features(service: Service, body: InspectRequest, request: Reques
     if sae is None:
         return {"sae": None, "layer": None, "features": []}
     tap = Mean(sae.site, sae.encode)
-    await service.run(request, [([row, replace(row, edits=())], [tap])])
+    await Subscription(service.engine, request, [([row, replace(row, edits=())], [tap])]).wait()
     features = await run_in_threadpool(_most_moved, tap)
     return {"sae": sae.info.name, "layer": sae.info.layer, "features": features}
 

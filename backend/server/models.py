@@ -2,7 +2,8 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasonscope.backend.server.protocol import ApiError, Json, Strength
+from reasonscope.backend.server.errors import ApiError
+from reasonscope.backend.server.protocol import Json, Strength
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import ScaledVector
 from reasonscope.vectors import UNSTEERED

@@ -9,7 +9,7 @@ from torch import Tensor
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Row
-from reasonscope.backend.server.protocol import overflow
+from reasonscope.backend.server.errors import overflow
 
 
 class Scored(NamedTuple):

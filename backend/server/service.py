@@ -1,32 +1,20 @@
-"""What every route needs: a request's prompt, sampling and vectors, and running its rows."""
+"""What every route needs: a request's prompt, its sampling and its vectors."""
 
-import asyncio
 import inspect
-import json
 import random
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import anyio
 import numpy as np
-from fastapi import Request
-from fastapi.responses import StreamingResponse
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.edits import site_width
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
+from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.server.library import Library
-from reasonscope.backend.server.protocol import (
-    DEFAULT_TOKENS,
-    ApiError,
-    Prompted,
-    Sampled,
-    Steering,
-    as_api_error,
-)
+from reasonscope.backend.server.protocol import DEFAULT_TOKENS, Prompted, Sampled, Steering
 from reasonscope.backend.server.steered_rows import ScaledVector
-from reasonscope.backend.server.subscription import Submission, Subscription
 from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
 from reasonscope.vectors import Vector
@@ -45,7 +33,6 @@ class Service:
         self._reserved |= {"self", "messages", "conversations"}
         # Requests that wait for an SAE to load must not use up the thread pool.
         self.sae_limiter = anyio.CapacityLimiter(1)
-        self._watchers: set[asyncio.Task[None]] = set()
         bos = [self.card.tokenizer.bos_token_id]
         self.start_of_text: list[int] = bos if self.card.tokenizer.encode("a")[:1] == bos else []
 
@@ -123,41 +110,3 @@ class Service:
         how = entry.model_dump(include={"site", "head", "mode", "steer_from"})
         vector = Vector({entry.layer: values.astype(np.float32)}, param, **how)
         return ScaledVector(vector, entry.strength, entry.part)
-
-    def start(self, request: Request, submissions: Sequence[Submission]) -> Subscription:
-        """Submit a request's rows, from the event loop. They are cancelled if its client leaves."""
-        subscription = Subscription(self.engine, submissions)
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, subscription))
-        self._watchers.add(watcher)  # the loop itself holds tasks weakly
-        watcher.add_done_callback(self._watchers.discard)
-        return subscription
-
-    async def run(self, request: Request, submissions: Sequence[Submission]) -> None:
-        """Wait for rows whose results are in their taps. The wait holds no thread."""
-        async for _ in self.start(request, submissions).steps():
-            pass
-
-
-async def _cancel_on_disconnect(request: Request, subscription: Subscription) -> None:
-    """Uvicorn also reports a disconnection when a response ends, so this task always ends."""
-    try:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-    finally:
-        subscription.fail(ApiError(499, "The client left."))
-
-
-def event_stream(steps: AsyncIterator[Sequence[Any]]) -> StreamingResponse:
-    """A response of server-sent events. Each step's messages go out in one write."""
-
-    async def writes() -> AsyncIterator[str]:
-        try:
-            async for messages in steps:
-                yield "".join(f"data: {json.dumps(message)}\n\n" for message in messages)
-            yield "data: [DONE]\n\n"
-        except Exception as error:
-            yield f"data: {json.dumps(as_api_error(error).body())}\n\n"
-
-    return StreamingResponse(
-        writes(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-    )

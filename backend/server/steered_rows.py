@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import Edit, Row, Sampling, Tokens
-from reasonscope.backend.server.protocol import ApiError
+from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.steering import (
     end_of_thought,
     steering_edits,

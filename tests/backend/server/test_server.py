@@ -114,6 +114,35 @@ def test_vectors_steer_at_their_own_site_and_head(tmp_path):
         assert text_of(client, model="all@1") == with_a_hook(values) != two_heads
 
 
+def test_a_base_model_continues_its_messages_as_plain_text(tmp_path):
+    model = shutil.copytree(tiny.folder(), tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    row = Row(tiny.tokenizer().encode("Be brief.\n\nHello ☃"), (), Sampling(24), (tone(0.3),))
+    tokens = plain.generate(tiny.engine().network, row, {2})[0]
+    body = {"messages": [{"role": "system", "content": "Be brief."}, *HELLO], "temperature": 0}
+    body |= {"steering": [{"values": tone(0.3).value.tolist(), "layer": 1}], "max_tokens": 24}
+    with serving.backend(model) as other:
+        reply = Backend(other.url).post("/v1/chat/completions", body | {"model": "unsteered"})
+        sweep = Sweep(Backend(other.url), body, [1])
+        assert sweep.ended.wait(90) and sweep.replies[1].tokens == tokens
+    assert reply["choices"][0]["message"]["content"] == tiny.tokenizer().decode(tokens)
+
+
+def test_a_refused_row_cancels_the_requests_other_rows(server, endless, monkeypatch):
+    submit = server.engine.submit
+
+    def full_after_one(*given):
+        if endless:
+            raise UserError("There is no room.")
+        return submit(*given)
+
+    monkeypatch.setattr(server.engine, "submit", full_after_one)
+    body = {"model": "unsteered", "prompt": ["a", "b"], "stream": True}
+    assert requests.post(f"{server.url}/v1/completions", json=body).status_code == 400
+    serving.wait_until(lambda: not server.engine.busy)
+    assert endless[0].results == [None]
+
+
 def test_listed_models_can_be_asked(client):
     names = [model.id for model in client.models.list()]
     own = [f"own@{strength}" for strength in (-2, -1, -0.5, 0.5, 1, 2)]
