@@ -84,6 +84,7 @@ def ask(
 ) -> Plan:
     """A lane in which a local model answers these puzzles, and its replies are then judged."""
     written = readout == "written"
+    # Only a written reply has these, so changing them does not change the other parts' keys.
     room = settings(study).max_new_tokens, thinking_of(study, model)
     how = study.chat_template, readout, *(room if written else (0, Thinking())), vector, strengths
     work = _write if written else _score
@@ -161,10 +162,8 @@ def judging_parts(results: Tables, puzzles: Iterable[Puzzle]) -> list[Part]:
     """The parts that judge those replies to these puzzles which are not judged yet."""
     by_key = {_identify(puzzle): puzzle for puzzle in puzzles}
     key = ", ".join(_REPLY_KEY)
-    replies = results.rows(
-        f"FROM _bias_replies ANTI JOIN bias_answers USING ({key}) ORDER BY {key}"
-    )
-    pairs = [(by_key[itemgetter(*_PUZZLE_KEY)(reply)], reply) for reply in replies]
+    unjudged = f"FROM _bias_replies ANTI JOIN bias_answers USING ({key}) ORDER BY {key}"
+    pairs = [(by_key[itemgetter(*_PUZZLE_KEY)(reply)], reply) for reply in results.rows(unjudged)]
     return [Part(_judge, some, size=0) for some in chunks(pairs, 16 * PART)]
 
 

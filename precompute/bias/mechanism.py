@@ -117,9 +117,8 @@ def patch_layers(
     def margin(final: Tensor) -> Tensor:
         return recipient.margin(engine.logits(final))
 
-    own, *patched = patch(
-        engine, recipient.row, donor.row, cells, margin, recipient.row.read
-    ).tolist()
+    row = recipient.row
+    own, *patched = patch(engine, row, donor.row, cells, margin, at=row.read).tolist()
     return own, dict(zip(sites, patched, strict=True))
 
 

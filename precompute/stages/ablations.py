@@ -13,7 +13,7 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Vector
 
-# For each refined vector: its scores, and the complementary vector's on the same items.
+# Each variant's scores, beside those of the full refinement on the same items.
 _PAIRED = f"""
 WITH tested AS (
     SELECT task, arm, strength, item_id, score, group_id, position
@@ -50,6 +50,7 @@ def plan_ablations(study: Study, results: Tables) -> Plan:
 def _compare(
     itself: bool, scores: list[float], baseline: list[float], groups: list[str], **arm: Any
 ) -> dict[str, Any]:
+    """A row of `ablations`. `itself` says that the arm is the full refinement."""
     arm |= {"items": len(scores), "score": float(np.mean(scores)), "delta": 0.0}
     if itself:
         return arm

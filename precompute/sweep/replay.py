@@ -30,6 +30,7 @@ class StoredReply:
     arm: str
     strength: float
     sample: int
+    text: str
     tokens: list[int]
     thought_tokens: int | None
     finish: str
@@ -65,8 +66,8 @@ def stored_replies(
 ) -> list[StoredReply]:
     """The generations that meet a SQL condition, in the items' order, an item's arms together."""
     rows = results.rows(
-        f"""SELECT reply_id, task, item_id, variant, arm, strength, sample, tokens, thought_tokens,
-            finish, score, answer,
+        f"""SELECT reply_id, task, item_id, variant, arm, strength, sample, text, tokens,
+            thought_tokens, finish, score, answer,
             [coalesce(answer_start, 0), coalesce(answer_stop, 0)] AS answer_span
         FROM (FROM generations WHERE {where}) JOIN items USING (task, item_id)
         ORDER BY task, position, variant, arm, strength, sample""",
