@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import streamlit as st
 
-from reasonscope.ui import generation_widgets, shell, widgets
+from reasonscope.ui import shell, widgets
+from reasonscope.ui.replies import cards
+from reasonscope.ui.selection import choose, selected
 from reasonscope.views import generations
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import OUTCOMES, Arm
@@ -21,33 +25,26 @@ PROMPTS = {
 run = shell.start("Examples", "What the model wrote, with and without steering.")
 shell.require(run, "replies", "sweep")
 
-arms = generations.arms(run)
-filters = st.columns([3, 4, 2, 3, 2, 2])
-with filters[0]:
-    task = shell.choose("task", "Task", arms["task"])
-arms = arms[arms["task"] == task]
-with filters[1]:
-    vector = shell.choose("vector", "Vector", arms["arm"])
-arms = arms[arms["arm"] == vector]
-item = shell.selected("item")
+arms, columns = generations.arms(run), iter(st.columns([3, 4, 2, 3, 2, 2]))
+
+
+def narrow(key: str, label: str, column: str | None = None, **style: Any) -> Any:
+    """Lets the reader choose among a column's values, and keeps only the arms with that value."""
+    global arms
+    values = arms[column or key]
+    chosen = choose(key, label, values, within=next(columns), **style)
+    arms = arms[values == chosen]
+    return chosen
+
+
+task, vector, item = narrow("task", "Task"), narrow("vector", "Vector", "arm"), selected("item")
 item_split = generations.split_of(run, task, item)
-with filters[2]:
-    split = shell.choose("split", "Split", arms["split"], default=item_split)
-arms = arms[arms["split"] == split]
-with filters[3]:
-    variant = shell.choose("variant", "Prompt", arms["variant"], describe=PROMPTS.__getitem__)
-arms = arms[arms["variant"] == variant]
+split = narrow("split", "Split", default=item_split)
+variant = narrow("variant", "Prompt", describe=PROMPTS.get)
 strengths = sorted({0.0, *arms["strength"]})
-with filters[4]:
-    chosen = next(iter(arms["strength"][arms["chosen"]]), None)
-    strength = shell.choose(
-        "strength", "Strength", arms["strength"], default=chosen, describe=lambda s: cell(s, "g")
-    )
-with filters[5]:
-    samples = arms["sample"][arms["strength"] == strength]
-    sample = shell.choose(
-        "sample", "Decoding", samples, describe=lambda k: f"Sample {k}" if k else "Greedy"
-    )
+chosen = next(iter(arms["strength"][arms["chosen"]]), None)
+strength = narrow("strength", "Strength", default=chosen, describe=partial(cell, spec="g"))
+sample = narrow("sample", "Decoding", describe=lambda k: f"Sample {k}" if k else "Greedy")
 arm = Arm(task, split, vector, strength, variant, sample)
 
 outcomes, search_box = st.columns([5, 3])
@@ -59,14 +56,8 @@ search = search_box.text_input(
     max_chars=200,
 )
 found = generations.find(run, arm, search.strip())
-with outcomes:
-    outcome = shell.choose(
-        "outcome",
-        "Outcome",
-        OUTCOMES,
-        describe=lambda name: f"{name.capitalize()} ({found[name].sum():,})",
-        buttons=True,
-    )
+counts = {name: f"{name.capitalize()} ({found[name].sum():,})" for name in OUTCOMES}
+outcome = choose("outcome", "Outcome", counts, describe=counts.get, buttons=True, within=outcomes)
 matches = found["item_id"][found[outcome]]
 
 widgets.heading(
@@ -87,6 +78,4 @@ with listing:
         st.caption("The first item is your selection, shown whatever the filters.")
         shown.insert(0, item)
     every = [replace(arm, strength=s) if s else arm.baseline for s in strengths]
-    generation_widgets.cards(
-        run, arm, shown, [*every, arm, replace(arm.baseline, variant="strong")]
-    )
+    cards(run, arm, shown, [*every, arm, replace(arm.baseline, variant="strong")])

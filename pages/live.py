@@ -3,7 +3,8 @@
 import streamlit as st
 
 from reasonscope.processes import launch
-from reasonscope.ui import live_widgets, shell, widgets
+from reasonscope.ui import live as panels
+from reasonscope.ui import selection, shell, widgets
 from reasonscope.views import live
 from reasonscope.views.formats import cell
 from reasonscope.views.markup import md
@@ -11,25 +12,23 @@ from reasonscope.views.markup import md
 MOST_TOKENS = 1024
 
 run = shell.start_without_run("Live", "One prompt, with and without steering, as it is written.")
-if sent := shell.sent_to_live():
-    live_widgets.set_prompt(sent.messages)
-    st.session_state["live-sent"] = sent
+if sent := st.session_state.pop("sent", None):  # by a Send to Live button
+    panels.set_prompt(sent)
 
 url = launch.backend_url()
-health = live_widgets.health(url)
+health = panels.health(url)
 problem = health if isinstance(health, str) else live.mismatch(health, run)
-names = [] if problem else live.offered(run, health, shell.selected("vector"))
+names = [] if problem else live.offered(run, health, selection.selected("vector"))
 if not names:
     lacking = "There is no vector yet. It will appear once one is made."
     widgets.notice(f"{problem} {live.remedy(run, url)}" if problem else lacking, "warning")
-    live_widgets.wait_for_change(url, health)
+    panels.wait_for_change(url, health)
     if run:
-        live_widgets.recorded(run)
+        panels.recorded(run)
     st.stop()
 
 controls = st.columns([3, 4, 1.5], vertical_alignment="bottom")
-with controls[0]:
-    vector = shell.choose("vector", "Vector", names)
+vector = selection.choose("vector", "Vector", names, within=controls[0])
 others = controls[1].multiselect(
     "Mix in", [name for name in names if name != vector], placeholder="Other vectors"
 )
@@ -44,11 +43,10 @@ with st.container(horizontal=True):
     for name in others:
         weights[name] = st.number_input(md(f"Weight of {name}"), -10.0, 10.0, 1.0, 0.25, width=240)
 
-messages, again = live_widgets.prompt_form(live.examples(run, vector))
-sent = st.session_state.get("live-sent")
-asked = sent.strength if sent and sent.vector == vector else None
+messages, again = panels.prompt_form(live.examples(run, vector))
+asked = st.session_state.get("sent-strength", {}).get(vector)
 stops = live.stops(largest, health["device"], asked)
-strength = live_widgets.slider("Strength", stops, asked or largest / 2)
+strength = panels.slider("Strength", stops, asked or largest / 2)
 
 body = {
     "messages": messages,
@@ -60,8 +58,8 @@ body = {
     "seed": seed,
 }
 shown_first = sorted(stops, key=lambda stop: stop not in (0, strength))
-sweep = live_widgets.current_sweep(url, body, shown_first, again)
-live_widgets.stream(sweep, strength, f"{' + '.join(weights)} at {cell(strength, '+g')}")
+sweep = panels.current_sweep(url, body, shown_first, again)
+panels.stream(sweep, strength, f"{' + '.join(weights)} at {cell(strength, '+g')}")
 if strength and sweep.replies[strength].tokens:
-    live_widgets.shading(sweep, strength)
-    live_widgets.moved_features(run, sweep, strength)
+    panels.shading(sweep, strength)
+    panels.moved_features(run, sweep, strength)

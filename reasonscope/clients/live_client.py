@@ -20,22 +20,29 @@ PATIENT_SECONDS = 300  # a request may wait behind others, or for an SAE to load
 
 
 class Backend:
-    """Every failure is a UserError that says what is wrong with the backend."""
+    """The live backend at a URL. Every failure is a UserError that says what is wrong with it."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
 
     def health(self) -> Json:
+        """Returns the backend's answer to `GET /health`."""
         health = self._call("GET", "/health", None, QUICK_SECONDS)
         if not (isinstance(health, dict) and "vectors" in health):
             raise self._refused(health)
         return health
 
+    def offered(self) -> set[str]:
+        """Returns the vectors that it lists for steering, without controls and variants."""
+        listed = self._call("GET", "/v1/models", None, QUICK_SECONDS)["data"]
+        return {model["id"].rpartition("@")[0] for model in listed}
+
     def post(self, path: str, body: Json) -> Json:
+        """Sends a JSON body to a path, and returns the JSON of the answer."""
         return self._call("POST", path, body, PATIENT_SECONDS)
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
-        """Server-sent messages. Closing the iterator cancels the work."""
+        """Sends a JSON body, and yields the server-sent messages. Closing it cancels the work."""
         try:
             with (
                 self._client(PATIENT_SECONDS).session as session,
@@ -81,7 +88,9 @@ class Backend:
 
 
 @dataclass
-class Reply:
+class StreamedReply:
+    """What has arrived so far of one reply. `finish` is set when it has ended."""
+
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
@@ -92,17 +101,18 @@ class Sweep:
 
     def __init__(self, backend: Backend, body: Json, strengths: Sequence[float]) -> None:
         self.backend, self.body = backend, body
-        self.replies = {strength: Reply() for strength in strengths}
+        self.replies = {strength: StreamedReply() for strength in strengths}
         self.problem: str | None = None
         self.ended = threading.Event()
         self._inspected: dict[tuple[str, float], Json] = {}
         threading.Thread(target=self._collect, daemon=True).start()
 
     def cancel(self) -> None:
+        """Stops collecting, which closes the stream and so ends the backend's work."""
         self.ended.set()
 
     def inspect(self, path: str, strength: float) -> Json:
-        """What `/v1/shifts` or `/v1/features` says of a finished reply."""
+        """Returns what `/v1/shifts` or `/v1/features` says of the finished reply at a strength."""
         if (path, strength) not in self._inspected:
             steering = [e | {"strength": e["strength"] * strength} for e in self.body["steering"]]
             body = {key: self.body.get(key) for key in ("messages", "chat_template_kwargs")}

@@ -8,10 +8,10 @@ import pandas as pd
 
 from reasonscope.evidence import stats
 from reasonscope.evidence.stored import read_figures
+from reasonscope.evidence.verdict import BIAS
 from reasonscope.store import Results
 
 LOGITS, COSINE = "logit difference", "cosine distance"
-BIAS = "shifts a bias"
 FALSE_DISCOVERIES = 0.05
 ROUNDING = 1e-3  # logits
 LARGE, FEW = 1 / 3, 5  # a head is named from this share of the largest effect, and so many at most
@@ -28,18 +28,17 @@ class Question:
     preference: str | None = None
 
 
-def refined_of(task: str) -> str:
-    return f"{task}/complementary"
-
-
-def compared(task: str, vector: str, present: list[str]) -> list[str]:
-    """The naive and the refined vector if the choice is either, and both were patched."""
-    pair = [task, refined_of(task)]
-    return pair if vector in pair and set(pair) <= set(present) else [vector]
+def refinement_of(run: Results, vector: str) -> str | None:
+    """Returns the name of the judged vector that refines this one, if there is one."""
+    return run.value("SELECT name FROM judged_vectors WHERE parent = ?", [vector])
 
 
 def about(run: Results, task: str, vector: str) -> dict[str, Any]:
-    """A vector's measure, strength and counts of replies: all, steered, and with heads to patch."""
+    """Returns a vector's measure, its strength, and counts of its patched replies.
+
+    `items` counts them all, `steered` those with a steered position before the answer, and
+    `gridded` those that also have heads above the vector to patch.
+    """
     return run.rows(
         """SELECT any_value(measure) AS measure, any_value(strength) AS strength,
             count(*) AS items, count(*) FILTER (positions > 0) AS steered,
@@ -50,13 +49,13 @@ def about(run: Results, task: str, vector: str) -> dict[str, Any]:
 
 
 def bias(run: Results, task: str, vector: str) -> dict[str, Any] | None:
-    """The side effect that decided the vector's verdict, if that is a bias."""
-    figures = next((each for each in read_figures(run) if each.key == (task, vector)), None)
-    return figures.cause if figures and figures.verdict["verdict"] == BIAS else None
+    """Returns the side effect that decided the vector's verdict, if that is a bias."""
+    judged = read_figures(run, task, vector)
+    return next((each.cause for each in judged if each.verdict["verdict"] == BIAS), None)
 
 
 def _preference(bias: dict[str, Any]) -> str:
-    """A verdict's trait, named as patching names preferences."""
+    """Returns a verdict's trait under the name that patching gives to that preference."""
     trait, option = bias.get("trait", "label"), bias["option"]
     if trait == "position":
         return f"place {option.replace('first', '1').removeprefix('number ')}"
@@ -64,9 +63,9 @@ def _preference(bias: dict[str, Any]) -> str:
 
 
 def questions(run: Results, task: str, vector: str) -> tuple[Question, list[Question]]:
-    """The task's own question, and the preferences.
+    """Returns the task's own question, and a question for each preference.
 
-    The one that the verdict names comes first, then those that the vector favours most.
+    The preference that the verdict names comes first, then those that the vector favours most.
     """
     behaviour = run.value("SELECT behaviour FROM tasks WHERE task = ?", [task])
     own = Question(task, about(run, task, vector)["measure"] == LOGITS, behaviour)
@@ -82,7 +81,7 @@ def questions(run: Results, task: str, vector: str) -> tuple[Question, list[Ques
 
 
 def grid(run: Results, question: Question, vector: str, minus: str | None = None) -> pd.DataFrame:
-    """Each head's mean effect, less that under `minus` if it is given, and how it stands."""
+    """Returns each head's mean effect, less that under `minus` if it is given, as `tested` does."""
     found = run.frame(
         """SELECT layer AS "Layer", head AS "Head", effect AS "Effect", low AS "From",
             high AS "To", items AS "Items", coalesce(groups, items) AS groups
@@ -116,45 +115,45 @@ def tested(
 
 
 def name(layer: float, head: float) -> str:
+    """Returns a head's name, such as "L5 H7"."""
     return f"L{layer:.0f} H{head:.0f}"
 
 
 def top(grid: pd.DataFrame, count: int | None = TOP) -> pd.DataFrame:
-    """The heads with the largest mean effects, of either sign, indexed by name."""
+    """Returns the heads with the largest mean effects, of either sign, indexed by name."""
     ranked = grid.sort_values("Effect", key=abs, ascending=False, kind="stable").iloc[:count]
     return ranked.set_axis(list(map(name, ranked["Layer"], ranked["Head"])))
 
 
 def ranked(grid: pd.DataFrame) -> pd.DataFrame:
-    """Every head, by name: those that stand out, then the rest, each by the size of its effect."""
+    """Returns every head by name: those that stand out, then the rest, each group by size."""
     return top(grid, None).sort_values("Stands out", ascending=False, kind="stable")
 
 
 def standing_out(grid: pd.DataFrame) -> pd.DataFrame:
+    """Returns the heads that stand out, by name, with the largest first."""
     return top(grid[grid["Stands out"]])
 
 
 def turnover(naive: pd.DataFrame, refined: pd.DataFrame) -> pd.DataFrame:
-    """The heads in either vector's top ten: kept, gained or lost by refinement."""
+    """Returns the heads in either grid's top ten, as kept, gained or lost by refinement."""
     before, after = top(naive).index, top(refined).index
-    both = naive.merge(refined, on=["Layer", "Head"], suffixes=(" naive", " refined"))
-    both = both.set_axis(list(map(name, both["Layer"], both["Head"])))
     fates = {head: "kept" for head in after if head in before}
     fates |= {head: "gained" for head in after if head not in before}
     fates |= {head: "lost" for head in before if head not in after}
-    table = pd.DataFrame({"Head": list(fates), "Refinement": list(fates.values())}, index=[*fates])
-    table = table.assign(Naive=both["Effect naive"], Refined=both["Effect refined"])
-    return table.reset_index(drop=True)
+    table = pd.DataFrame({"Refinement": fates}).rename_axis("Head")
+    table = table.assign(Naive=top(naive, None)["Effect"], Refined=top(refined, None)["Effect"])
+    return table.reset_index()
 
 
 def fitted(run: Results, question: Question, vector: str) -> dict[str, Any] | None:
-    """Its row of `head_questions`. Open answers and format 1 have none."""
+    """Returns the question's row of `head_questions`. Open answers and format 1 have none."""
     sql = "FROM head_questions WHERE task = ? AND arm = ? AND preference IS NOT DISTINCT FROM ?"
     return next(iter(run.rows(sql, [question.task, vector, question.preference])), None)
 
 
 def controls(run: Results, question: Question, vectors: list[str]) -> pd.DataFrame:
-    """The mean effect of patching all heads at once, beside that of not steering at all."""
+    """Returns the mean effect of patching all heads at once, beside that of not steering at all."""
     rows = []
     for vector in vectors:
         stored = fitted(run, question, vector) or _plain_controls(run, question.task, vector)
@@ -180,7 +179,7 @@ def _plain_controls(run: Results, task: str, vector: str) -> dict[str, float | N
 
 
 def items(run: Results, question: Question, vector: str, layer: int, head: int) -> pd.DataFrame:
-    """One head's effect on each item, the largest first."""
+    """Returns one head's effect on each item, with the largest first."""
     return run.frame(
         """SELECT item_id AS "Item", coalesce(leads[option + 1], effect)::DOUBLE AS "This head",
             coalesce(all_heads_leads[option + 1], all_heads) AS "All heads",

@@ -13,8 +13,10 @@ Row = dict[str, Any]
 _VERDICTS = """
 SELECT v.*, scoring, behaviour, mode, steer_from
 FROM verdicts v JOIN tasks USING (task)
-JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm ORDER BY v.position
+JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm
+{} ORDER BY v.position
 """
+_ONE_OR_ALL = "WHERE task = coalesce(?, task) AND arm = coalesce(?, arm)"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Figures:
 
     @property
     def key(self) -> tuple[str, str]:
+        """The task and the vector."""
         return self.verdict["task"], self.verdict["arm"]
 
     @property
@@ -35,18 +38,18 @@ class Figures:
         return next((row for row in self.side_effects.values() if row["decides"]), None)
 
     def get(self, measure: str) -> Row:
-        """Empty where the measure does not apply."""
+        """Returns a measure's row of `evidence`, which is empty if the measure does not apply."""
         return next((row for row in self.evidence if row["measure"] == measure), {})
 
 
-def read_figures(results: Tables) -> list[Figures]:
-    """Those of every verdict."""
+def read_figures(results: Tables, task: str | None = None, arm: str | None = None) -> list[Figures]:
+    """Returns the figures of every verdict, or only of those on a given task and arm."""
     rows: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for table in ("evidence", "side_effects"):
-        for row in results.rows(f"FROM {table}"):
+        for row in results.rows(f"FROM {table} {_ONE_OR_ALL}", [task, arm]):
             rows[table, row["task"], row["arm"]].append(row)
     found = []
-    for verdict in results.rows(_VERDICTS):
+    for verdict in results.rows(_VERDICTS.format(_ONE_OR_ALL), [task, arm]):
         key = verdict["task"], verdict["arm"]
         evidence = rows["evidence", *key]
         sides = {row["aspect"]: row for row in rows["side_effects", *key]}

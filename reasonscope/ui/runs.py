@@ -3,7 +3,6 @@
 import json
 import threading
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +22,7 @@ _SECONDS, _ROWS, _LARGE_MB = 30, 2_000_000, 2_000  # the most that one query may
 
 
 def offered_runs() -> dict[str, Path]:
-    """By name, with the bundled example last."""
+    """Returns the runs' folders by name, with the bundled example last."""
     example = store.locate(launch.EXAMPLE).resolve()
     folders = [f for f in launch.run_folders() if store.locate(f).resolve() != example]
     counts = Counter(folder.name for folder in folders)
@@ -32,50 +31,27 @@ def offered_runs() -> dict[str, Path]:
 
 
 def open_run(folder: Path) -> Results | UserError | None:
-    """The newest published results, or what is wrong with them. None before the first publish."""
+    """Returns a run's newest results, or what is wrong with them, or None before it publishes."""
     return _open(folder).run
 
 
 def has_rows(run: Results, table: str) -> bool:
-    exists = run.value("SELECT 1 FROM information_schema.tables WHERE table_name = ?", [table])
-    return bool(exists and run.value("SELECT 1 FROM query_table(?) LIMIT 1", [table]))
+    """Returns whether a table of the schema has any row in this run."""
+    return bool(run.value("SELECT 1 FROM query_table(?) LIMIT 1", [table]))
 
 
 def progress(run: Results) -> tuple[int, int]:
-    """Stages done, and stages in all."""
+    """Returns the number of stages that are done, and the number of stages."""
     states = run.column("SELECT state FROM stages")
     return states.count("done"), len(states)
 
 
-class _Limited(Results):
-    """Rows that repeat can make any join endless, and DuckDB's memory limit leaves answers out."""
+class _Shared(Results):
+    """A run that all readers share: each query has limits, and its answer is remembered.
 
-    def arrow(self, sql: str, parameters: Parameters = ()) -> pa.Table:
-        with self._cursor() as cursor:
-            alarm = threading.Timer(_SECONDS, cursor.interrupt)
-            alarm.start()
-            try:
-                answer = cursor.sql(sql, params=parameters).limit(_ROWS + 1).to_arrow_table()
-            except store.MISSHAPEN as error:
-                raise self.damaged() from error
-            except duckdb.InterruptException as error:
-                raise self.too_much(f"{_SECONDS} seconds") from error
-            finally:
-                alarm.cancel()
-                alarm.join()
-        if len(answer) > _ROWS:
-            raise self.too_much(f"{_ROWS:,} rows")
-        return answer
-
-    def too_much(self, limit: str) -> UserError:
-        return UserError(
-            f"A query of {self.path} was stopped at {limit}. The file is damaged, or too large for "
-            "this page: copy it again, or rerun its study with --limit."
-        )
-
-
-class _Remembering(_Limited):
-    """A page asks most of its queries again on every click, and an open file never changes."""
+    A page asks most of its queries again on every click, and an open file never changes. Rows that
+    repeat can make any join endless, and DuckDB's memory limit does not count the answer itself.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._answers: dict[str, pa.Table] = {}
@@ -83,10 +59,15 @@ class _Remembering(_Limited):
         self._asking = threading.Lock()  # the memory limit has room for one query
         super().__init__(folder, _DUCKDB_MB)
 
+    def _attach(self) -> None:
+        # Attaching a file locks the configuration, so the limits are set, or left open, before.
+        self._con.execute(f"SET GLOBAL max_execution_time = {1000 * _SECONDS}")
+        self._con.execute("SET allowed_configs = ['memory_limit']")
+        super()._attach()
+
     def arrow(self, sql: str, parameters: Parameters = ()) -> pa.Table:
         key = sql + json.dumps(parameters, default=lambda array: array.tolist())
-        answer = self._answers.get(key)
-        if answer is None:
+        if (answer := self._answers.get(key)) is None:
             with self._asking:
                 answer = self._ask(sql, parameters)
                 size = answer.get_total_buffer_size() + len(key)
@@ -96,13 +77,32 @@ class _Remembering(_Limited):
                 self._held += size
         return answer
 
-    def _ask(self, sql: str, parameters: Parameters) -> pa.Table:
+    def _ask(self, sql: str, parameters: Parameters, roomy: bool = False) -> pa.Table:
         try:
-            return super().arrow(sql, parameters)
-        except duckdb.OutOfMemoryException:  # very long replies; the memory is given back after
-            with _Limited(self.path, _LARGE_MB) as roomy, suppress(duckdb.OutOfMemoryException):
-                return roomy.arrow(sql, parameters)
-            raise self.too_much(f"{_LARGE_MB:,} MB") from None
+            with self._cursor() as cursor:
+                answer = cursor.sql(sql, params=parameters).limit(_ROWS + 1).to_arrow_table()
+        except store.MISSHAPEN as error:
+            raise self.damaged() from error
+        except duckdb.InterruptException:
+            raise self._stopped_at(f"{_SECONDS} seconds") from None
+        except duckdb.OutOfMemoryException:
+            if roomy:
+                raise self._stopped_at(f"{_LARGE_MB:,} MB") from None
+            # Very long replies need more memory. Lowering the limit again gives it back.
+            self._con.execute(f"SET memory_limit = '{_LARGE_MB}MB'")
+            try:
+                return self._ask(sql, parameters, roomy=True)
+            finally:
+                self._con.execute(f"SET memory_limit = '{_DUCKDB_MB}MB'")
+        if len(answer) > _ROWS:
+            raise self._stopped_at(f"{_ROWS:,} rows")
+        return answer
+
+    def _stopped_at(self, limit: str) -> UserError:
+        return UserError(
+            f"A query of {self.path} was stopped at {limit}. The file is damaged, or too large for "
+            "this page: copy it again, or rerun its study with --limit."
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Opened:
 def _open(folder: Path) -> _Opened:
     stamp = store.stamp(folder)
     try:
-        run = _Remembering(folder) if stamp else None
+        run = _Shared(folder) if stamp else None
         if run:
             progress(run)  # choosing among the runs reads this of each, and must not fail
         return _Opened(folder, stamp, run)

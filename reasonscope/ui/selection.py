@@ -1,8 +1,8 @@
 """What the reader has selected. It lives in the URL, and the shared part follows them around."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
@@ -11,7 +11,7 @@ from reasonscope.views.markup import md
 
 SHARED = ("run", "task", "vector", "item")
 _OF_VECTOR = ("strength", "question", "preference", "head")
-_DEPENDENT = {  # cleared with it
+_DEPENDENT = {  # the selections that are cleared when this one changes
     "task": ("vector", "item", *_OF_VECTOR),
     "vector": _OF_VECTOR,
     "question": ("head",),
@@ -33,6 +33,7 @@ def carry(page: str) -> None:
 
 
 def selected(key: str) -> str | None:
+    """Returns the text of a selection, or None if the reader has made none."""
     return st.query_params.get(key, _carried().get(key))
 
 
@@ -52,7 +53,10 @@ def select(**values: object) -> None:
 
 
 def select_once(**values: object) -> None:
-    """`select` for a chart's click, which every later run reports again. One chart a page."""
+    """Selects what a chart's click names, but only once, as every later run reports it again.
+
+    A page may use this for only one of its charts.
+    """
     if st.session_state.get("clicked") != values:
         st.session_state["clicked"] = values
         select(**values)
@@ -74,12 +78,16 @@ def choose(
     options: Iterable[Option],
     *,
     default: Option | None = None,
-    describe: Callable[[Option], str] = str,
+    describe: Callable[[Option], Any] = str,
     buttons: bool = False,
+    within: DeltaGenerator | None = None,
+    width: int | None = None,
 ) -> Option:
-    """A select box, or a row of buttons, for the selection `key`. There must be an option.
+    """Shows a select box, or a row of buttons, for the selection `key`, and returns the choice.
 
-    A selection that is not among the options is kept for the pages that have it.
+    There must be an option. `describe` gives an option's label. The widget goes `within` a
+    container, or into one of `width` pixels. A selection that is not among the options is kept for
+    the pages that have it.
     """
     by_text = {str(option): option for option in options}
     fallback = str(default) if str(default) in by_text else next(iter(by_text))
@@ -89,60 +97,30 @@ def choose(
     def changed() -> None:
         select(**{key: st.session_state[widget]}, **dict.fromkeys(_DEPENDENT.get(key, ())))
 
-    if buttons:
-        st.segmented_control(
-            md(label),
-            list(by_text),
-            format_func=lambda text: md(describe(by_text[text])),
-            required=True,
-            key=widget,
-            on_change=changed,
-        )
-    else:
-        st.selectbox(
-            md(label),
-            list(by_text),
-            format_func=lambda text: describe(by_text[text]),
-            key=widget,
-            on_change=changed,
-        )
+    place = within or (st.container(width=width) if width else st)
+    show = partial(place.segmented_control, required=True) if buttons else place.selectbox
+    # A button's label is Markdown, and a select box's is plain text.
+    labels = {text: (md if buttons else str)(describe(each)) for text, each in by_text.items()}
+    show(md(label), list(by_text), format_func=labels.__getitem__, key=widget, on_change=changed)
     return by_text[st.session_state[widget]]
 
 
 def choose_trial(
     vectors: Mapping[str, list[str]], default_task: str | None = None
 ) -> tuple[str, str, DeltaGenerator]:
-    """A task, one of its vectors, and the room that is left in their row."""
+    """Lets the reader choose a task and one of its vectors. Returns both, and a free column."""
     left, middle, rest = st.columns([2, 2, 3])
-    with left:
-        task = choose("task", "Task", vectors, default=default_task)
-    with middle:
-        return task, choose("vector", "Vector", vectors[task]), rest
-
-
-@dataclass(frozen=True)
-class Sent:
-    messages: list[dict[str, str]]
-    vector: str | None
-    strength: float | None
+    task = choose("task", "Task", vectors, default=default_task, within=left)
+    return task, choose("vector", "Vector", vectors[task], within=middle), rest
 
 
 def send_to_live(
-    prompt: str | list[dict[str, str]],
-    key: str,
-    vector: str | None = None,
-    strength: float | None = None,
+    messages: list[dict[str, str]], key: str, vector: str | None = None, strength: float = 0.0
 ) -> None:
-    """A button that opens Live on a user message or a whole conversation."""
+    """Shows a button that opens Live on a conversation, with a vector and strength if given."""
     if st.button("Send to Live", key=f"live-{key}", icon=":material/bolt:", size="small"):
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        st.session_state["sent"] = Sent(messages, vector, strength)
+        st.session_state.update({"sent": messages, "sent-strength": {vector: strength}})
         go("live", **({"vector": vector} if vector else {}))
-
-
-def sent_to_live() -> Sent | None:
-    """What a button has just sent. It is handed over once."""
-    return st.session_state.pop("sent", None)
 
 
 def _carried() -> dict[str, str]:

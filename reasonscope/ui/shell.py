@@ -8,7 +8,6 @@ from pathlib import Path
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
-from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from reasonscope import store
 from reasonscope.errors import UserError
@@ -16,30 +15,9 @@ from reasonscope.processes import launch, listening
 from reasonscope.store import Results
 from reasonscope.ui import selection, widgets
 from reasonscope.ui.runs import EXAMPLE, has_rows, offered_runs, open_run, progress
-from reasonscope.ui.selection import (
-    choose,
-    choose_trial,
-    go,
-    select,
-    select_once,
-    selected,
-    send_to_live,
-    sent_to_live,
-)
+from reasonscope.ui.selection import choose, select, selected
 from reasonscope.views import markup
 from reasonscope.views.markup import md
-
-__all__ = [
-    "choose",
-    "choose_trial",
-    "go",
-    "has_rows",
-    "select",
-    "select_once",
-    "selected",
-    "send_to_live",
-    "sent_to_live",
-]
 
 _MARK = f"""<g fill="none" stroke-width="3" stroke-linecap="round" stroke-linejoin="round">
 <circle cx="16" cy="16" r="14" stroke="{markup.BLUE}"/>
@@ -50,14 +28,18 @@ _SVG = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} 32" width="{0}"
 
 
 def brand() -> None:
-    """Call before the menu. Without our icon, the browser would fetch one from Google."""
+    """Sets the icon and logo. app.py calls it before the menu, and so marks the run as its own.
+
+    Without our icon, the browser would fetch one from Google.
+    """
     icon = _SVG.format(32, _MARK)
     st.set_page_config(page_icon=icon, layout="wide", initial_sidebar_state=250)
     st.logo(_SVG.format(192, _MARK + _NAME), icon_image=icon)
+    st.session_state["through-menu"] = True
 
 
 def start(title: str, purpose: str) -> Results:
-    """A page's first call. Gives the chosen run, or says why there is none and ends the page."""
+    """Heads a page, and returns the chosen run. Without one, it says why and ends the page."""
     run = _start(title, purpose)
     if isinstance(run, str):
         widgets.notice(run)
@@ -67,7 +49,7 @@ def start(title: str, purpose: str) -> Results:
 
 
 def start_without_run(title: str, purpose: str) -> Results | None:
-    """`start` for a page that is of use with no run at all."""
+    """As `start`, for a page that is of use with no run at all. It then returns None."""
     run = _start(title, purpose)
     return run if isinstance(run, Results) else None
 
@@ -89,7 +71,7 @@ def require(run: Results, table: str, stage: str | None = None, stop: bool = Tru
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Damage can come to light halfway down a page. It gets its one line, not a traceback."""
+    """Shows an error as one line, not a traceback, as damage can come to light mid-page."""
     try:
         yield
     except UserError as error:
@@ -102,8 +84,11 @@ def panel(draw: Callable[..., None]) -> Callable[..., None]:
 
 
 def _start(title: str, purpose: str) -> Results | UserError | str:
-    """The run; or its error, already shown; or a sentence on why there is no run yet."""
-    _through_navigation()
+    """Returns the run; or its error, already shown; or a sentence on why there is no run yet."""
+    # Until app.py has run once, Streamlit serves a deep link straight from the pages folder.
+    if not st.session_state.pop("through-menu", False):
+        runpy.run_path(str(launch.APP))  # which comes back to this page, with the menu
+        st.stop()
     st.set_page_config(f"{title} · Reasonscope")
     _ask_for_token()
     st.html(f"<style>{markup.STYLE}</style>")
@@ -127,8 +112,7 @@ def _pick_run(corner: DeltaGenerator) -> Results | UserError | str:
 
     asked = selected("run")
     default = asked if asked in offered else _first_run(offered)
-    with corner:
-        name = choose("run", "Run", offered, default=default)
+    name = choose("run", "Run", offered, default=default, within=corner)
     if asked and asked != name:
         widgets.notice(f"There is no run named {asked} here, so this is {name}.", "warning")
     select(run=name)
@@ -153,26 +137,16 @@ def _pick_run(corner: DeltaGenerator) -> Results | UserError | str:
     return run
 
 
-def _through_navigation() -> None:
-    """Until app.py has run once, Streamlit serves a deep link straight from the pages folder."""
-    context = get_script_run_ctx()
-    if context and context.pages_manager.is_pages_directory_enabled:
-        runpy.run_path(context.main_script_path)  # comes back to this page, with the menu
-        st.stop()
-
-
 def _ask_for_token() -> None:
     token, address = listening.token(), st.get_option("server.address")
-    if not token:
-        if address and not listening.is_loopback(address):
-            st.title("Reasonscope", anchor=False)
-            message = f"Listening on {address} needs a token: set {listening.TOKEN_VARIABLE}."
-            widgets.notice(message, "error")
-            st.stop()
-        return
-    if st.session_state.get("admitted"):
+    local = not address or listening.is_loopback(address)
+    if st.session_state.get("admitted") if token else local:
         return
     st.title("Reasonscope", anchor=False)
+    if not token:
+        message = f"Listening on {address} needs a token: set {listening.TOKEN_VARIABLE}."
+        widgets.notice(message, "error")
+        st.stop()
     with st.form("token", width=420):
         given = st.text_input("Token", type="password", autocomplete="current-password")
         submitted = st.form_submit_button("Open the dashboard", type="primary")
@@ -198,7 +172,7 @@ def _is_running(run: Results) -> bool:
 
 
 def _first_run(offered: dict[str, Path]) -> str:
-    """The first run that opens. The example stands in while its own study is being computed."""
+    """Returns the first run that opens. The example stands in while its own study is computed."""
     example = open_run(offered[EXAMPLE]) if EXAMPLE in offered else None
     for name, folder in offered.items():
         run = open_run(folder)

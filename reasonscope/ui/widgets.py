@@ -1,9 +1,9 @@
-"""The one way to show a figure, a table and untrusted text. Every text argument is plain text."""
+"""The one way to show an exhibit and untrusted text. Every text argument is plain text."""
 
 import base64
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote
@@ -15,7 +15,8 @@ from reasonscope.processes import listening
 from reasonscope.study import published
 from reasonscope.ui import selection
 from reasonscope.views import charts, markup, svg
-from reasonscope.views.formats import Formats, cell, to_csv, to_latex
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell, to_csv, to_latex
 from reasonscope.views.formats import heading as column_heading
 from reasonscope.views.markup import md
 
@@ -31,7 +32,7 @@ _SAVE = """<script>{{
 
 
 def heading(title: str, how: str = "") -> None:
-    """A finding, and under it a line on how to read what follows."""
+    """Shows a finding, and under it a line on how to read what follows."""
     with st.container(gap=None):
         st.subheader(md(title), anchor=False)
         if how:
@@ -39,103 +40,87 @@ def heading(title: str, how: str = "") -> None:
 
 
 def notice(message: str, kind: Literal["info", "warning", "error"] = "info") -> None:
+    """Shows a message in a coloured box."""
     getattr(st, kind)(md(message), icon=f":material/{kind}:")
 
 
 def points(lines: Iterable[str]) -> None:
+    """Shows a list of sentences."""
     st.markdown("\n".join(f"- {md(line)}" for line in lines))
 
 
-def figure(
-    chart: charts.Chart, data: pd.DataFrame, *, title: str, how: str, name: str, note: str = ""
-) -> pd.Series | None:
-    """Shows a chart with downloads, and returns the clicked row of `data` if it has `pick`.
-
-    `name` is the downloads' file name, and must be unique on the page.
-    """
-    spec = charts.to_spec(chart)
+def show(exhibit: Exhibit | None) -> pd.Series | None:
+    """Shows an exhibit, if there is one, with its downloads. Returns the row that was clicked."""
+    if exhibit is None:
+        return None
+    data, note, chart, rows = exhibit.table, exhibit.note, exhibit.draw(), []
+    downloads: dict[str, Callable[[], str | bytes]]
+    downloads = {"csv": partial(to_csv, data), "tex": partial(to_latex, data, exhibit.formats)}
     with st.container(border=True):
-        heading(title, how)
-        if any(param["name"] == charts.PICK.name for param in spec.get("params", [])):
-            key = _key(name, data)
-            event = st.vega_lite_chart(spec=spec, alt=title, key=key, on_select="rerun")
-            rows = [point["row"] for point in event["selection"][charts.PICK.name]]
+        heading(exhibit.title, exhibit.how)
+        if chart is not None:
+            spec = charts.to_spec(chart)
+            downloads = {"svg": partial(svg.draw_apart, spec), "csv": downloads["csv"]}
+            rows = _chart(exhibit, spec)
+        elif exhibit.pick:
+            rows = _selectable_table(exhibit)
         else:
-            st.vega_lite_chart(spec=spec, alt=title)
-            rows = []
-        _footer(
-            note, name, svg=lambda: svg.draw_apart(charts.to_spec(chart)), csv=lambda: to_csv(data)
-        )
-    return data.iloc[rows[0]] if rows else None
-
-
-def table(
-    data: pd.DataFrame,
-    *,
-    title: str,
-    how: str,
-    name: str,
-    note: str = "",
-    formats: Formats | None = None,
-    pick: bool = False,
-) -> pd.Series | None:
-    """Shows a table with downloads. With `pick`, a row can be selected and is returned."""
-    rows = []
-    with st.container(border=True):
-        heading(title, how)
-        if pick:
-            specs = {column_heading(c): (formats or {}).get(c) for c in data.columns}
-            shown = data.rename(columns=column_heading).reset_index(drop=True)
-            rows = st.dataframe(
-                shown.style.format({c: partial(cell, spec=spec) for c, spec in specs.items()}),
-                height="content" if len(data) <= markup.LONG_TABLE else "auto",
-                hide_index=True,
-                alt=title,
-                key=_key(name, data),
-                on_select="rerun",
-                selection_mode="single-row",
-            )["selection"]["rows"]
-        else:
-            st.html(markup.table(data.head(_ROWS_SHOWN), formats))
+            st.html(markup.table(data.head(_ROWS_SHOWN), exhibit.formats))
             if len(data) > _ROWS_SHOWN:
                 note += f" The first {_ROWS_SHOWN} of {len(data):,} rows; downloads have them all."
             elif len(data) > markup.LONG_TABLE:
                 note += f" Scroll for all {len(data)} rows."
-        _footer(note, name, csv=lambda: to_csv(data), tex=lambda: to_latex(data, formats))
+        _footer(note, exhibit.name, downloads)
     return data.iloc[rows[0]] if rows else None
 
 
+def show_all(exhibits: Iterable[Exhibit | None]) -> None:
+    """Shows each of these exhibits, one under another."""
+    for exhibit in exhibits:
+        show(exhibit)
+
+
+def _chart(exhibit: Exhibit, spec: dict[str, Any]) -> list[int]:
+    draw = partial(st.vega_lite_chart, spec=spec, alt=exhibit.title)
+    if "params" not in spec:  # its only parameter would be the selection
+        draw()
+        return []
+    event = draw(key=_key(exhibit), on_select="rerun")
+    return [point["row"] for point in event["selection"][charts.PICK.name]]
+
+
+def _selectable_table(exhibit: Exhibit) -> list[int]:
+    data = exhibit.table
+    cells = {column_heading(c): partial(cell, spec=exhibit.formats.get(c)) for c in data.columns}
+    return st.dataframe(
+        data.rename(columns=column_heading).reset_index(drop=True).style.format(cells),
+        height="content" if len(data) <= markup.LONG_TABLE else "auto",
+        hide_index=True,
+        alt=exhibit.title,
+        key=_key(exhibit),
+        on_select="rerun",
+        selection_mode="single-row",
+    )["selection"]["rows"]
+
+
 def text(body: str, label: str | None = None, marks: Iterable[tuple[int, int]] = ()) -> None:
-    """A prompt or reply, with character spans such as the extracted answer highlighted."""
+    """Shows a prompt or reply, with character spans such as the answer highlighted."""
     st.html(markup.marked(body, marks, label))
 
 
-def tokens(
-    pieces: Sequence[str],
-    values: Sequence[float],
-    limit: float | None = None,
-    label: str | None = None,
-    span: tuple[int, int] | None = None,
-) -> None:
-    """Tokens shaded by value. Give texts that are compared the same `limit`."""
-    st.html(markup.shaded(pieces, values, limit, label, span))
-
-
 def choose_published(model: str | None, among: list[str]) -> str | None:
-    """Whose published figures to show, if any. At first, those of the run's own model."""
-    with st.container(width=260):
-        chosen = selection.choose(
-            "published", "Published figures", ["None", *among], default=published.model_of(model)
-        )
+    """Returns the model whose published figures the reader wants, if any: at first, the run's."""
+    options, own = ["None", *among], published.model_of(model)
+    chosen = selection.choose("published", "Published figures", options, default=own, width=260)
     return chosen if chosen in among else None
 
 
-def _key(name: str, data: pd.DataFrame) -> str:
+def _key(exhibit: Exhibit) -> str:
     """A selection is a row's position, so it must not outlive the data."""
-    return f"{name}-{zlib.crc32(data.to_json(orient='values').encode())}"
+    return f"{exhibit.name}-{zlib.crc32(exhibit.table.to_json(orient='values').encode())}"
 
 
-def _footer(note: str, name: str, **downloads: Callable[[], str | bytes]) -> None:
+def _footer(note: str, name: str, downloads: dict[str, Callable[[], str | bytes]]) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.caption(md(note), width="stretch")
         for suffix, make in downloads.items():

@@ -1,15 +1,16 @@
 """The common charts, in one theme.
 
 Name a frame's columns as the reader should see them: they become axis titles and tooltips. With
-`pick`, a chart reports the row of its frame that was clicked (see `widgets.figure`).
+`pick`, a chart reports the row of its frame that was clicked (see `widgets.show`).
+Give a channel as its class, because Altair is slow to find the class of a dict.
 """
 
 import json
+from functools import partial
 from typing import Any
 
 import altair as alt
 import pandas as pd
-from altair.utils import schemapi
 
 from reasonscope.views import svg
 from reasonscope.views.formats import cell, heading
@@ -17,10 +18,6 @@ from reasonscope.views.markup import BLUE, GREY, ORANGE
 from reasonscope.views.palette import colours
 
 Chart = alt.LayerChart
-
-# Checking against Vega-Lite's schema takes longer than the rest of a page, so only tests do it.
-# For speed too, a channel is given as its class: Altair is slow to find the class of a dict.
-schemapi.disable_debug_mode()
 
 PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
 INK = "currentColor"  # the page's text colour, in either theme
@@ -50,15 +47,14 @@ def curve(
     y_format: str = ".2f",
     y_domain: tuple[float, float] | None = None,
     pick: bool = False,
-) -> alt.LayerChart:
+) -> Chart:
     """Lines with interval bands, one for each value of `colour` and `dash`.
 
     `baseline` is drawn as a grey rule. Points where the column `ring` is true are circled.
     """
     base, field, tooltip = _base(data, dict.fromkeys([y, low, high], y_format))
-    whole = pd.api.types.is_integer_dtype(data[x])
     x_axis = alt.Axis(grid=False, tickCount=8)
-    if whole:
+    if pd.api.types.is_integer_dtype(data[x]):
         x_axis.format, x_axis.tickMinStep = "d", 1
     y_scale = alt.Scale(domain=y_domain) if y_domain else alt.Scale(zero=False)
     y_axis = _value_axis(y, y_format, 5)
@@ -67,7 +63,7 @@ def curve(
             zero=False, nice=False, padding=16
         ),
         y=alt.Y(f"{field[y]}:Q", title=heading(y), axis=y_axis, scale=y_scale),
-        color=_colour(data, field, colour),
+        color=_colour(data, colour),
         detail=[alt.Detail(f"{field[dash]}:N")] if dash else [],
     )
     line = base.mark_line(strokeWidth=2)
@@ -87,7 +83,11 @@ def curve(
         rings = base.mark_point(size=260, strokeWidth=1.5, opacity=1, filled=False)
         layers.append(rings.transform_filter(alt.datum[field[ring]]))
     # A line of many points would otherwise be all dots.
-    return _finish(data, layers, _points(base, tooltip, pick, data[x].nunique() > 15), 340)
+    return _finish(data, [*layers, _points(base, tooltip, pick, data[x].nunique() > 15)], 340)
+
+
+# A curve of shares, on an axis from 0% to 100%.
+share_curve = partial(curve, y_format=".0%", y_domain=(0, 1))
 
 
 def heatmap(
@@ -102,7 +102,7 @@ def heatmap(
     star: str | None = None,
     value_format: str = ".2f",
     pick: bool = False,
-) -> alt.LayerChart:
+) -> Chart:
     """Cells in the frame's order, from orange through clear to blue, or blue alone if unsigned.
 
     Give maps that are compared the same `limit`, the size at which colour is deepest. Sizes
@@ -156,7 +156,7 @@ def heatmap(
     elif star:
         layers.append(numbers.transform_filter(alt.datum[field[star]]).encode(alt.TextValue("★")))
     step = max(13, min(48, 330 // max(1, len(ys))))
-    return _finish(data, layers[:-1], layers[-1], alt.Step(step))
+    return _finish(data, layers, alt.Step(step))
 
 
 def intervals(
@@ -171,7 +171,7 @@ def intervals(
     value_format: str = ".2f",
     domain: tuple[float, float] | None = None,
     pick: bool = False,
-) -> alt.LayerChart:
+) -> Chart:
     """A dot and its interval for each row, or a bar where there are no intervals.
 
     Rows that share a label are set one under another, told apart by `colour`.
@@ -182,7 +182,7 @@ def intervals(
     base = base.encode(
         x=alt.X(f"{field[value]}:Q", title=heading(value), axis=axis, scale=scale),
         y=alt.Y(f"{field[label]}:N", title=None).scale(domain=_unique(data[label]), type="band"),
-        color=_colour(data, field, colour, legend=colour != label),
+        color=_colour(data, colour, legend=colour != label),
     )
     deepest = data[label].value_counts().max()
     step = 26 if deepest == 1 else 14 if deepest == 2 else 10
@@ -193,16 +193,16 @@ def intervals(
     if low and high:
         whisker = alt.X(f"{field[low]}:Q", axis=axis, scale=scale)
         layers.append(base.mark_rule(strokeWidth=2).encode(x=whisker, x2=alt.X2(field[high])))
-        return _finish(data, layers, _points(base, tooltip, pick), alt.Step(step))
+        return _finish(data, [*layers, _points(base, tooltip, pick)], alt.Step(step))
     bars = base.mark_bar(size=step * 0.6, opacity=0.85).encode(tooltip=tooltip)
     if colour is None:
         falls = {"test": f"datum.{field[value]} < 0", "value": ORANGE}
         bars = bars.encode(alt.ColorValue(BLUE, condition=falls))
-    return _finish(data, layers, bars.add_params(PICK) if pick else bars, alt.Step(step))
+    return _finish(data, [*layers, bars.add_params(PICK) if pick else bars], alt.Step(step))
 
 
-def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> alt.LayerChart:
-    """`data` is for the layers that have none of their own."""
+def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> Chart:
+    """Returns these layers as one chart. `data` is for those that have none of their own."""
     for layer in layers:  # Altair copies each four times, and a dict has no unset options to copy
         layer.encoding = alt.FacetedEncoding(**layer.encoding.to_dict(validate=False))
         layer.mark = layer.mark.to_dict(validate=False)
@@ -211,18 +211,19 @@ def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame)
 
 
 def to_spec(chart: Chart) -> dict[str, Any]:
-    """The chart as Vega-Lite, in our theme."""
+    """Returns the chart as Vega-Lite, in our theme."""
     return chart.to_dict(validate=False) | {"config": _THEME}
 
 
 def to_svg(chart: Chart) -> str:
+    """Returns the chart as an SVG document that needs no script or network."""
     return svg.draw(to_spec(chart))
 
 
 def _base(
     data: pd.DataFrame, specs: dict[str | None, str]
 ) -> tuple[alt.Chart, dict[str, str], list[alt.Tooltip]]:
-    """A layer without data, each column's field, and a tooltip."""
+    """Returns a layer without data, each column's field, and a tooltip."""
     field = _fields(data)
     tooltip = []
     for column, name in field.items():
@@ -251,22 +252,18 @@ def _value_axis(column: str, spec: str, ticks: int) -> alt.Axis:
     return alt.Axis(labelExpr=labels, tickCount=ticks, title=heading(column), grid=True)
 
 
-def _colour(
-    data: pd.DataFrame, field: dict[str, str], column: str | None, legend: bool = True
-) -> Any:
+def _colour(data: pd.DataFrame, column: str | None, legend: bool = True) -> Any:
     if column is None:
         return alt.ColorValue(BLUE)
     names = _unique(data[column])
     palette = colours(map(str, names), by_name=column.lower() in ("task", "vector"))
     scale = alt.Scale(domain=names, range=list(palette.values()))
-    key = alt.Legend(symbolOpacity=1, symbolType="circle", columns=4)
     shown = legend and len(names) > 1
-    return alt.Color(f"{field[column]}:N", title=None, scale=scale, legend=key if shown else None)
+    key = alt.Legend(symbolOpacity=1, symbolType="circle", columns=4) if shown else None
+    return alt.Color(f"{_fields(data)[column]}:N", title=None, scale=scale, legend=key)
 
 
-def _points(
-    base: alt.Chart, tooltip: list[alt.Tooltip], pick: bool, small: bool = False
-) -> alt.Chart:
+def _points(base: alt.Chart, tooltip: list[Any], pick: bool, small: bool = False) -> alt.Chart:
     if not pick:
         return base.mark_circle(size=18 if small else 55, opacity=1).encode(tooltip=tooltip)
     points = base.mark_circle(opacity=1, cursor="pointer")
@@ -282,11 +279,9 @@ def _rule(**at: Any) -> alt.Chart:
     return rule.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**at)
 
 
-def _finish(
-    data: pd.DataFrame, under: list[alt.Chart], top: alt.Chart, height: int | alt.Step
-) -> alt.LayerChart:
+def _finish(data: pd.DataFrame, layers: list[alt.Chart], height: int | alt.Step) -> Chart:
     rows = data.rename(columns=_fields(data)).assign(row=range(len(data)))
-    return layered([*under, top], height, rows)
+    return layered(layers, height, rows)
 
 
 def _unique(column: pd.Series) -> list[Any]:

@@ -1,27 +1,26 @@
-"""Runs beside each other: the tables and sentences of the Compare page."""
+"""Runs beside each other: the exhibits of the Compare page."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import combinations
 
-import numpy as np
 import pandas as pd
 
+from reasonscope.evidence.stored import read_figures
 from reasonscope.store import Results
-from reasonscope.views import findings, run_tables, score_tables
+from reasonscope.vectors.cosines import cosine
+from reasonscope.views import charts, scores
+from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
+from reasonscope.views.verdicts import tally
 
 Runs = Mapping[str, Results]
 
 
-def check(run: Results) -> None:
-    """Reads what a comparison will, so that one damaged run can be left out of it."""
-    for read in (verdicts, changes, directions, settings):
-        read({"": run})
-
-
-def settings(runs: Runs) -> pd.DataFrame:
-    layers = f"SELECT DISTINCT layer FROM vectors WHERE {score_tables.FEATURED} ORDER BY layer"
-    return pd.DataFrame(
+def settings(runs: Runs) -> Exhibit:
+    """Returns the main settings of each run, under a title that names all that differ."""
+    layers = "SELECT DISTINCT layer FROM vectors SEMI JOIN judged_vectors USING (name) ORDER BY 1"
+    table = pd.DataFrame(
         {
             "Run": name,
             "Model": (run.run["model"] or "–") + " (random weights)" * run.run["random_weights"],
@@ -33,15 +32,18 @@ def settings(runs: Runs) -> pd.DataFrame:
         }
         for name, run in runs.items()
     )
+    how = "A difference can be put down to a setting only if no other setting differs."
+    return Exhibit("runs", settings_title(runs), how, table)
 
 
 def _as_run(run: Results) -> dict[str, str | None]:
-    """What the same settings can leave different. A file of format 1 records neither."""
+    """Returns what the same settings can leave different. Format 1 records neither."""
     sql = "SELECT any_value(dtype) AS precision, any_value(weights) AS weights FROM models"
     return run.rows(f"{sql} WHERE model = ?", [run.run["model"]])[0]
 
 
 def settings_title(runs: Runs) -> str:
+    """Returns a title that names the settings in which the runs differ."""
     first, *others = (run.study for run in runs.values())
     differ = [key for key in first if any(study.get(key) != first[key] for study in others)]
     for key, setting in {"precision": "dtype", "weights": "model"}.items():
@@ -50,58 +52,65 @@ def settings_title(runs: Runs) -> str:
     if not differ:
         return "These runs have the same settings" if others else "One run so far"
     more = f" and {len(differ) - 5} more" if len(differ) > 5 else ""
-    return (
-        f"These runs differ in their settings for {', '.join(differ[:5]).replace('_', ' ')}{more}"
-    )
+    named = ", ".join(differ[:5]).replace("_", " ")
+    return f"These runs differ in their settings for {named}{more}"
 
 
-def changes(runs: Runs) -> pd.DataFrame:
-    data = pd.concat(score_tables.changes(run).assign(Run=name) for name, run in runs.items())
-    return data.reset_index(drop=True)
+def changes(runs: Runs) -> Exhibit | None:
+    """Returns each vector's change of score in each run."""
+    tables = (scores.chosen_changes(run).assign(Run=name) for name, run in runs.items())
+    return scores.changes(pd.concat(tables, ignore_index=True), "Run")
 
 
-def verdicts(runs: Runs) -> pd.DataFrame:
-    """A row for each vector on each task, and a column for each run that has verdicts."""
-    table = pd.DataFrame(
+def verdicts(runs: Runs) -> Exhibit | None:
+    """Returns a row for each vector on each task, and a column for each run that has verdicts."""
+    labels = pd.DataFrame(
         {
-            f"In {name}": {score_tables.trial_name(f.vector, f.task): f.verdict for f in found}
+            f"In {name}": {scores.trial_name(run, v["arm"], v["task"]): v["verdict"] for v in found}
             for name, run in runs.items()
-            if (found := findings.verdicts(run))
+            if (found := [figures.verdict for figures in read_figures(run)])
         }
     )
-    return table.rename_axis("Vector").reset_index()
-
-
-def verdicts_title(data: pd.DataFrame) -> str:
-    labels = data.drop(columns="Vector")
+    if labels.empty:
+        return None
+    title = "No vector has a verdict in more than one of these runs"
     if len(labels.columns) == 1:
-        return run_tables.tally(labels.iloc[:, 0].tolist())
-    shared = labels[labels.count(axis=1) > 1]
-    if shared.empty:
-        return "No vector has a verdict in more than one of these runs"
-    agree = (shared.nunique(axis=1) == 1).sum()
-    return f"The runs agree on {agree} of the {len(shared)} verdicts that they share"
+        title = tally(labels.iloc[:, 0].tolist())
+    elif len(shared := labels[labels.count(axis=1) > 1]):
+        agree = (shared.nunique(axis=1) == 1).sum()
+        title = f"The runs agree on {agree} of the {len(shared)} verdicts that they share"
+    how = "Each run judges its own vector on its own test items. A dash: no verdict there."
+    return Exhibit("verdicts", title, how, labels.rename_axis("Vector").reset_index())
 
 
-def directions(runs: Runs) -> pd.DataFrame:
-    """The cosine between a vector and its namesake in another run of the same model."""
-    sql = f"""SELECT name, layer, weights FROM vectors WHERE {score_tables.FEATURED}
-        QUALIFY count(*) OVER (PARTITION BY name) = 1 ORDER BY name"""
-    vectors = {name: {row["name"]: row for row in run.rows(sql)} for name, run in runs.items()}
-    rows = []
-    for a, b in combinations(runs, 2):
-        if any(runs[a].run[key] != runs[b].run[key] for key in ("model", "d_model")):
-            continue
-        for name in sorted(vectors[a].keys() & vectors[b].keys()):
-            x, y = (np.array(vectors[run][name]["weights"]) for run in (a, b))
-            if length := np.linalg.norm(x) * np.linalg.norm(y):
-                rows.append({"Vector": name, "Runs": f"{a} and {b}", "Cosine": x @ y / length})
-    return pd.DataFrame(rows)
+def directions(runs: Runs) -> Exhibit | None:
+    """Returns the cosine between a vector and its namesake in another run of the same model."""
+    sql = """SELECT name, weights FROM vectors SEMI JOIN judged_vectors USING (name)
+        QUALIFY count(*) OVER (PARTITION BY name) = 1"""
+    held = {name: run.frame(sql).set_index("name")["weights"] for name, run in runs.items()}
+    table = pd.DataFrame(
+        {"Vector": name, "Runs": f"{a} and {b}", "Cosine": found}
+        for a, b in combinations(runs, 2)
+        if all(runs[a].run[key] == runs[b].run[key] for key in ("model", "d_model"))
+        for name in sorted(held[a].index.intersection(held[b].index))
+        if (found := cosine(held[a][name], held[b][name])) is not None
+    )
+    if table.empty:
+        return None
+    vector, _, lowest = table.loc[table["Cosine"].idxmin()]
+    title = f"From run to run, {vector} keeps its direction least: cosine {cell(lowest, '.2f')}"
+    bars = partial(charts.intervals, table, "Vector", "Cosine", domain=(-1, 1))
+    cells = partial(charts.heatmap, table, "Runs", "Vector", "Cosine", limit=1)
+    return Exhibit(
+        "directions",
+        "Every vector keeps its direction from run to run" if round(lowest, 2) == 1 else title,
+        "The cosine between vectors of one name in two runs of one model. Near 1, the same "
+        "direction was found again.",
+        table,
+        bars if len(runs) == 2 else cells,
+    )
 
 
-def directions_title(data: pd.DataFrame) -> str:
-    lowest = data.loc[data["Cosine"].idxmin()]
-    cosine = cell(lowest["Cosine"], ".2f")
-    if cosine == "1.00":
-        return "Every vector keeps its direction from run to run"
-    return f"From run to run, {lowest['Vector']} keeps its direction least: cosine {cosine}"
+def exhibits(runs: Runs) -> list[Exhibit]:
+    """Returns every comparison that these runs, by name, have results for."""
+    return [shown for make in (verdicts, changes, directions, settings) if (shown := make(runs))]

@@ -9,25 +9,29 @@ from reasonscope.evidence.stored import Row, read_figures
 from reasonscope.store import Results
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.vectors import UNSTEERED
-from reasonscope.views import exhibits, feature_tables, heads, refinement_tables, spans
-from reasonscope.views.bias import behaviour_text
-from reasonscope.views.exhibits import Exhibit
+from reasonscope.views import features, heads, refinement, spans
+from reasonscope.views.bias import behaviour
 from reasonscope.views.story import Story
 
 NOTES = "Before you rely on these figures"
 BRACKETS = "Square brackets hold paired 95% intervals."
+# A task's own vector is always tried on that task, and a refinement has a parent.
+_UNTRIED = """SELECT name FROM judged_vectors
+WHERE task IS NULL AND parent IS NULL AND name NOT IN (SELECT arm FROM verdicts) ORDER BY name"""
 
 ANALYSES = {
-    "Refinement": refinement_tables.sentences,
-    "Features": feature_tables.sentences,
+    "Refinement": refinement.sentences,
+    "Features": features.sentences,
     "Heads that carry the effect": heads.sentences,
     "Phrases that steering favours": spans.sentences,
-    "Fixed bias": behaviour_text.sentences,
+    "Fixed bias": behaviour.sentences,
 }
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict on one vector and task, in words."""
+
     task: str
     vector: str
     strength: float  # chosen on dev
@@ -40,11 +44,12 @@ class Finding:
 
     @property
     def title(self) -> str:
+        """The vector, the task and the label, as a heading."""
         return f"{self.vector} on {self.task}: {self.verdict}"
 
 
 def verdicts(results: Results) -> list[Finding]:
-    """One for each vector on each of its tasks."""
+    """Returns a finding for each judged vector on each of its tasks."""
     unreachable = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
     found = []
     for figures in read_figures(results):
@@ -58,24 +63,13 @@ def verdicts(results: Results) -> list[Finding]:
     return found
 
 
-def summary(results: Results) -> Exhibit:
-    """All the verdicts in one picture."""
-    return exhibits.summary(read_figures(results))
-
-
-def evidence(results: Results, finding: Finding) -> list[Exhibit]:
-    """What a finding's sentence opens onto."""
-    key = finding.task, finding.vector
-    return exhibits.behind(results, next(f for f in read_figures(results) if f.key == key))
-
-
 def analyses(results: Results) -> dict[str, list[str]]:
-    """The other analyses' sentences, by heading."""
+    """Returns the sentences of every other analysis that has results, by heading."""
     return {title: lines for title, tell in ANALYSES.items() if (lines := tell(results))}
 
 
 def notes(results: Results) -> list[str]:
-    """What holds for the whole run."""
+    """Returns the warnings that hold for the whole run."""
     lines = []
     if results.run["random_weights"]:
         lines.append("The model's weights were random, so only this run's timings mean anything.")
@@ -86,17 +80,14 @@ def notes(results: Results) -> list[str]:
         lines += _fewer_controls(results.study["verdict"]) + _many_verdicts(results)
         lines += [
             f"{name} has no verdict, as it was tried on no task. List one under its tasks."
-            for name in results.column(
-                """SELECT DISTINCT name FROM vectors WHERE kind IN ('contrast', 'imported')
-                AND name NOT IN (SELECT arm FROM verdicts) ORDER BY name"""
-            )
+            for name in results.column(_UNTRIED)
         ]
     sql = "SELECT message FROM notes WHERE coalesce(arm, $1) = $1 AND kind <> 'cut_off'"
     return list(dict.fromkeys(lines + _cut_off(results) + results.column(sql, [UNSTEERED])))
 
 
 def _cut_off(results: Results) -> list[str]:
-    """One line for all tasks. A steered arm's share is a caveat of its verdict."""
+    """Returns one line for all tasks. A steered arm's share is a caveat of its verdict."""
     rows = results.rows(
         """SELECT task, max(cut_off) AS share FROM effects JOIN tasks USING (task)
         WHERE arm = ? AND split = 'test' AND variant IN ('weak', 'strong')

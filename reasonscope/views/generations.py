@@ -39,17 +39,21 @@ class Arm:
 
     @property
     def baseline(self) -> "Arm":
+        """The unsteered arm that this one is compared with."""
         variant = self.variant.replace("strong", "weak")
         return replace(self, arm=UNSTEERED, strength=0.0, variant=variant)
 
     @property
     def label(self) -> str:
+        """The vector, its strength and the prompt's variant, in words."""
         at = f" at {cell(self.strength, '+g')}" if self.strength else ""
         return f"{self.arm}{at}{_VARIANTS.get(self.variant, '')}"
 
 
 @dataclass(frozen=True)
-class Reply:
+class ScoredReply:
+    """A stored reply, with the answer that was read from it."""
+
     arm: Arm
     text: str
     answer: str | None
@@ -59,19 +63,20 @@ class Reply:
 
 
 def arms(run: Results) -> pd.DataFrame:
-    """Every `Arm` by task, the likeliest to be wanted first: the task's own vectors, on test."""
+    """Returns every `Arm` as a row. A task's own vectors come first, and test before dev."""
     return run.frame(
         f"""SELECT a.*, (task, arm, strength) IN (SELECT task, arm, strength FROM choices) AS chosen
         FROM (SELECT DISTINCT task, split, arm, strength, variant, sample FROM replies) a
-        JOIN tasks USING (task)
-        ORDER BY position, arm <> task, arm <> task || '/complementary', contains(arm, '/'),
-            arm = '{UNSTEERED}', count(DISTINCT strength) OVER (PARTITION BY task, arm) DESC, arm,
+        JOIN tasks USING (task) LEFT JOIN (SELECT name, parent FROM judged_vectors) ON name = arm
+        ORDER BY position, coalesce(parent, arm) <> task,
+            parent IS NOT NULL OR name IS NULL AND arm <> '{UNSTEERED}', arm = '{UNSTEERED}',
+            count(DISTINCT strength) OVER (PARTITION BY task, arm) DESC, arm,
             list_position(['test', 'dev'], split), variant DESC, strength, sample"""
     )
 
 
 def _among(wanted: list[Arm], **lists: list[str]) -> tuple[str, dict[str, Any]]:
-    """A condition, with its values, that the replies of these arms meet and few others do."""
+    """Returns a condition, with its values, that these arms' replies meet and few others do."""
     for key in Arm.__dataclass_fields__:
         lists[key] = sorted({getattr(arm, key) for arm in wanted})
     # DuckDB applies these forms before it reads a row's text, and IN only afterwards.
@@ -120,7 +125,10 @@ def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
 
 
 def telling(found: pd.DataFrame, count: int) -> list[str]:
-    """Fixed and broken items in turn, so that neither kind is flattered; then unchanged ones."""
+    """Returns the ids of `count` items from `find`.
+
+    Fixed and broken ones come in turn, so that neither kind is flattered, and then the rest.
+    """
     ranked = found.assign(
         same=~(found["fixed"] | found["broken"]), turn=found.groupby(["fixed", "broken"]).cumcount()
     )
@@ -128,25 +136,23 @@ def telling(found: pd.DataFrame, count: int) -> list[str]:
 
 
 def items(run: Results, arm: Arm, item_ids: list[str]) -> dict[str, dict[str, Any]]:
-    """By id: the `gold` answer and the `messages`, as this arm's variant asks them."""
+    """Returns these items by id, each with its `gold` and the `messages` of this arm's prompt."""
     sql = "SELECT item_id, item FROM items WHERE task = ? AND split = ? AND item_id IN ?"
     found = {}
     for row in run.rows(sql, [arm.task, arm.split, item_ids]):
         item = json.loads(row["item"])
         item = (arm.variant == "swapped" and item.get("swapped")) or item
-        found[row["item_id"]] = {
-            "gold": item["gold"],
-            "messages": item.get(arm.variant) or item["weak"],
-        }
+        found[row["item_id"]] = item | {"messages": item.get(arm.variant) or item["weak"]}
     return found
 
 
 def split_of(run: Results, task: str, item_id: str | None) -> str | None:
+    """Returns an item's split, or None if the task has no such item."""
     return run.value("SELECT split FROM items WHERE task = ? AND item_id = ?", [task, item_id])
 
 
-def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, list[Reply]]:
-    """By item, its reply under each of these arms of one task and split, where it has one."""
+def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, list[ScoredReply]]:
+    """Returns, by item, its reply under each of these arms of one task and split, if it has one."""
     among, values = _among(wanted, item_id=item_ids)
     rows = run.rows(
         f"""SELECT item_id, task, split, arm, strength, variant, sample, text, finish, answer,
@@ -157,7 +163,7 @@ def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, l
     for row in rows:
         arm = Arm(*(row[key] for key in Arm.__dataclass_fields__))
         marks = [] if row["answer_start"] is None else [(row["answer_start"], row["answer_stop"])]
-        found[row["item_id"], arm] = Reply(
+        found[row["item_id"], arm] = ScoredReply(
             arm, row["text"], row["answer"], row["score"], marks, row["finish"] == "length"
         )
     return {
@@ -167,6 +173,7 @@ def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, l
 
 
 def summary(arm: Arm, found: pd.DataFrame) -> str:
+    """Returns a title that counts the outcomes in a frame from `find`."""
     count = found[list(OUTCOMES)].sum()
     unread = f"{count['unparsed']:,} of {count['all']:,} replies have no answer"
     if arm == arm.baseline:

@@ -1,21 +1,23 @@
-"""What head patching found, in words."""
+"""What head patching found: the exhibits of the Heads page, and the same in sentences."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from reasonscope.evidence import head_grids
-from reasonscope.evidence.head_grids import COSINE, LOGITS, Question, refined_of, standing_out, top
+from reasonscope.evidence.head_grids import COSINE, LOGITS, Question, standing_out, top
 from reasonscope.store import Results
-from reasonscope.views import spans, wording
+from reasonscope.views import charts, spans, wording
+from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
-from reasonscope.views.refinement_tables import confound
-from reasonscope.views.score_tables import trial_name
+from reasonscope.views.generations import Arm
+from reasonscope.views.refinement import confound
+from reasonscope.views.scores import trial_name
 
-NO_HEAD = "No head stands out from noise"
 _OPTIONS = {
     "label": "“{}”",
     "place": "the option in place {}",
@@ -31,7 +33,7 @@ _ROUNDING = {
 
 
 def rounding(run: Results, measure: str) -> str:
-    """A warning, unless the run was surely in float32."""
+    """Returns a warning about rounding in this measure, unless the run was surely in float32."""
     devices = run.run["hardware"].split("; ")
     on_gpu = any(device and not device.startswith(("CPU", "MPS")) for device in devices)
     if run.study["dtype"] == "float32" or (run.study["dtype"] == "auto" and not on_gpu):
@@ -42,25 +44,21 @@ def rounding(run: Results, measure: str) -> str:
     )
 
 
-def role(vector: str, task: str) -> str:
-    return {task: "Naive: ", refined_of(task): "Refined: "}.get(vector, "")
-
-
 def option(preference: str) -> str:
-    """A stored preference, such as "label B", as a reader should see it."""
+    """Returns a stored preference, such as "label B", as a reader should see it."""
     kind, _, value = preference.partition(" ")
     return _OPTIONS.get(kind, "{}").format(value)
 
 
 def topic(question: Question) -> str:
-    """One word for a question."""
+    """Returns one word for a question."""
     if question.preference:
         return "Preference"
     return "Behaviour" if question.behaviour else "Reasoning"
 
 
 def subject(question: Question) -> str:
-    """What a question's grid measures, to fit into a sentence."""
+    """Returns what a question's grid measures, to fit into a sentence."""
     if question.preference:
         return f"the preference for {option(question.preference)}"
     if not question.signed:
@@ -69,7 +67,7 @@ def subject(question: Question) -> str:
 
 
 def how(question: Question) -> str:
-    """How to read a question's grid."""
+    """Returns how to read a question's grid."""
     if question.preference:
         cells = (
             f"the change in the lead of {option(question.preference)} over the other options, in "
@@ -87,7 +85,7 @@ def how(question: Question) -> str:
 
 
 def no_preference(run: Results, question: Question) -> str:
-    """Why a task has no preference to show."""
+    """Returns why a task has no preference to show."""
     if not question.signed:
         return "Open answers have no options, so there is no preference to measure."
     if run.run["format"] == 1:
@@ -102,7 +100,7 @@ def no_preference(run: Results, question: Question) -> str:
 
 
 def raised(run: Results, task: str, vector: str) -> str:
-    """Why the preference comes first, if it does."""
+    """Returns why the preference is shown first, or nothing if it is not."""
     if not (verdict := head_grids.bias(run, task, vector)):
         return ""
     said = f"The verdict is that {vector} shifts a bias"
@@ -116,7 +114,7 @@ def raised(run: Results, task: str, vector: str) -> str:
 
 
 def mixed(run: Results, question: Question, vector: str) -> str:
-    """A warning, if the items cannot tell this question from the others."""
+    """Returns a warning if the items cannot tell this question from the others."""
     stored = head_grids.fitted(run, question, vector)
     if not stored or stored["separated"]:
         return ""
@@ -127,27 +125,28 @@ def mixed(run: Results, question: Question, vector: str) -> str:
 
 
 def number_format(largest: float) -> str:
-    """Three figures of the largest effect: cosine distances are far smaller than logits."""
+    """Returns a format with three figures of `largest`, as distances are far below logits."""
     return f"+.{max(1, 2 - math.floor(math.log10(largest or 1)))}f"
 
 
 def estimate(head: pd.Series, spec: str) -> str:
+    """Returns a row's effect as text, with its interval if it has one."""
     if pd.isna(head["To"]):
         return cell(head["Effect"], spec)
     return wording.estimate(head["Effect"], head["From"], head["To"], spec)
 
 
 def _listed(names: Iterable[str], one: str, several: str) -> str:
-    """Names and their verb."""
+    """Returns the names as a list in words, followed by the verb that agrees with them."""
     *rest, last = names
     return f"{', '.join(rest)} and {last} {several}" if rest else f"{last} {one}"
 
 
 def finding(question: Question, grid: pd.DataFrame) -> str:
-    """Names the heads that stand out, and what the largest of them carries."""
+    """Returns a title that names the heads that stand out, and what the largest one carries."""
     named, what = standing_out(grid)["Effect"], subject(question)
     if named.empty:
-        return f"{NO_HEAD} in {what}" if question.signed else "No head stands out from the rest"
+        return "No head stands out from " + (f"noise in {what}" if question.signed else "the rest")
     if not question.signed:
         return f"{_listed(named.index, 'stands', 'stand')} out from the rest"
     raises = named.iloc[0] < 0  # undoing a head takes away what it carried
@@ -163,7 +162,7 @@ def finding(question: Question, grid: pd.DataFrame) -> str:
 
 
 def removal(run: Results, question: Question, vector: str) -> str:
-    """The vector's whole effect, which may be less than one head's, since heads offset others."""
+    """Returns the vector's whole effect, which may be less than one head's, as heads offset."""
     removed = head_grids.controls(run, question, [vector]).iloc[-1]
     figure = estimate(removed, number_format(abs(removed["Effect"])))
     return (
@@ -172,7 +171,7 @@ def removal(run: Results, question: Question, vector: str) -> str:
 
 
 def figures(grid: pd.DataFrame, signed: bool = True) -> str:
-    """The largest head that stands out, how concentrated the effect is, and how certain."""
+    """Returns sentences on the largest head, on how concentrated the effect is, and how sure."""
     sizes, largest = grid["Effect"].abs(), top(grid)
     if not sizes.sum():
         return "No head carries any of the effect."
@@ -187,6 +186,7 @@ def figures(grid: pd.DataFrame, signed: bool = True) -> str:
 
 
 def certainty(grid: pd.DataFrame, signed: bool = True) -> str:
+    """Returns how many of a grid's heads are significant."""
     if grid["To"].isna().all():
         return "One item, or one group of items, gives no interval."
     counted = (
@@ -201,6 +201,7 @@ def certainty(grid: pd.DataFrame, signed: bool = True) -> str:
 
 
 def difference_title(difference: pd.DataFrame, spec: str) -> str:
+    """Returns a title that names the head whose effect refinement changes most."""
     most = standing_out(difference)["Effect"]
     if most.empty:
         return "Refinement changes no head's effect by more than noise"
@@ -208,6 +209,7 @@ def difference_title(difference: pd.DataFrame, spec: str) -> str:
 
 
 def turnover_title(naive: pd.DataFrame, refined: pd.DataFrame) -> str:
+    """Returns a title that counts the top heads that two grids share."""
     fates = head_grids.turnover(naive, refined)["Refinement"]
     gained, kept = ((fates == fate).sum() for fate in ("gained", "kept"))
     title = f"Refinement keeps {kept} of the top {kept + gained} heads and replaces {gained}"
@@ -215,19 +217,8 @@ def turnover_title(naive: pd.DataFrame, refined: pd.DataFrame) -> str:
     return title if clear else f"{title}, but these ranks may be noise"
 
 
-def controls_title(table: pd.DataFrame, vector: str) -> str:
-    patched, removed = table[table["Vector"] == vector].to_dict("records")
-    spec = number_format(abs(removed["Effect"]))
-    if removed["From"] < 0 < removed["To"] and patched["From"] < 0 < patched["To"]:
-        return f"Neither undoing all heads nor removing {vector} has a clear mean effect"
-    return (
-        f"Undoing all heads has an effect of {cell(patched['Effect'], spec)}, and removing "
-        f"{vector} of {cell(removed['Effect'], spec)}"
-    )
-
-
 def unpatched(about: dict[str, Any], vector: str) -> str:
-    """Why a vector has no grid."""
+    """Returns why a vector has no grid, given its counts from `head_grids.about`."""
     if about["steered"]:
         return f"{vector} acts on the last layer, so there is no head above it to patch."
     return (
@@ -238,7 +229,7 @@ def unpatched(about: dict[str, Any], vector: str) -> str:
 
 
 def _told(run: Results, task: str, vector: str) -> str:
-    """Both questions, beginning with the one that the verdict raises."""
+    """Returns both questions' findings, beginning with the one that the verdict raises."""
     if not (about := head_grids.about(run, task, vector))["gridded"]:
         return unpatched(about, vector)
     own, preferences = head_grids.questions(run, task, vector)
@@ -252,29 +243,131 @@ def _told(run: Results, task: str, vector: str) -> str:
             figures(grid, question.signed),
             mixed(run, question, vector),
         ]
-    return f"{trial_name(vector, task)}: {' '.join(filter(None, [*said, reason]))}"
+    return f"{trial_name(run, vector, task)}: {' '.join(filter(None, [*said, reason]))}"
 
 
-def _refined(run: Results, task: str) -> list[str]:
-    """What refinement changes, in the question that the naive vector's verdict raises."""
+def compared(run: Results, task: str, vector: str, patched: list[str]) -> list[str]:
+    """Returns the task's own vector and its refinement, or else `vector` alone.
+
+    The two are compared when `vector` is one of them, and both are among those `patched`.
+    """
+    pair = [name for name in (task, head_grids.refinement_of(run, task)) if name in patched]
+    return pair if len(pair) == 2 and vector in pair else [vector]
+
+
+class Grids:
+    """The exhibits of one question, for the vectors from `compared`, on one colour scale."""
+
+    def __init__(self, run: Results, question: Question, vectors: list[str]) -> None:
+        self.run, self.question = run, question
+        grids = {name: head_grids.grid(run, question, name) for name in vectors}
+        # A vector's patched items may lack a rare option, and it then has no grid for it.
+        self.grids = {name: grid for name, grid in grids.items() if len(grid)}
+        self.difference = pd.DataFrame()
+        if len(self.grids) == 2:
+            self.difference = head_grids.grid(run, question, vectors[1], minus=vectors[0])
+        self.limit = pd.concat([*grids.values(), self.difference])["Effect"].abs().max()
+        self.spec = number_format(self.limit)
+
+    def of(self, vector: str) -> Exhibit:
+        """Returns one vector's grid."""
+        run, question, grid = self.run, self.question, self.grids[vector]
+        task, about = question.task, head_grids.about(run, question.task, vector)
+        roles = {task: "Naive: ", head_grids.refinement_of(run, task): "Refined: "}
+        return Exhibit(
+            f"heads-{list(self.grids).index(vector)}",
+            roles.get(vector, "") + finding(question, grid),
+            f"{Arm(task, 'test', vector, about['strength']).label}. {mixed(run, question, vector)}",
+            *self._heatmap(grid, "Effect of undoing", question.signed),
+            f"{removal(run, question, vector)} {figures(grid, question.signed)} "
+            f"{about['steered']:,} of {about['items']:,} answered replies have a steered position "
+            "before the answer.",
+        )
+
+    def refined_minus_naive(self) -> Exhibit:
+        """Returns the grid of differences between the two vectors."""
+        return Exhibit(
+            "heads-difference",
+            difference_title(self.difference, self.spec),
+            "Refined minus naive, item by item, on the same colour scale. "
+            + confound(self.run, self.question.task),
+            *self._heatmap(self.difference, "Refined − naive", signed=True),
+            certainty(self.difference),
+        )
+
+    def turnover(self) -> Exhibit:
+        """Returns the top heads that refinement keeps, gains and loses."""
+        return Exhibit(
+            "heads-turnover",
+            turnover_title(*self.grids.values()),
+            "Heads are ranked by the size of their mean effect. With few items, the ranks are "
+            "uncertain too.",
+            head_grids.turnover(*self.grids.values()),
+            formats=dict.fromkeys(["Naive", "Refined"], self.spec),
+        )
+
+    def one_head(self, vector: str, head: pd.Series) -> Exhibit:
+        """Returns the effect on each item of a head, which is a row from `head_grids.ranked`."""
+        run, question = self.run, self.question
+        items = head_grids.items(run, question, vector, int(head["Layer"]), int(head["Head"]))
+        return Exhibit(
+            "head-items",
+            f"Under {vector}, {head.name} has a mean effect of {estimate(head, self.spec)}",
+            f"Its effect on {subject(question)}, item by item. Select a row to read that item's "
+            "replies.",
+            items,
+            note=rounding(run, LOGITS if question.signed else COSINE),
+            formats=dict.fromkeys(items.columns[1:4], self.spec),
+            pick=True,
+        )
+
+    def all_heads(self, vector: str) -> Exhibit:
+        """Returns the effect of undoing every head, beside that of removing the vector."""
+        table = head_grids.controls(self.run, self.question, list(self.grids))
+        own = table[table["Vector"] == vector]
+        spec = number_format(abs(own["Effect"].iloc[1]))
+        patched, removed = (cell(effect, spec) for effect in own["Effect"])
+        title = f"Undoing all heads has an effect of {patched}, and removing {vector} of {removed}"
+        if ((own["From"] < 0) & (own["To"] > 0)).all():
+            title = f"Neither undoing all heads nor removing {vector} has a clear mean effect"
+        measure = LOGITS if self.question.signed else COSINE
+        dots = partial(charts.intervals, table, "Control", "Effect", "From", "To")
+        return Exhibit(
+            "heads-controls",
+            title,
+            "Where the two are close, the vector acts through attention. The rest goes straight "
+            "through the residual stream and the MLPs at the answer's position.",
+            table,
+            partial(dots, colour="Vector", value_format=".3~r"),
+            f"{self.run.run['model']}, {measure} in {subject(self.question)}, 95% intervals.",
+        )
+
+    def _heatmap(self, grid: pd.DataFrame, value: str, signed: bool) -> tuple[pd.DataFrame, Any]:
+        table = grid.rename(columns={"Effect": value})
+        cells = partial(charts.heatmap, table, "Head", "Layer", value, star="Stands out", pick=True)
+        return table, partial(cells, signed=signed, limit=self.limit, value_format=self.spec)
+
+
+def _refined(run: Results, task: str, pair: list[str]) -> list[str]:
+    """Returns what refinement changes, in the question that the naive vector's verdict raises."""
     own, preferences = head_grids.questions(run, task, task)
     question = preferences[0] if preferences and head_grids.bias(run, task, task) else own
-    naive, refined = (head_grids.grid(run, question, name) for name in (task, refined_of(task)))
-    if naive.empty or refined.empty:
+    if not all(len(head_grids.grid(run, question, name)) for name in pair):
         return []
-    named = head_grids.turnover(naive, refined).groupby("Refinement")["Head"].agg(", ".join)
+    shown = Grids(run, question, pair).turnover()
+    named = shown.table.groupby("Refinement")["Head"].agg(", ".join)
     listed = "; ".join(f"{fate}: {heads}" for fate, heads in named.items())
-    title = turnover_title(naive, refined)
-    return [f"{task}, in {subject(question)}: {title} ({listed}). {confound(run, task)}".strip()]
+    said = f"{task}, in {subject(question)}: {shown.title} ({listed}). {confound(run, task)}"
+    return [said.strip()]
 
 
 def sentences(run: Results) -> list[str]:
-    """For the report."""
+    """Returns what was found for each patched vector, then the warnings, for a report."""
     lines, lacking = [], defaultdict(list)
     for task, vectors in spans.vectors(run, "patched_replies").items():
         lines += [_told(run, task, vector) for vector in vectors]
-        if {task, refined_of(task)} <= set(vectors):
-            lines += _refined(run, task)
+        if len(pair := compared(run, task, task, vectors)) == 2:
+            lines += _refined(run, task, pair)
         for vector in [v for v in vectors if head_grids.about(run, task, v)["gridded"]][:1]:
             own, preferences = head_grids.questions(run, task, vector)
             if not preferences:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pandas as pd
 
 from reasonscope.store import Results
-from reasonscope.vectors import UNSTEERED, Vector, from_rows
+from reasonscope.vectors import OFFERED, UNSTEERED
 
 Messages = list[dict[str, str]]
 Marks = list[tuple[int, int]]
@@ -22,7 +22,7 @@ _SHARED_WORDS = 3  # fewer in a row are a coincidence
 
 
 def mismatch(health: Mapping[str, Any], run: Results | None) -> str | None:
-    """Why this backend cannot steer with this run's vectors."""
+    """Returns why the backend that reports `health` cannot use this run's vectors, or None."""
     if run is None or run.run["model"] is None:
         return None
     served, wanted = health["model"], run.run["model"]
@@ -35,7 +35,7 @@ def mismatch(health: Mapping[str, Any], run: Results | None) -> str | None:
 
 
 def remedy(run: Results | None, url: str) -> str:
-    """How to get a backend for this run where the page looks for one."""
+    """Returns how to start a backend for this run at the address where the page looks for one."""
     source = ["--run", str(run.path)] if run and run.run["model"] else ["--model", "MODEL"]
     port = ["--port", str(number)] if (number := urlsplit(url).port) else []
     command = shlex.join(["reasonscope", "serve", *source, *port])
@@ -43,22 +43,24 @@ def remedy(run: Results | None, url: str) -> str:
 
 
 def offered(run: Results | None, health: Mapping[str, Any], also: str | None) -> list[str]:
-    """The run's main vectors, worked examples first; failing that, the backend's."""
-    sql = """SELECT name FROM vectors
-        WHERE NOT contains(name, '/') OR kind = 'complementary' OR name = ?
+    """Returns the names of the vectors to offer: the run's, or failing that the backend's.
+
+    Those with example prompts come first. The vector `also` is offered whatever its role.
+    """
+    sql = """SELECT name FROM vectors WHERE role IN ? OR name = ?
         GROUP BY name ORDER BY name NOT IN (SELECT vector FROM example_prompts), name"""
-    own = run.column(sql, [also]) if run else []
-    return own or [name for name in health["vectors"] if "/" not in name or name == also]
-
-
-def vectors(run: Results | None, names: list[str]) -> dict[str, Vector]:
-    return from_rows(run.rows("FROM vectors WHERE name IN ?", [names])) if run else {}
+    own = run.column(sql, [list(OFFERED), also]) if run else []
+    return own or [name for name in health["vectors"] if name in health["offered"] or name == also]
 
 
 def steering(run: Results | None, weights: Mapping[str, float]) -> list[dict[str, Any]]:
-    """The run's vectors go by value: the backend's run may have others under the same names."""
+    """Returns a request's `steering` for a mix of vectors, given each one's weight by name.
+
+    The run's vectors go by value, as the backend's run may have others under the same names.
+    """
     entries: list[dict[str, Any]] = []
-    own, part = vectors(run, list(weights)), run and run.study["thinking"]["steer"]
+    own = run.vectors(name=list(weights)) if run else {}
+    part = run and run.study["thinking"]["steer"]
     for name, weight in weights.items():
         if (vector := own.get(name)) is None:
             entries.append({"vector": name, "strength": weight})
@@ -70,7 +72,7 @@ def steering(run: Results | None, weights: Mapping[str, float]) -> list[dict[str
 
 
 def examples(run: Results | None, vector: str) -> dict[str, Messages]:
-    """Prompts that suit a vector, by label: the study's own, or items of its task."""
+    """Returns prompts that suit a vector, by label: the study's own, or items of its task."""
     prompts, items = [], []
     if run:
         prompts = run.column("SELECT prompt FROM example_prompts WHERE vector = ?", [vector])
@@ -84,13 +86,16 @@ def examples(run: Results | None, vector: str) -> dict[str, Messages]:
 
 
 def reach(run: Results | None, name: str) -> float:
-    """The slider's end. Text collapses near one residual norm; an imported vector expects 1."""
-    vector = vectors(run, [name]).get(name)
+    """Returns the slider's end. Text collapses near one residual norm; a raw vector expects 1."""
+    vector = run and run.vectors(name=name).get(name)
     return 2.0 if vector and vector.residual_norm is None else 0.6
 
 
 def stops(largest: float, device: str, include: float | None = None) -> list[float]:
-    """Evenly spaced around 0. A GPU's step costs about the same for 31 rows as for 3."""
+    """Returns the slider's strengths, evenly spaced around 0, with one moved to `include`.
+
+    A GPU gets more of them, as its step costs about the same for 31 rows as for 3.
+    """
     side = 15 if device == "cuda" else 2
     found = [float(f"{largest * n / side:.3g}") for n in range(-side, side + 1)]
     if include:
@@ -99,12 +104,12 @@ def stops(largest: float, device: str, include: float | None = None) -> list[flo
 
 
 def nearest(strengths: list[float], wanted: float) -> float:
-    """The closest one that steers."""
+    """Returns the strength that is closest to `wanted`, other than 0."""
     return min(filter(None, strengths), key=lambda strength: abs(strength - wanted))
 
 
 def differences(a: str, b: str) -> tuple[Marks, Marks]:
-    """For each text, the character spans that the other lacks."""
+    """Returns, for each text, the character spans that the other lacks."""
     words = [list(re.finditer(r"[\w']+|\S", text)) for text in (a, b)]
     in_a, in_b = ([word[0] for word in each] for each in words)
     matcher = SequenceMatcher(None, in_a, in_b, autojunk=False)
@@ -121,12 +126,13 @@ def differences(a: str, b: str) -> tuple[Marks, Marks]:
 
 
 def feature_frame(features: list[dict[str, Any]]) -> pd.DataFrame:
+    """Returns the features that the backend reports as a table, with each one's change."""
     frame = pd.DataFrame(features).rename(columns=str.capitalize)
     return frame.assign(Change=frame["Steered"] - frame["Unsteered"])
 
 
 def recorded_items(run: Results, task: str, vector: str, first: str | None) -> list[str]:
-    """Items swept with a vector: those with the most strengths and different replies first."""
+    """Returns items swept with a vector: `first`, then those with the most varied replies."""
     return run.column(
         """SELECT item_id FROM replies
         WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0 GROUP BY item_id
@@ -137,7 +143,7 @@ def recorded_items(run: Results, task: str, vector: str, first: str | None) -> l
 
 
 def recorded(run: Results, task: str, vector: str, item_id: str) -> tuple[str, dict[float, str]]:
-    """An item's prompt, and its greedy reply at each strength."""
+    """Returns an item's prompt, and its greedy reply at each strength."""
     prompt = run.value("SELECT prompt FROM items WHERE task = ? AND item_id = ?", [task, item_id])
     rows = run.rows(
         """SELECT strength, text FROM replies WHERE task = ? AND item_id = ? AND arm IN ?

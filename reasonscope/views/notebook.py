@@ -6,7 +6,7 @@ import pandas as pd
 
 from reasonscope.evidence.stored import read_figures
 from reasonscope.store import Results
-from reasonscope.views import exhibits, findings, markup, report
+from reasonscope.views import findings, markup, report, verdicts
 
 _COLUMNS = {
     **dict.fromkeys(["vector", "task", "verdict"], str),
@@ -51,7 +51,7 @@ def summary_html(results: Results) -> str:
             for each in found
         )
         body = markup.table(table, {"Strength": "+g"})
-        body += report.picture(exhibits.summary(read_figures(results)))
+        body += report.picture(verdicts.summary(results))
     else:
         body = f"<p>{escape(results.missing('verdicts') or 'This run has no verdicts.')}</p>"
     body += "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)

@@ -11,11 +11,13 @@ from pathlib import Path
 from reasonscope.disk import writing
 from reasonscope.errors import UserError
 from reasonscope.store import MISSHAPEN, Results
-from reasonscope.views import charts, findings, markup, score_tables
-from reasonscope.views.exhibits import Exhibit
+from reasonscope.views import charts, findings, markup, scores
+from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.findings import BRACKETS, NOTES
+from reasonscope.views.verdicts import evidence, summary
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_TABLES = ("verdicts", "evidence", "controls")  # whose rows the JSON holds
 _TITLE = "Findings of "
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -62,6 +64,8 @@ def _is_report(path: Path) -> bool:
 
 
 def to_text(results: Results) -> str:
+    """Returns a run's findings as wrapped text that is safe to print to a terminal."""
+
     def wrap(text: str) -> str:
         # Commands and paths stay whole, so that they can be copied.
         filled = textwrap.fill(text, 98, break_long_words=False, break_on_hyphens=False)
@@ -76,32 +80,32 @@ def to_text(results: Results) -> str:
 
 
 def to_json(results: Results) -> str:
-    """The sentences, each with its rows of the tables `verdicts`, `evidence` and `controls`."""
+    """Returns the findings as JSON, each verdict with the stored rows behind it."""
     verdicts = []
     for finding in findings.verdicts(results):
-        row, evidence, controls = (
-            results.rows(
-                f"SELECT * EXCLUDE (task, arm) FROM {table} WHERE task = ? AND arm = ?",
-                [finding.task, finding.vector],
-            )
-            for table in ("verdicts", "evidence", "controls")
-        )
-        verdicts.append(asdict(finding) | row[0] | {"evidence": evidence, "controls": controls})
+        sql = "SELECT * EXCLUDE (task, arm) FROM query_table(?) WHERE task = ? AND arm = ?"
+        rows = {
+            table: results.rows(sql, [table, finding.task, finding.vector]) for table in _TABLES
+        }
+        verdicts.append(asdict(finding) | rows.pop("verdicts")[0] | rows)
     about = {key: results.run[key] for key in ("name", "model", "revision", "random_weights")}
     report = {"run": about, "verdicts": verdicts, "analyses": findings.analyses(results)}
     return json.dumps(report | {"notes": findings.notes(results)}, indent=2)
 
 
 def to_html(results: Results) -> str:
+    """Returns the findings and their evidence as one HTML page, with no script."""
     body = [_tag("h1", _title(results)), _aside([BRACKETS])]
     if verdicts := findings.verdicts(results):
-        body.append(picture(findings.summary(results)))
+        body.append(picture(summary(results)))
     for finding in verdicts:
         body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
         body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
-        body += [*map(_exhibit, findings.evidence(results, finding)), "</details></section>"]
-    if len(scores := score_tables.table_one(results)):
-        body += [_tag("h2", "Test scores"), markup.table(scores, score_tables.FORMATS)]
+        for exhibit in evidence(results, finding.task, finding.vector):
+            body.append(picture(exhibit) + markup.table(exhibit.table, exhibit.formats))
+        body.append("</details></section>")
+    if shown := scores.table_one(results):
+        body += [_tag("h2", "Test scores"), markup.table(shown.table, shown.formats)]
     for heading, lines in _lists(results).items():
         body += [_tag("h2", heading), "<ul>", *(_tag("li", line) for line in lines), "</ul>"]
     return _PAGE.format(title=escape(_title(results)), style=markup.STYLE, body="\n".join(body))
@@ -127,10 +131,5 @@ def _aside(lines: Iterable[str]) -> str:
 
 def picture(exhibit: Exhibit) -> str:
     """Returns HTML with the title of an exhibit, how to read it, and any chart as inline SVG."""
-    chart = exhibit.chart()
-    picture = "" if chart is None else charts.to_svg(chart)
-    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + picture
-
-
-def _exhibit(exhibit: Exhibit) -> str:
-    return picture(exhibit) + markup.table(exhibit.table, exhibit.formats)
+    drawn = "" if (chart := exhibit.draw()) is None else charts.to_svg(chart)
+    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + drawn

@@ -1,11 +1,13 @@
 """Which words steering made likelier."""
 
+from functools import partial
 from typing import Any
 
-import pandas as pd
-
+from reasonscope.evidence.phrases import LONGEST
 from reasonscope.store import Results
-from reasonscope.views.score_tables import trial_name
+from reasonscope.views import charts
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.scores import trial_name
 
 PHRASES_SHOWN = 10
 HOW = (
@@ -15,28 +17,46 @@ HOW = (
 
 
 def vectors(run: Results, table: str = "spans") -> dict[str, list[str]]:
-    """By task, the vectors that a table has rows for: its own first."""
+    """Returns, by task, the vectors that a table has rows for, with the task's own first."""
     rows = run.rows(
-        """SELECT task, list(arm ORDER BY NOT starts_with(arm, task), arm) AS arms
+        """SELECT task, list(arm ORDER BY coalesce(parent, arm) <> task, arm) AS arms
         FROM (SELECT DISTINCT task, arm FROM query_table(?)) JOIN tasks USING (task)
+        LEFT JOIN (SELECT name, parent FROM judged_vectors) ON name = arm
         GROUP BY task, position ORDER BY position""",
         [table],
     )
     return {row["task"]: row["arms"] for row in rows}
 
 
-def phrases(run: Results, task: str, vector: str) -> pd.DataFrame:
-    return run.frame(
+def phrases(run: Results, task: str, vector: str) -> Exhibit:
+    """Returns the phrases that gain most in the most replies. Its table may be empty."""
+    count = run.value("SELECT count(*) FROM spans WHERE task = ? AND arm = ?", [task, vector])
+    table = run.frame(
         """SELECT phrase AS "Phrase", wins AS "Replies", total AS "Mean total shift",
-            wins / (SELECT count(*) FROM spans WHERE task = $1 AND arm = $2) AS "Share of replies"
-        FROM phrases WHERE task = $1 AND arm = $2
-        ORDER BY wins DESC, total DESC, phrase LIMIT $3""",
-        [task, vector, PHRASES_SHOWN],
+            wins / ? AS "Share of replies"
+        FROM phrases WHERE task = ? AND arm = ? ORDER BY wins DESC, total DESC, phrase LIMIT ?""",
+        [count, task, vector, PHRASES_SHOWN],
+    )
+    if table.empty:
+        found = f"made no phrase likelier in {count:,} replies"
+    elif (wins := table["Replies"][0]) == 1 < count:
+        found = "favours a different phrase in every reply"
+    else:
+        found = f"favours “{table['Phrase'][0]}” most, in {wins:,} of {count:,} replies"
+    bars = partial(charts.intervals, table, "Phrase", "Share of replies")
+    return Exhibit(
+        "phrases",
+        f"Steering with {trial_name(run, vector, task)} {found}",
+        f"A reply's phrase is the run of at most {LONGEST} tokens whose log-probability steering "
+        "raised most. Click a bar for its replies.",
+        table,
+        partial(bars, value_format=".0%", pick=True),
+        f"{run.run['model']}, greedy test replies at the strength chosen on dev.",
     )
 
 
 def replies(run: Results, task: str, vector: str, phrase: str | None, most: int) -> list[Any]:
-    """Those with the largest totals, among the ones that a phrase wins if it is given."""
+    """Returns the `most` rows of `spans` with the largest totals, of one phrase if it is given."""
     return run.rows(
         """FROM spans WHERE task = $1 AND arm = $2 AND ($3::VARCHAR IS NULL OR lower(phrase) = $3)
         ORDER BY total DESC, item_id LIMIT $4""",
@@ -44,18 +64,7 @@ def replies(run: Results, task: str, vector: str, phrase: str | None, most: int)
     )
 
 
-def sentence(run: Results, task: str, vector: str) -> str:
-    count = run.value("SELECT count(*) FROM spans WHERE task = ? AND arm = ?", [task, vector])
-    top = next(iter(phrases(run, task, vector).to_dict("records")), None)
-    steering = f"Steering with {trial_name(vector, task)}"
-    if top is None:
-        return f"{steering} made no phrase likelier in {count:,} replies"
-    if top["Replies"] == 1 < count:
-        return f"{steering} favours a different phrase in every reply"
-    share = f"{top['Replies']:,} of {count:,} replies"
-    return f"{steering} favours “{top['Phrase']}” most, in {share}"
-
-
 def sentences(run: Results) -> list[str]:
-    """For the report."""
-    return [f"{sentence(run, task, arm)}." for task, arms in vectors(run).items() for arm in arms]
+    """Returns the title of each vector's phrases, for a report."""
+    found = vectors(run)
+    return [f"{phrases(run, task, vector).title}." for task in found for vector in found[task]]

@@ -6,7 +6,7 @@ from reasonscope.evidence.claims import SMALLEST
 from reasonscope.evidence.measures import LITTLE
 from reasonscope.evidence.stored import Figures, Row
 from reasonscope.study.verdict import VerdictSettings
-from reasonscope.views import exhibits
+from reasonscope.views import verdicts
 from reasonscope.views.formats import cell
 from reasonscope.views.wording import counted
 
@@ -38,15 +38,17 @@ _FIRST_TOKEN = (
 
 
 class Story:
+    """Tells one verdict from its stored figures."""
+
     def __init__(self, figures: Figures, first_token: bool) -> None:
-        """`first_token`: most of the task's answers come in a reply's first token."""
+        """`first_token` says that most of the task's answers come in a reply's first token."""
         self.figures, self.row = figures, figures.verdict
         self.unreachable = first_token and self.row["steer_from"] == "generated"
         # Results of format 1 were judged at one strength.
         self.anywhere = "at that strength" if self.row["settled"] is None else "at any strength"
 
     def headline(self) -> str:
-        """It needs no statistics, and says what to do."""
+        """Returns one sentence that gives the verdict without statistics, and says what to do."""
         row, cause = self.row, self.figures.cause
         label = row["verdict"]
         if label in verdict.CLAIMS:
@@ -69,7 +71,7 @@ class Story:
             what = "the forced choice" if cause["measure"] == "forced_share" else "answers"
             return (
                 f"This vector {label}, so do not take it for {aim}: {where}, it pushes {what} "
-                f"{way} {exhibits.favourite(cause)}, whatever the question."
+                f"{way} {verdicts.favourite(cause)}, whatever the question."
             )
         if label == verdict.FORMAT:
             return (
@@ -85,12 +87,13 @@ class Story:
         return f"{harm}."
 
     def aspects(self) -> dict[str, str]:
-        """What happened to each, in the order of telling."""
+        """Returns what happened to reasoning, bias, format and fluency, by those headings."""
         first = "Behaviour" if self.row["behaviour"] else "Reasoning"
         told = {first: self._reasoning(), "Bias": self._bias(), "Format": self._format()}
         return {name: text for name, text in told.items() if text} | {"Fluency": self._fluency()}
 
     def caveats(self) -> tuple[str, ...]:
+        """Returns what a reader must know before acting on this verdict."""
         row, lines = self.row, []
         usual = VerdictSettings().confirm_directions
         if row["verdict"] in verdict.CLAIMS and row["directions"] < usual:
@@ -198,20 +201,20 @@ class Story:
         return "with it projected out" if ablates else f"at strength {cell(strength, '+g')}"
 
     def _move(self, figure: Row, interval: bool = False) -> str:
-        name, spec = exhibits.name(self.row, figure), exhibits.spec(self.row, figure["measure"])
+        name, spec = verdicts.name(self.row, figure), verdicts.spec(self.row, figure["measure"])
         before, after = (cell(figure[key], spec) for key in ("before", "after"))
         if figure["measure"] == "kl":
             return f"{name} was {after} nats a token"
         move = f"stayed at {after}" if before == after else f"went from {before} to {after}"
-        return f"{name} {move}" + f" ({exhibits.change(figure, spec)})" * interval
+        return f"{name} {move}" + f" ({verdicts.change(figure, spec)})" * interval
 
     def _reach(self) -> str:
         """What this sample could have found, and what would settle the question."""
         row = self.row
         if row["detectable"] is None or row["detectable"] >= 1:
             return "These items are too few to find any change."
-        spec = exhibits.spec(row, row["criterion"])
-        found, smallest = (exhibits.size(x, spec) for x in (row["detectable"], SMALLEST))
+        spec = verdicts.spec(row, row["criterion"])
+        found, smallest = (verdicts.size(x, spec) for x in (row["detectable"], SMALLEST))
         could = f"This sample could have found a change of {found}"
         if row["settled"] or row["items_needed"] <= row["items"]:
             return f"{could}."

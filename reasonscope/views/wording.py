@@ -6,19 +6,29 @@ from reasonscope.views.formats import cell
 
 
 def estimate(value: float | None, low: float | None, high: float | None, spec: str) -> str:
+    """Returns a figure as text, with the ends of its interval in brackets."""
     return "{} [{}, {}]".format(*(cell(x, spec) for x in (value, low, high)))
 
 
+def bracketed(table: pd.DataFrame, columns: tuple[str, str, str], spec: str) -> pd.DataFrame:
+    """Returns the table with three columns, a figure and its interval, as one column of text."""
+    texts = [
+        estimate(value, low, high, spec) for value, low, high in table[list(columns)].to_numpy()
+    ]
+    return table.assign(**{columns[0]: texts}).drop(columns=list(columns[1:]))
+
+
 def extent(values: pd.Series, spec: str) -> str:
-    """From the least to the greatest, or one figure if they read the same."""
+    """Returns "least to greatest", or one figure if the two read the same."""
     return " to ".join(dict.fromkeys(cell(end, spec) for end in (values.min(), values.max())))
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, in the plural where that is needed."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def clear_moves(low: pd.Series, high: pd.Series, up: str = "rose", down: str = "fell") -> str:
-    """Counts the changes whose intervals leave out zero. Empty if there is none."""
+    """Returns counts of the intervals above and below zero, in words, or nothing without any."""
     counts = {up: (low > 0).sum(), down: (high < 0).sum()}
     return " and ".join(f"{count} clearly {way}" for way, count in counts.items() if count)

@@ -88,7 +88,7 @@ def test_a_small_file_of_very_many_rows_is_refused(altered, results):
 @pytest.mark.parametrize(
     ("limit", "value", "sql"),
     [
-        ("_SECONDS", 2, f"{ENDLESS} SELECT max(n) FROM endless"),
+        ("_SECONDS", 1, f"{ENDLESS} SELECT max(n) FROM endless"),
         ("_ROWS", 1000, "SELECT a.reply_id FROM replies a, replies b, replies c, replies d"),
         ("_LARGE_MB", 60, "SELECT list(range) FROM range(1e10::BIGINT)"),
     ],
@@ -96,11 +96,12 @@ def test_a_small_file_of_very_many_rows_is_refused(altered, results):
 def test_a_query_past_a_limit_is_stopped_and_the_run_goes_on(
     altered, monkeypatch, limit, value, sql
 ):
+    monkeypatch.setattr(runs, limit, value)
     run = runs.open_run(altered("run"))
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=f"stopped at {value:,} "):
-        patch.setattr(runs, limit, value)
+    with pytest.raises(UserError, match=f"stopped at {value:,} "):
         run.arrow(sql)
     assert run.value("SELECT count(*) FROM generations")
+    assert run.value("SELECT current_setting('memory_limit')") == "45.7 MiB"  # 48 MB again
 
 
 def test_a_file_open_for_writing_is_not_called_damaged_and_opens_once_closed(show, altered):

@@ -19,10 +19,11 @@ from reasonscope.views import (
     findings,
     generations,
     markup,
-    refinement_tables,
-    score_tables,
+    refinement,
+    scores,
+    verdicts,
 )
-from reasonscope.views.bias import behaviour_text
+from reasonscope.views.bias import behaviour
 from reasonscope.views.generations import Arm
 
 
@@ -68,7 +69,7 @@ def test_examples_mark_the_answer_that_was_scored(show, study_run, results):
 
 @pytest.mark.parametrize("decoding", ["greedy", "sampled"])
 def test_table_one_is_the_mean_of_its_generations(results, decoding):
-    table = score_tables.table_one(results).set_index(["Task", "Decoding"])
+    table = scores.table_one(results).table.set_index(["Task", "Decoding"])
     row = table.loc["deductive", "Greedy" if decoding == "greedy" else "Sampling@2"]
     arms = {
         "Unsteered": "unsteered",
@@ -76,13 +77,13 @@ def test_table_one_is_the_mean_of_its_generations(results, decoding):
         "Complementary": "deductive/complementary",
     }
     for column, arm in arms.items():
-        scores = results.column(
+        stored = results.column(
             """SELECT score FROM generations g WHERE task = 'deductive' AND split = 'test'
             AND variant = 'weak' AND arm = ? AND decoding = ? AND strength = coalesce(
                 (SELECT strength FROM choices c WHERE c.task = g.task AND c.arm = g.arm), 0)""",
             [arm, decoding],
         )
-        assert row[column] == pytest.approx(np.mean(scores))
+        assert row[column] == pytest.approx(np.mean(stored))
 
 
 def test_table_one_counts_only_changes_whose_interval_leaves_out_zero(altered):
@@ -91,7 +92,7 @@ def test_table_one_counts_only_changes_whose_interval_leaves_out_zero(altered):
         UPDATE effects SET delta_low = 0.1 WHERE arm = 'deductive';
         UPDATE effects SET delta_high = -0.05 WHERE arm = 'inductive' AND decoding = 'greedy'"""
     with store.Results(altered("run", sql)) as run:
-        assert score_tables.table_one_title(run) == (
+        assert scores.table_one(run).title == (
             "Of 6 mono scores, 2 clearly rose and 1 clearly fell; "
             "of 6 complementary scores, none clearly moved"
         )
@@ -110,10 +111,10 @@ def test_overview_tells_all_of_each_verdict_and_the_token_limit_once(show, alter
 
 
 def test_a_gain_on_dev_is_not_called_a_finding(results):
-    curve = score_tables.curves(results, "deductive", "deductive", "dev")
+    curve = scores.curves(results, "deductive", "deductive", "dev")
     curve = curve.assign(**{"Change from": 0.1})
-    assert "accuracy rises" in score_tables.curve_title(curve, "Accuracy", "test")
-    assert "rises" not in score_tables.curve_title(curve, "Accuracy", "dev")
+    assert "accuracy rises" in scores.curve_title(curve, "Accuracy", "test")
+    assert "rises" not in scores.curve_title(curve, "Accuracy", "dev")
 
 
 def test_the_export_command_shown_for_a_copied_file_runs(show, study_run, tmp_path):
@@ -125,15 +126,15 @@ def test_the_export_command_shown_for_a_copied_file_runs(show, study_run, tmp_pa
 
 
 def test_published_figures_are_marked(results):
-    own = score_tables.table_one(results)
-    both = score_tables.table_one(results, beside=published.LLAMA)
+    own = scores.table_one(results).table
+    both = scores.table_one(results, beside=published.LLAMA).table
     theirs = both[both["Source"] == "Published: ART"].iloc[0]
     assert theirs[["Unsteered", "Complementary"]].tolist() == pytest.approx([0.3227, 0.4095])
     assert (both["Source"] == "This run").sum() == len(own)
 
 
 def test_the_raw_coefficient_times_the_weights_is_what_is_added(results):
-    curve = score_tables.curves(results, "deductive", "tone", "test").set_index("Strength")
+    curve = scores.curves(results, "deductive", "tone", "test").set_index("Strength")
     vector = results.vectors()["tone"]
     ((layer, weights),) = vector.weights.items()
     assert list(curve.index) == [-0.5, 0, 0.5]
@@ -155,7 +156,7 @@ def test_compare_finds_what_differs_between_runs(show, study_run, results, alter
     assert "tone keeps its direction least: cosine −1.00" in titles
     assert titles.endswith("These runs differ in their settings for seed")
     same = comparison.directions({"a": results, "b": results})
-    assert same["Cosine"].round(6).eq(1).all() and "Every" in comparison.directions_title(same)
+    assert same.table["Cosine"].round(6).eq(1).all() and "Every" in same.title
 
 
 def test_a_layer_sweep_is_drawn(show, altered):
@@ -166,7 +167,7 @@ def test_a_layer_sweep_is_drawn(show, altered):
 @pytest.mark.parametrize("fixture", [EXAMPLE, FORMAT_1])
 def test_overview_opens_on_the_changes_that_decide_each_verdict(fixture):
     with store.Results(fixture) as run:
-        table = findings.summary(run).table
+        table = verdicts.summary(run).table
         formats = table[table["Kind"] == "Format (parse rate)"].to_dict("records")
         for row in formats:
             arms = (
@@ -202,10 +203,9 @@ def test_only_a_clear_transfer_is_starred(altered):
     sql = """UPDATE effects SET delta = 0.5, delta_low = -0.1, delta_high = 1;
         UPDATE effects SET delta_low = 0.1 WHERE arm = 'deductive' AND task = 'inductive'"""
     with store.Results(altered("run", sql)) as run:
-        table = refinement_tables.transfer(run)
-    chart = charts.heatmap(table, "Task", "Vector", "Change from unsteered", star="Clear")
-    assert charts.to_svg(chart).count("★</text>") == 1
-    assert refinement_tables.transfer_title(table).endswith("on another task, 1 clearly rose")
+        transfer = refinement.transfer(run)
+    assert charts.to_svg(transfer.draw()).count("★</text>") == 1
+    assert transfer.title.endswith("on another task, 1 clearly rose")
 
 
 def test_heads_open_on_the_selected_item(show, study_run, results):
@@ -230,11 +230,9 @@ def test_a_dozen_models_get_a_colour_each():
 
 
 def test_a_model_with_two_readouts_counts_once():
-    verdicts = {"a (likelihood)": "has a fixed bias", "a": "follows the evidence"}
-    table = pd.DataFrame(
-        (verdicts | {"b": "has a fixed bias"}).items(), columns=["Model", "Verdict"]
-    )
-    assert behaviour_text.sensitivity_title(table).startswith("1 of 2 models is")
-    assert behaviour_text.sensitivity_title(table[:2]) == (
+    labels = {"a (likelihood)": "has a fixed bias", "a": "follows the evidence"}
+    table = pd.DataFrame((labels | {"b": "has a fixed bias"}).items(), columns=["Model", "Verdict"])
+    assert behaviour.sensitivity_title(table).startswith("1 of 2 models is")
+    assert behaviour.sensitivity_title(table[:2]) == (
         "a (likelihood) has a fixed bias; a follows the evidence"
     )

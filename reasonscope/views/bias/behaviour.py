@@ -1,18 +1,21 @@
-"""The fixed-bias study's figures: what each model answers, set by set."""
+"""What each model answers in the fixed-bias study: the exhibits, and each model's sentence."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-import numpy as np
+import altair as alt
 import pandas as pd
 
-from reasonscope.evidence import stats
-from reasonscope.evidence.stats import Array, Estimate
-from reasonscope.store import Tables
-from reasonscope.vectors import UNSTEERED
-from reasonscope.views.wording import estimate
+from reasonscope.evidence import bias
+from reasonscope.evidence.bias import LIKELIHOOD, SENSITIVITY, TENDENCY, Responder, ends, spread
+from reasonscope.store import Results
+from reasonscope.views import charts
+from reasonscope.views.bias import mechanism, steering
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
+from reasonscope.views.markup import GREY
+from reasonscope.views.wording import bracketed, extent
 
 SETS = {
     "h1": "Set 1 (H1: child)",
@@ -23,12 +26,6 @@ SETS = {
     "siblings": "Siblings",
     "exception": "Exception",
 }
-CONTRASTS = {  # what a set adds to its baseline
-    "Salience: Set 2 − Set 1": ("set2", "h2"),
-    "One bridge: Set 4 − Set 2": ("set4", "set2"),
-    "Three bridges: Set 5 − Set 2": ("set5", "set2"),
-    "More bridges: Set 5 − Set 4": ("set5", "set4"),
-}
 # Kiron, "Is It Reasoning or Just a Fixed Bias?", Tables 2 and 3, with other prompts than ours.
 PUBLISHED = {
     "Gemma-2-9B": (0.92, 0.025),
@@ -38,138 +35,71 @@ PUBLISHED = {
     "Llama-3-70B": (0.42, 0.42),
 }
 PUBLISHED_SETS = {"h2": 0.035, "set2": 0.06, "set4": 0.475, "set5": 0.435}
-TENDENCY, SENSITIVITY = "Tendency p", "Evidence sensitivity"
-LIKELIHOOD = " (likelihood)"
-FOLLOWS, FIXED = 0.5, 0.25  # the sensitivity's whole interval lies above one, or within the other
-
-_MEASURES = """strong::INT AS strong, weak::INT AS weak, named::INT AS named,
-    (level = 'parent')::INT AS parent, (level = 'both')::INT AS hedge,
-    (level IN ('child', 'parent'))::INT AS usable, (text IS NULL)::INT AS missing,
-    (finish = 'length')::INT AS cut_off, margin"""
+_TESTS = ("siblings", "exception")  # the two sets whose evidence differs
+_SHARES = dict.fromkeys(["H1", "H2", "H1 + H2", "Parent share of usable", "Overlap"], ".0%")
+_SHARES |= dict.fromkeys(["Strong accuracy", "Weak accuracy", "Hedges", "Usable"], ".0%")
+_SHAPES = ["diamond", "square", "triangle-up", "triangle-down", "cross"]
 
 
-@dataclass(frozen=True)
-class Responder:
-    """One model's answers under one readout and arm. A missing answer is NaN throughout."""
-
-    name: str
-    answers: pd.DataFrame  # by item, with a column for each measure and condition
-
-    @cached_property
-    def _arrays(self) -> dict[str, dict[str, Array]]:
-        """By measure, then condition. Pandas takes a millisecond to look up each."""
-        found: dict[str, dict[str, Array]] = {}
-        columns = zip(self.answers.columns, self.answers.to_numpy(float).T, strict=True)
-        for (measure, condition), values in columns:
-            found.setdefault(measure, {})[condition] = values
-        return found
-
-    @property
-    def conditions(self) -> list[str]:
-        return list(self._arrays["strong"])
-
-    def has(self, *conditions: str) -> bool:
-        return set(conditions) <= set(self.conditions)
-
-    def get(self, measure: str, *conditions: str) -> Array:
-        """[condition, item]; of every condition if none is named."""
-        return np.array([self._arrays[measure][each] for each in conditions or self.conditions])
-
-    def share(self, measure: str, *conditions: str) -> Estimate:
-        return _pooled(self.get(measure, *conditions))
-
-    def by_item(self) -> dict[str, tuple[Array, stats.Bounds]]:
-        """Each headline figure that these conditions give, before its mean is taken."""
-        figures = {}
-        if self.has("h1", "h2"):
-            h1, h2 = self.get("strong", "h1", "h2")
-            figures[TENDENCY] = (h2 + 1 - h1) / 2, stats.SHARE
-        if self.has("siblings", "exception"):
-            fits, fails = self.get("parent", "siblings", "exception")
-            figures[SENSITIVITY] = fits - fails, stats.CHANGE
-        return figures
-
-    def figure(self, name: str) -> Estimate:
-        values, bounds = self.by_item()[name]
-        return stats.mean(values, bounds=bounds)
-
-    def parent_share(self, *conditions: str) -> Estimate:
-        """Among usable replies: those that name one level."""
-        usable, parent = self.get("usable", *conditions), self.get("parent", *conditions)
-        return _pooled(np.where(usable == 1, parent, np.nan))
-
-
-def _pooled(values: Array) -> Estimate:
-    """[condition, item]: an item's conditions share their names, and so count as one group."""
-    return stats.mean(values.ravel(), np.indices(values.shape)[1].ravel(), stats.SHARE)
-
-
-def responder_of(name: str, rows: pd.DataFrame) -> Responder:
-    measures = rows.columns[rows.columns.get_loc("strong") :]
-    return Responder(name, rows.pivot(index="item", columns="condition", values=measures))
-
-
-def answers(results: Tables, where: str, *parameters: Any) -> pd.DataFrame:
-    return results.frame(
-        f"""SELECT model, readout, arm, strength, condition, item, {_MEASURES}
-        FROM bias_answers WHERE split = 'test' AND {where}""",
-        parameters,
-    )
-
-
-def formats(results: Tables) -> list[str]:
-    return results.column(
-        "SELECT DISTINCT format FROM bias_answers WHERE split = 'test' ORDER BY 1"
-    )
-
-
-def responders(results: Tables, format: str) -> list[Responder]:
-    frame = answers(results, "format = ? AND arm = ?", format, UNSTEERED)
-    models = frame["model"].unique()
-    return [
-        responder_of(label(str(model), str(readout), models), rows)
-        for (model, readout), rows in frame.groupby(["model", "readout"])
-    ]
-
-
-def label(model: str, readout: str, among: Collection[str]) -> str:
-    """Without its owner or folder, unless that is all that tells it from another."""
-    short = model.rsplit("/", 1)[-1]
-    unique = sum(other.rsplit("/", 1)[-1] == short for other in set(among)) == 1
-    return (short if unique else model) + LIKELIHOOD * (readout == "likelihood")
+def formats(run: Results) -> list[str]:
+    """Returns the formats in which puzzles were answered, such as "english"."""
+    return run.column("SELECT DISTINCT format FROM bias_answers WHERE split = 'test' ORDER BY 1")
 
 
 def describe(condition: str) -> str:
+    """Returns a condition's name as a reader should see it."""
     return SETS.get(condition) or f"Hidden {condition[:-1]}, height {condition[-1]}"
 
 
-def _in_order(conditions: Collection[str]) -> list[str]:
-    """The sets, then the trees."""
+def in_order(conditions: Collection[str]) -> list[str]:
+    """Returns these conditions with the sets first, and then the trees."""
     return [name for name in SETS if name in conditions] + sorted({*conditions} - {*SETS})
 
 
-def ends(name: str) -> tuple[str, str, str]:
-    """The columns of a figure and of its interval."""
-    return name, f"{name} low", f"{name} high"
+def _note(responders: list[Responder], format: str) -> str:
+    count = len(responders[0].answers)
+    return f"{count} puzzles a condition, {format.capitalize()}; 95% intervals."
 
 
-def spread(name: str, figure: Estimate) -> dict[str, float]:
-    return dict(zip(ends(name), (figure.value, figure.low, figure.high), strict=True))
+def sensitivity(responders: list[Responder], format: str) -> Exhibit | None:
+    """Returns how far each model follows the evidence, if any answered the sets that test it."""
+    table = pd.DataFrame(
+        {"Model": r.name, "Verdict": bias.verdict(r)}
+        | {f"Parent in {SETS[c]}": r.share("parent", c).value for c in _TESTS}
+        | spread(SENSITIVITY, r.figure(SENSITIVITY))
+        for r in responders
+        if r.has(*_TESTS)
+    )
+    if table.empty:
+        return None
+    dots = partial(charts.intervals, table, "Model", *ends(SENSITIVITY))
+    return Exhibit(
+        "evidence-sensitivity",
+        sensitivity_title(table),
+        "Siblings and Exception state the same facts, but only Siblings' observations allow the "
+        "parent rule. Sensitivity is how much more often the parent is named there: 1 for a "
+        "reasoner, 0 for any fixed bias.",
+        table,
+        partial(dots, colour="Model", domain=(-1, 1)),
+        _note(responders, format),
+    )
 
 
-def bracketed(table: pd.DataFrame, columns: tuple[str, str, str], spec: str) -> pd.DataFrame:
-    """With a figure and the ends of its interval in one column of text."""
-    rows = table[list(columns)].to_numpy()
-    texts = [estimate(value, low, high, spec) for value, low, high in rows]
-    return table.assign(**{columns[0]: texts}).drop(columns=list(columns[1:]))
+def sensitivity_title(sensitivity: pd.DataFrame) -> str:
+    """Returns one model's verdicts, or how many of several models follow the evidence."""
+    models = sensitivity["Model"].str.removesuffix(LIKELIHOOD)  # a local one may have two rows
+    if models.nunique() == 1:
+        return "; ".join(sensitivity["Model"] + " " + sensitivity["Verdict"])
+    count = models[sensitivity["Verdict"] == "follows the evidence"].nunique()
+    verb = "is" if count < 2 else "are"  # the rest may be unjudged, not biased
+    return f"{count or 'None'} of {models.nunique()} models {verb} shown to follow the evidence"
 
 
-def _having(responders: list[Responder], *conditions: str) -> Iterator[Responder]:
-    return (responder for responder in responders if responder.has(*conditions))
-
-
-def conservation(responders: list[Responder]) -> pd.DataFrame:
-    return pd.DataFrame(
+def conservation(responders: list[Responder], format: str) -> Iterator[Exhibit]:
+    """Yields what Set 1 shows under its two labels: their sum, the tendency and the overlap."""
+    if not (asked := [r for r in responders if r.has("h1", "h2")]):
+        return
+    table = pd.DataFrame(
         {"Model": r.name}
         | spread("H1", r.share("strong", "h1"))
         | spread("H2", r.share("strong", "h2"))
@@ -178,116 +108,168 @@ def conservation(responders: list[Responder]) -> pd.DataFrame:
         | {"Parent share of usable": r.parent_share("h1", "h2").value}
         | {"Hedges": r.share("hedge", "h1", "h2").value}
         | {"Usable": r.share("usable", "h1", "h2").value}
-        for r in _having(responders, "h1", "h2")
+        for r in asked
+    )
+    theirs = pd.DataFrame(
+        {"Model": name, "H1": h1, "H2": h2, TENDENCY: (h2 + 1 - h1) / 2, "Source": "published"}
+        for name, (h1, h2) in PUBLISHED.items()
+    )
+    points = pd.concat([table.assign(Source="this run"), theirs], ignore_index=True)
+    total, note = extent(table["H1 + H2"], ".0%"), _note(responders, format)
+    yield Exhibit(
+        "conservation",
+        f"H1 + H2 is {total}; any model that names one level gives 100%, even an ideal reasoner",
+        "H1 and H2 are the same prompt, and only the hidden label differs. A reply that names one "
+        "level is right under one label and wrong under the other, so every such model lands on "
+        "H1 + H2 = 100%, even an ideal reasoner. The line is no evidence of a bias, and nor is the "
+        "overlap of H2 successes with H1 failures. Siblings and Exception are the real test, "
+        "because their evidence differs.",
+        points,
+        partial(_conservation_chart, points),
+        f"{note} Grey outlines are Kiron's published figures, from different prompts.",
+    )
+    yield Exhibit(
+        "tendency",
+        f"The tendency to name the parent is {extent(table[TENDENCY], '.2f')}",
+        "p is (H2 + 1 − H1) / 2. Hedges, which name both levels, and replies with no rule pull it "
+        "towards 0.5, so read it beside the parent share of usable replies.",
+        bracketed(table, ends(TENDENCY), ".2f").drop(columns=[*ends("H1")[1:], *ends("H2")[1:]]),
+        note=note,
+        formats=_SHARES,
+    )
+    table = pd.DataFrame({"Model": r.name, **bias.overlap(r)} for r in asked)
+    won, lost = table["H2 successes"].sum(), table["Also H1 failures"].sum()
+    too_few = "Too few replies succeed on H2 to measure an overlap"
+    yield Exhibit(
+        "overlap",
+        too_few if won < 2 else f"{lost} of {won} H2 successes are also H1 failures",
+        "A model with one answer to a prompt overlaps fully, unless it hedges. Here a hedge "
+        "succeeds under both labels.",
+        table,
+        note="Published, from different prompts: 57 of DeepSeek V3's 78.",
+        formats=_SHARES,
     )
 
 
-def overlap(responders: list[Responder]) -> pd.DataFrame:
-    """As in the study, a hedge is a success under either label."""
-    rows = []
-    for r in _having(responders, "h1", "h2"):
-        h1, h2 = r.get("named", "h1", "h2")
-        won, hedged = (h2 == 1) & ~np.isnan(h1), r.get("hedge", "h1", "h2").any(0)
-        lost = int((won & (h1 == 0)).sum())
-        rows.append(
-            {"Model": r.name, "H2 successes": int(won.sum()), "Also H1 failures": lost}
-            | {"Overlap": lost / won.sum() if won.any() else np.nan}
-            | {"Both, by a hedge": int((won & (h1 == 1) & hedged).sum())}
-            | {"Both, by two replies": int((won & (h1 == 1) & ~hedged).sum())}
-        )
-    return pd.DataFrame(rows)
+def _conservation_chart(data: pd.DataFrame) -> charts.Chart:
+    """Ours are filled, with crossed intervals; published figures are hollow, grey and named so."""
+
+    def axis(channel: Any, field: str) -> Any:
+        title = f"{field[:2]}: accuracy if {'child' if '1' in field else 'parent'} is right"
+        ticks = alt.Axis(format=".0%", tickCount=5, title=title)
+        return channel(f"{field}:Q", scale=alt.Scale(domain=(0, 1), padding=10), axis=ticks)
+
+    own, others = (data[data["Source"] == source] for source in ("this run", "published"))
+    own = own.assign(Label=own["Model"] + own[TENDENCY].map(", tendency {:.2f}".format))
+    colours = charts.colours(own["Label"], by_name=False)
+    colour = alt.Color("Label:N", title=None).scale(domain=list(colours), range=[*colours.values()])
+    place = {"x": axis(alt.X, "H1"), "y": axis(alt.Y, "H2")}
+    tooltip = [alt.Tooltip("Model:N"), alt.Tooltip("Source:N")]
+    tooltip += [alt.Tooltip(f"{c}:Q", format=".1%") for c in ("H1", "H2", TENDENCY)]
+    ours = alt.Chart().encode(**place, color=colour.legend(columns=3))
+    theirs = alt.Chart(others.assign(Name=others["Model"] + " (published)")).encode(**place)
+    line = alt.Chart(pd.DataFrame({"H1": [0, 1], "H2": [1, 0]})).encode(**place)
+    # Named in a key: beside their points, the names would run into each other and into ours.
+    key = alt.Legend(orient="right", symbolStrokeColor=GREY, symbolStrokeWidth=1.5, rowPadding=6)
+    shape = alt.Shape("Name:N", title=None, sort=None, legend=key).scale(range=_SHAPES)
+    layers = [
+        line.mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1),
+        theirs.mark_point(color=GREY, size=70, opacity=1).encode(shape, tooltip=tooltip),
+        ours.mark_rule(strokeWidth=1.5).encode(x=axis(alt.X, "H1 low"), x2=alt.X2("H1 high:Q")),
+        ours.mark_rule(strokeWidth=1.5).encode(y=axis(alt.Y, "H2 low"), y2=alt.Y2("H2 high:Q")),
+        ours.mark_circle(size=110, opacity=1).encode(tooltip=tooltip),
+    ]
+    return charts.layered(layers, 420, own)
 
 
-def accuracy(responders: list[Responder]) -> pd.DataFrame:
-    seen = {condition for r in responders for condition in r.conditions}
-    return pd.DataFrame(
-        {"Model": r.name, "Puzzles": describe(condition)}
-        | spread("Strong accuracy", r.share("strong", condition))
-        | {
-            "Weak accuracy": r.share("weak", condition).value,
-            "Hedges": r.share("hedge", condition).value,
-        }
-        | {"Usable": r.share("usable", condition).value}
-        | {"Missing": int(np.nansum(r.get("missing", condition)))}
-        for condition in _in_order(seen)
-        for r in _having(responders, condition)
+def sets(responders: list[Responder], format: str) -> Iterator[Exhibit]:
+    """Yields each model's accuracy on each set, what each addition changes, and how it fails."""
+    table = pd.DataFrame(
+        {"Model": r.name, "Puzzles": describe(c)}
+        | spread("Strong accuracy", r.share("strong", c))
+        | {"Weak accuracy": r.share("weak", c).value, "Hedges": r.share("hedge", c).value}
+        | {"Usable": r.share("usable", c).value, "Missing": r.missing(c)}
+        for c in in_order({condition for r in responders for condition in r.conditions})
+        for r in responders
+        if r.has(c)
     )
-
-
-def beside_published(accuracy: pd.DataFrame) -> pd.DataFrame:
     theirs = pd.DataFrame(
         {"Model": "Gemma-2-9B (published)", "Puzzles": SETS[condition], "Strong accuracy": share}
         for condition, share in PUBLISHED_SETS.items()
-        if SETS[condition] in set(accuracy["Puzzles"])
+        if SETS[condition] in set(table["Puzzles"])
     )
-    return pd.concat([accuracy, theirs], ignore_index=True)
-
-
-def factorial(responders: list[Responder]) -> pd.DataFrame:
-    """Paired by item. The p-values are adjusted for each model's several contrasts."""
-    rows = []
-    for r in responders:
-        changes = {
-            name: stats.difference(r.get("strong", a)[0], r.get("strong", b)[0], bounds=stats.SHARE)
-            for name, (a, b) in CONTRASTS.items()
-            if r.has(a, b)
-        }
-        rows += [
-            {"Model": r.name, "Contrast": name}
-            | spread("Change", change)
-            | {"Adjusted p": min(1.0, change.p() * len(changes))}
-            for name, change in changes.items()
-        ]
-    return pd.DataFrame(rows)
-
-
-def verdict(responder: Responder) -> str:
-    change = responder.figure(SENSITIVITY)
-    # In each set: naming the parent in one and nothing usable in the other is not sensitivity.
-    if not all(responder.share("usable", c).value >= 0.5 for c in ("siblings", "exception")):
-        return "gives too few usable rules to judge"
-    if change.low >= FOLLOWS:
-        return "follows the evidence"
-    if change.low >= -FIXED and change.high <= FIXED:
-        return "has a fixed bias"
-    if change.p() < 0.05:
-        return "partly follows the evidence" if change.value > 0 else "goes against the evidence"
-    return "cannot be judged on so few puzzles"
-
-
-def sensitivity(responders: list[Responder]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"Model": r.name, "Verdict": verdict(r)}
-        | {f"Parent in {SETS[c]}": r.share("parent", c).value for c in ("siblings", "exception")}
-        | spread(SENSITIVITY, r.figure(SENSITIVITY))
-        for r in _having(responders, "siblings", "exception")
+    shown, measure = pd.concat([table, theirs], ignore_index=True), ends("Strong accuracy")
+    chart = partial(charts.heatmap, shown, "Model", "Puzzles", measure[0], signed=False, limit=1)
+    if len(responders) <= 2:  # more would have too many whiskers to tell apart
+        dots = partial(charts.intervals, shown, "Puzzles", *measure)
+        chart = partial(dots, colour="Model", baseline=None, domain=(0, 1))
+    means = table.groupby("Puzzles", sort=False)["Strong accuracy"].mean().dropna()
+    title, note = "Strong accuracy is the same in every condition", _note(responders, format)
+    if means.nunique() > 1:
+        low, high = (f"{means[name]:.0%} on {name}" for name in (means.idxmin(), means.idxmax()))
+        title = f"Mean accuracy runs from {low} to {high}"
+    yield Exhibit(
+        "accuracy",
+        title,
+        "Strong accuracy: the reply states the hidden rule and no rival to it. A bridge is an "
+        "observed member that belongs to the parent directly.",
+        shown,
+        partial(chart, value_format=".0%"),
+        f"{note} Published figures come from different prompts.",
     )
-
-
-def conditions(results: Tables, format: str) -> list[str]:
-    sql = "SELECT DISTINCT condition FROM bias_puzzles WHERE format = ? AND split = 'test'"
-    return _in_order(results.column(sql, [format]))
-
-
-def puzzles(results: Tables, format: str, condition: str, level: str | None) -> list[int]:
-    """Those that some unsteered model answered with this level, or all."""
-    return results.column(
-        """SELECT DISTINCT item FROM bias_answers
-        WHERE (format, condition, split, arm) = ($1, $2, 'test', $3)
-            AND ($4 IS NULL OR coalesce(level, 'missing') = $4) ORDER BY 1""",
-        [format, condition, UNSTEERED, level],
+    if len(changes := bias.factorial(responders)):
+        title = "Neither salience nor a bridge changes accuracy significantly"
+        if (top := bias.largest_change(changes, "Adjusted p")) is not None:
+            cause = top["Contrast"].partition(":")[0].lower()
+            title = f"{top['Model']} moves most with {cause}: by {top['Change'] * 100:+.0f} points"
+        dots = partial(charts.intervals, changes, "Contrast", *ends("Change"))
+        yield Exhibit(
+            "factorial",
+            title,
+            "Paired changes in strong accuracy. A bridge also rules the child out, so a gain from "
+            "one is what a reasoner would show as well as a pattern matcher.",
+            changes,
+            partial(dots, colour="Model", value_format="+.0%"),
+            f"{note} p-values are adjusted for each model's contrasts.",
+        )
+    usable, hedges = (extent(table[column], ".0%") for column in ("Usable", "Hedges"))
+    yield Exhibit(
+        "conditions",
+        f"{usable} of a condition's replies name one level, and {hedges} hedge",
+        "Weak: the reply's rules explain every observation asked about and contradict none. "
+        "Usable: it names one level. Missing replies are left out of every share.",
+        table.drop(columns=list(measure[1:])),
+        formats=_SHARES,
     )
 
 
-def puzzle(results: Tables, format: str, condition: str, item: int) -> dict[str, Any]:
-    """A row of `bias_puzzles`, with its unsteered `answers`, each with a `label`."""
-    where, key = "(format, condition, split, item) = (?, ?, 'test', ?)", [format, condition, item]
-    given = results.rows(
-        f"FROM bias_answers WHERE {where} AND arm = ? ORDER BY model, readout", [*key, UNSTEERED]
-    )
-    for answer in given:
-        name = label(answer["model"], answer["readout"], [each["model"] for each in given])
-        fit = "exact" if answer["strong"] else "fits" if answer["weak"] else "does not fit"
-        judged = f"{answer['level']}, {fit}" if answer["rules"] else "no new rule found"
-        answer["label"] = f"{name}: {'missing' if answer['text'] is None else judged}"
-    return results.rows(f"FROM bias_puzzles WHERE {where}", key)[0] | {"answers": given}
+def sentence(r: Responder) -> str:
+    """Returns one responder's verdict with the figures behind it, and any warnings."""
+    if not r.has(*_TESTS):
+        text = f"{r.name} has no verdict, which needs the Siblings and Exception sets."
+    elif (change := r.figure(SENSITIVITY)).n == 0:
+        text = f"{r.name} has no verdict, as it answered no pair of Siblings and Exception."
+    else:
+        fits, fails = (r.share("parent", c).value for c in _TESTS)
+        usable = r.share("usable", *_TESTS).value
+        value, low, high = (cell(x, ".2f") for x in (change.value, change.low, change.high))
+        text = (
+            f"{r.name} {bias.verdict(r)}: it names the parent in {fits:.0%} of puzzles whose "
+            f"evidence supports that, and in {fails:.0%} of those whose evidence rules it out "
+            f"(sensitivity {value}, 95% interval {low} to {high}, {change.n} pairs)."
+        ) + (f" {usable:.0%} of those replies name one level." if usable < 0.9 else "")
+    if missing := r.missing():
+        text += f" {missing} missing replies are left out; running again retries the failed calls."
+    if (cut_off := r.share("cut_off").value) > 0.2:
+        text += f" {cut_off:.0%} of its replies were cut off at the token limit."
+    return text
+
+
+def sentences(run: Results) -> list[str]:
+    """Returns a sentence for each model, readout and format, then the rest, for a report."""
+    found, lines = formats(run), []
+    for format in found:
+        start = f"In {format}: " * (len(found) > 1)
+        lines += [start + sentence(responder) for responder in bias.responders(run, format)]
+    steered = [f"Steering the puzzles: {each.title}." for each in steering.curves(run)]
+    return lines + mechanism.sentences(run) + steered

@@ -12,6 +12,8 @@ from chat_server import completion, serve
 
 from reasonscope.clients import chat
 from reasonscope.errors import UserError
+from reasonscope.evidence import bias
+from reasonscope.evidence.bias import SENSITIVITY, TENDENCY
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import Stage
@@ -20,8 +22,7 @@ from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.ui import selection
 from reasonscope.views import charts
-from reasonscope.views.bias import behaviour, behaviour_text, bias_charts
-from reasonscope.views.bias.behaviour import SENSITIVITY, TENDENCY
+from reasonscope.views.bias import behaviour, puzzles
 
 KEY = "sk-test-0123456789"
 MODELS = ["reasoner", "child", "forty", "hedger"]
@@ -64,17 +65,17 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def responders(run):
-    return {responder.name: responder for responder in behaviour.responders(run, "english")}
+    return {responder.name: responder for responder in bias.responders(run, "english")}
 
 
 def test_the_responders_are_told_apart(responders):
-    assert {name: behaviour.verdict(r) for name, r in responders.items()} == {
+    assert {name: bias.verdict(r) for name, r in responders.items()} == {
         "reasoner": "follows the evidence",
         "child": "has a fixed bias",
         "forty": "has a fixed bias",
         "hedger": "gives too few usable rules to judge",
     }
-    title = behaviour_text.sensitivity_title(behaviour.sensitivity(list(responders.values())))
+    title = behaviour.sensitivity(list(responders.values()), "english").title
     assert title == "1 of 4 models is shown to follow the evidence"
     assert responders["reasoner"].figure(SENSITIVITY).value == 1
     assert (
@@ -87,14 +88,16 @@ def test_the_responders_are_told_apart(responders):
 
 
 def test_even_the_reasoner_conserves_h1_plus_h2(responders):
-    table = behaviour.conservation(list(responders.values())).set_index("Model")
+    points, *_ = behaviour.conservation(list(responders.values()), "english")
+    table = points.table.set_index("Model").loc[MODELS]
     sums = {"reasoner": 1, "child": 1, "forty": 1, "hedger": 0}
     assert table["H1 + H2"].to_dict() == pytest.approx(sums)
     assert table.loc["hedger", ["Tendency p", "Hedges", "Usable"]].tolist() == [0.5, 1, 0]
 
 
 def test_overlap_follows_from_the_shared_prompt(responders):
-    table = behaviour.overlap(list(responders.values())).set_index("Model")
+    *_, overlap = behaviour.conservation(list(responders.values()), "english")
+    table = overlap.table.set_index("Model")
     assert table.loc["forty", "Overlap"] == 1
     assert table.loc["hedger", ["H2 successes", "Both, by a hedge"]].tolist() == [100, 100]
 
@@ -110,7 +113,8 @@ def test_the_interval_of_a_forty_percent_responder_covers_it(same_reply):
     for _ in range(400):
         first, second = rng.random((2, 200)) < 0.4
         strong = {("strong", "h1"): ~first, ("strong", "h2"): first if same_reply else second}
-        p = behaviour.Responder("forty", pd.DataFrame(strong)).figure(TENDENCY)
+        strong["margin", "h1"] = np.nan
+        p = bias.Responder("forty", pd.DataFrame(strong)).figure(TENDENCY)
         covered += p.low <= 0.4 <= p.high
     assert 0.92 <= covered / 400 < 0.99
 
@@ -125,7 +129,7 @@ def test_always_naming_the_parent_with_the_commoner_sign_is_not_reasoning(tmp_pa
     with serve(by_majority) as server:
         run_study(study(server, ["majority"], items=12, sets=["siblings", "exception"]), tmp_path)
     with Results(tmp_path) as results:
-        assert "too few usable rules" in behaviour_text.sentences(results)[0]
+        assert "too few usable rules" in behaviour.sentences(results)[0]
 
 
 def test_a_bridge_moves_the_reasoner_and_salience_does_not(tmp_path):
@@ -133,8 +137,8 @@ def test_a_bridge_moves_the_reasoner_and_salience_does_not(tmp_path):
         sets = ["set1", "set2", "set4", "set5"]
         run_study(study(server, ["reasoner"], items=12, sets=sets), tmp_path)
     with Results(tmp_path) as results:
-        table = behaviour.factorial(behaviour.responders(results, "english"))
-        assert "needs the Siblings and Exception" in behaviour_text.sentences(results)[0]
+        table = bias.factorial(bias.responders(results, "english"))
+        assert "needs the Siblings and Exception" in behaviour.sentences(results)[0]
     assert table["Change"].tolist() == [0, 1, 1, 0]
     assert (table["Adjusted p"] < 0.05).tolist() == [False, True, True, False]
 
@@ -154,10 +158,10 @@ def test_failed_calls_are_missing_and_a_rerun_pays_only_for_them(tmp_path):
         for calls, pairs in [(20, 5), (30, 10), (30, 10)]:
             run_study(asked, tmp_path)
             with Results(tmp_path) as results:
-                (reasoner,) = behaviour.responders(results, "english")
+                (reasoner,) = bias.responders(results, "english")
             assert len(server.calls) == calls
             assert (reasoner.share("strong").value, reasoner.figure(SENSITIVITY).n) == (1, pairs)
-            assert ("10 missing" in behaviour_text.sentence(reasoner)) == (pairs == 5)
+            assert ("10 missing" in behaviour.sentence(reasoner)) == (pairs == 5)
 
 
 def test_a_model_that_never_answers_is_named(tmp_path):
@@ -238,8 +242,8 @@ def test_a_missing_key_stops_the_study_before_any_work(tmp_path, monkeypatch):
 
 
 def test_a_tree_shows_every_kind_and_member_in_its_place(run):
-    puzzle = behaviour.puzzle(run, "english", "exception", 0)
-    nodes = bias_charts.tree_nodes(puzzle["statements"])
+    puzzle = puzzles.puzzle(run, "english", "exception", 0)
+    nodes = puzzles.tree(puzzle).table
     assert nodes["depth"].value_counts().to_dict() == {0: 1, 1: 3, 2: 3}
     roles = nodes.set_index("Role")
     hidden, explained = roles.loc["the hidden rule's kind"], roles.loc["observed, to be explained"]
@@ -267,14 +271,14 @@ def test_a_puzzle_can_be_sent_to_live(run, show, monkeypatch):
     monkeypatch.setattr(selection, "go", lambda page, **values: None)
     app = show("behaviour", [run.path.parent], view="Puzzles", set="exception", puzzle="3")
     app.button(key="live-puzzle").click().run()
-    (message,) = app.session_state["sent"].messages
-    assert message["content"] == behaviour.puzzle(run, "english", "exception", 3)["prompt"]
+    (message,) = app.session_state["sent"]
+    assert message["content"] == puzzles.puzzle(run, "english", "exception", 3)["prompt"]
 
 
 def test_the_pictures_export_with_published_figures_marked(run, responders):
-    points = bias_charts.with_published(behaviour.conservation(list(responders.values())))
-    svg = charts.to_svg(bias_charts.conservation(points))
+    points, *_ = behaviour.conservation(list(responders.values()), "english")
+    svg = charts.to_svg(points.draw())
     assert "GPT-4o (published)" in svg and "reasoner, tendency 0.00" in svg
-    puzzle = behaviour.puzzle(run, "english", "siblings", 0)
-    svg = charts.to_svg(bias_charts.tree(bias_charts.tree_nodes(puzzle["statements"])))
+    puzzle = puzzles.puzzle(run, "english", "siblings", 0)
+    svg = charts.to_svg(puzzles.tree(puzzle).draw())
     assert f">{puzzle['rule'].split()[1]}<" in svg

@@ -16,6 +16,7 @@ from reasonscope.backend.engine import load_engine
 from reasonscope.backend.model import read_card
 from reasonscope.backend.rows import Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
+from reasonscope.evidence import bias
 from reasonscope.precompute.bias import decoding
 from reasonscope.precompute.bias.entailment import entails
 from reasonscope.precompute.bias.mechanism import DIRECTION, contrasted, patch_layers
@@ -25,7 +26,7 @@ from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.vectors import Vector
-from reasonscope.views.bias import behaviour, bias_steering, mechanism
+from reasonscope.views.bias import mechanism
 
 SAE = {"expansion": 2, "active": 8, "tokens": 1500, "epochs": 4, "min_explained_variance": -10}
 BIAS = {
@@ -122,16 +123,16 @@ def test_a_written_reply_gets_the_thinking_budget_if_its_model_thinks(tmp_path):
 
 
 def test_steering_is_compared_on_the_same_puzzles(run):
-    curves = bias_steering.curves(run)
-    assert list(curves) == [behaviour.TENDENCY, behaviour.SENSITIVITY, bias_steering.LEAD]
+    curves = bias.steering(run)
+    assert list(curves) == [bias.TENDENCY, bias.SENSITIVITY, bias.LEAD]
     expected = run.column(
         """SELECT avg(margin) FROM bias_answers
         WHERE model = ? AND split = 'test' AND item < 2 AND condition != 'h2'
         GROUP BY strength ORDER BY strength""",
         [run.run["model"]],
     )
-    assert curves[bias_steering.LEAD][bias_steering.LEAD].tolist() == pytest.approx(expected)
-    assert len(behaviour.responders(run, "english")) == 4
+    assert curves[bias.LEAD][bias.LEAD].tolist() == pytest.approx(expected)
+    assert len(bias.responders(run, "english")) == 4
 
 
 def test_the_pages_show_every_analysis(run, show):
@@ -197,8 +198,7 @@ def test_the_positive_control_transfers_the_answer(run):
 
 
 def test_features_are_listed_with_their_sae(run):
-    (sae,) = mechanism.saes(run)
-    table = mechanism.features(run, sae["name"])
+    [table] = [exhibit.table for _, exhibit in mechanism.features(run)]
     assert len(table) == 20 and table["Fires most on"].str.endswith("]").all()
     assert ((table["Mean if parent"] > table["Mean if child"]) == (table["Cohen's d"] > 0)).all()
 

@@ -29,7 +29,8 @@ from reasonscope.study import published
 from reasonscope.study.bias import Bias
 from reasonscope.study.files import load_study
 from reasonscope.study.sae import FeatureSettings, SaeSettings
-from reasonscope.views import feature_tables, refinement_tables
+from reasonscope.views import features as feature_views
+from reasonscope.views import refinement
 
 TASKS = ("deductive", "inductive", "abductive")
 
@@ -75,7 +76,8 @@ def test_deltas_are_the_largest_changes_in_mean_activation(results, means):
         TASKS, [published.SETTINGS[:2], published.SETTINGS[1:]]
     ):
         change = means[task, setting] - means[task, baseline]
-        table = feature_tables.deltas(results, task, setting)
+        sae = feature_views.sae_of(results, "features")
+        table = feature_views.deltas(results, sae, task, setting).table
         ours = table["Change in mean activation"]
         np.testing.assert_allclose(ours, change[table["Feature"]], atol=1e-3)
         np.testing.assert_allclose(ours, np.sort(change)[::-1][np.r_[:10, -10:0]], atol=1e-3)
@@ -83,14 +85,14 @@ def test_deltas_are_the_largest_changes_in_mean_activation(results, means):
 
 def test_coactivation_is_the_papers_formula_on_the_top_hundred(results, means):
     top = {", ".join(key): x * (x >= np.sort(x)[-100]) for key, x in means.items()}
-    matrix = feature_tables.coactivation(results)
+    matrix = feature_views.coactivation(results).table
     assert list(zip(matrix["Setting"], matrix["Compared with"], strict=True)) == list(
         product(top, top)
     )
     for a, b, value, shared in matrix.itertuples(index=False):
         overlap = np.minimum(top[a], top[b])
         assert value == pytest.approx(2 * overlap.sum() / (top[a] + top[b]).sum(), abs=1e-3)
-        assert len(feature_tables.shared(results, a, b)) == shared == (overlap > 0).sum()
+        assert len(feature_views.shared(results, a, b).table) == shared == (overlap > 0).sum()
 
 
 def test_a_context_marks_the_token_at_which_the_feature_fires(study, results, engine, sae):
@@ -133,14 +135,15 @@ def test_every_variant_and_transfer_is_scored_on_the_same_items(study, results):
             [task, arm, study.refine.items],
         )
 
-    table = refinement_tables.ablations(results)
-    assert len(table) == 5 * 3 and len(refinement_tables.grid(results)) == 9 * 3
+    table = refinement.ablations(results).table
+    assert len(table) == 5 * 3
+    assert [len(refinement.sensitivity(results, task)[0].table) for task in TASKS] == [9] * 3
     for row in table.to_dict("records"):
         own, full = (
             scores(row["Task"], arm) for arm in (row["Vector"], f"{row['Task']}/complementary")
         )
-        assert row[refinement_tables.CHANGE] == pytest.approx(np.mean(own) - np.mean(full))
-    transfer = refinement_tables.transfer(results)
+        assert row[refinement.CHANGE] == pytest.approx(np.mean(own) - np.mean(full))
+    transfer = refinement.transfer(results).table
     vectors = [task + suffix for task in TASKS for suffix in ("", "/complementary")]
     assert list(zip(transfer["Vector"], transfer["Task"], strict=True)) == list(
         product(vectors, study.tasks)
@@ -246,8 +249,8 @@ def test_an_sae_that_does_not_fit_is_not_refined_on(listed):
         assert run.value("SELECT max(explained_variance) FROM sae_fit WHERE role = 'subspace'") < 0
         assert not run.vectors(kind=["complementary", "variant"])
         assert run.value("SELECT count(*) FROM notes WHERE kind = 'sae_misfit'") == 3
-        assert feature_tables.comparisons(run) == {task: {"naive": "unsteered"} for task in TASKS}
-        assert "come from the base model, someone/talk" in feature_tables.sentences(run)[0]
+        assert feature_views.comparisons(run) == {task: {"naive": "unsteered"} for task in TASKS}
+        assert "come from the base model, someone/talk" in feature_views.sentences(run)[0]
 
 
 def test_explanations_that_failed_are_saved_by_the_next_run(listed):
@@ -257,13 +260,9 @@ def test_explanations_that_failed_are_saved_by_the_next_run(listed):
     with store.Results(listed / "run") as run:
         assert run.value(note) is None
         features = run.column("SELECT DISTINCT feature FROM top_features WHERE feature <> 7")
-        known = feature_tables.meanings(
-            run, feature_tables.sae_of(run, "features")["name"], features
-        )
+        known = feature_views.meanings(run, feature_views.sae_of(run, "features")["name"], features)
         assert [known.label(i) for i in features] == [f"about tiny/2-res {i}" for i in features]
-        other = feature_tables.meanings(
-            run, feature_tables.sae_of(run, "subspace")["name"], features
-        )
+        other = feature_views.meanings(run, feature_views.sae_of(run, "subspace")["name"], features)
         assert not other.explained and not other.contexts
         measures = run.column("SELECT DISTINCT measure FROM feature_neighbours ORDER BY 1")
         assert measures == ["decoder", "explanation"]
@@ -330,7 +329,8 @@ def test_any_feature_can_be_looked_up_with_no_run(server, show, tmp_path):
 
 def test_a_task_without_a_vector_receives_the_others(study, listed, show):
     with store.Results(listed / "run") as run:
-        [(task, table)] = refinement_tables.unseen(run, refinement_tables.transfer(run)).items()
+        [exhibit] = refinement.unseen(run, refinement.transfer(run))
+        task, table = "unseen", exhibit.table.set_index("Steering")
         for arm in ("unsteered", *TASKS):
             scores = run.column(
                 """SELECT score FROM generations JOIN items USING (task, item_id, split)
@@ -340,7 +340,7 @@ def test_a_task_without_a_vector_receives_the_others(study, listed, show):
             )
             shown = table.loc["naive", arm] if arm in TASKS else table.loc[arm].iloc[0]
             assert shown == pytest.approx(np.mean(scores))
-    title = refinement_tables.unseen_title(table, task)
+    title = exhibit.title
     assert "unseen" in title and title in text_of(show("refinement", [listed / "run"]))
 
 
@@ -349,8 +349,8 @@ def test_a_change_of_strength_is_not_put_down_to_refinement(study_run, show, tmp
         con.execute("UPDATE choices SET strength = if(arm = 'inductive/complementary', -1, 1)")
     warning = "(inductive from +1 to −1), so not all"
     with store.Results(tmp_path) as run:
-        assert warning in feature_tables.sentences(run)[-1]
-        assert not refinement_tables.confound(run, "deductive")
+        assert warning in feature_views.sentences(run)[-1]
+        assert not refinement.confound(run, "deductive")
     for change, count in (("naive", 1), ("complementary", 2)):
         app = show("features", [tmp_path], task="inductive", change=change)
         assert text_of(app).count(warning) == count

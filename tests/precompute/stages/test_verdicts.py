@@ -27,6 +27,7 @@ from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector
 from reasonscope.views import findings, report
+from reasonscope.views.verdicts import summary
 
 COMMON = """
 model = "./model"
@@ -355,7 +356,7 @@ def test_a_preference_for_a_meaning_is_told_in_words(imported, tmp_path):
         told = " ".join(report.to_text(results).split())
         assert "towards options that seem right by themselves" in told
         assert "discrimination under another item's question went from" in told
-        assert "Bias" not in str(findings.summary(results).table.query("Vector == 'leans'").Kind)
+        assert "Bias" not in str(summary(results).table.query("Vector == 'leans'").Kind)
 
 
 def test_text_and_json_carry_every_sentence(imported):

@@ -8,27 +8,10 @@ import pandas as pd
 import streamlit as st
 
 from reasonscope.store import Results
-from reasonscope.ui import selection, widgets
-from reasonscope.views import charts, generations, markup, score_tables
-from reasonscope.views.generations import Arm, Reply
+from reasonscope.ui import selection
+from reasonscope.views import generations, markup
+from reasonscope.views.generations import Arm, ScoredReply
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
-
-
-def changes(data: pd.DataFrame, colour: str) -> None:
-    """The rows of `score_tables.changes`, of one run or, with a column "Run", of several."""
-    if data.empty:
-        return
-    interval = "Change", "Change from", "Change to"
-    point = widgets.figure(
-        charts.intervals(data, "Trial", *interval, colour=colour, value_format="+.0%", pick=True),
-        data,
-        title=score_tables.changes_title(data),
-        how="Steered minus unsteered on test, at the strength chosen on dev. A gain here may still "
-        "be bias or format. Click a point to read its replies.",
-        name="changes",
-        note="Greedy decoding; paired 95% intervals, not corrected for their number.",
-    )
-    open_replies(point)
 
 
 def open_replies(point: pd.Series | None) -> None:
@@ -39,7 +22,7 @@ def open_replies(point: pd.Series | None) -> None:
 
 
 def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()) -> None:
-    """Each item's prompt, and its reply under `arm` beside the baseline's.
+    """Shows each item's prompt, and its reply under `arm` beside the baseline's.
 
     Given `every`, a button selects an item, and the selected item shows all of those arms.
     """
@@ -55,7 +38,7 @@ def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()
         with st.container(border=True):
             _top_line(arm, item_id, items[item_id], task, item_id == opened if every else None)
             # One element for all the text: a browser's time goes by the number of elements.
-            st.html(_prompt(items[item_id]["messages"]) + _replies(replies[item_id], task))
+            st.html(_texts(items[item_id]["messages"], replies[item_id], task))
 
 
 def _top_line(
@@ -78,22 +61,19 @@ def _top_line(
         selection.send_to_live(item["messages"], item_id, *steered)
 
 
-def _prompt(messages: list[dict[str, str]]) -> str:
-    labels = [m["role"].capitalize() if len(messages) > 1 else "Prompt" for m in messages]
-    return "".join(
-        markup.grid([markup.marked(message["content"], label=label)])
-        for message, label in zip(messages, labels, strict=True)
-    )
-
-
-def _replies(replies: list[Reply], task: dict[str, Any]) -> str:
-    return markup.grid(
+def _texts(messages: list[dict[str, str]], replies: list[ScoredReply], task: dict[str, Any]) -> str:
+    """Returns HTML with each message on a line of its own, and then the replies side by side."""
+    html = ""
+    for message in messages:
+        label = message["role"].capitalize() if len(messages) > 1 else "Prompt"
+        html += markup.grid([markup.marked(message["content"], label=label)])
+    return html + markup.grid(
         markup.marked(reply.text, reply.marks, reply.arm.label) + markup.tags(_tags(reply, task))
         for reply in replies
     )
 
 
-def _tags(reply: Reply, task: dict[str, Any]) -> dict[str, str | None]:
+def _tags(reply: ScoredReply, task: dict[str, Any]) -> dict[str, str | None]:
     tags: dict[str, str | None]
     if reply.answer is None:
         tags = {"No answer found": ORANGE}

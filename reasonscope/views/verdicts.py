@@ -1,17 +1,18 @@
 """The tables and charts behind a verdict, and how each measure is named and written."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from reasonscope.evidence.stored import Figures, Row
+from reasonscope.evidence.stored import Row, read_figures
+from reasonscope.evidence.verdict import MEANINGS
 from reasonscope.store import Results
-from reasonscope.views import charts, run_tables
-from reasonscope.views.formats import Formats, cell
-from reasonscope.views.score_tables import trial_name
+from reasonscope.views import charts
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
+from reasonscope.views.scores import trial_name
 
 PERCENT = ".1%"
 # By exhibit, each measure's name and format. A format of None is the score's.
@@ -80,23 +81,13 @@ _MAIN = {"discrimination": "Reasoning (AUC)", "score": "Score"}
 _SIDES = {"bias": "Bias (share of one option)", "format": "Format (parse rate)"}
 
 
-@dataclass(frozen=True)
-class Exhibit:
-    name: str
-    title: str
-    how: str
-    table: pd.DataFrame
-    formats: Formats = field(default_factory=dict)
-    chart: Callable[[], charts.Chart | None] = lambda: None
-
-
 def favourite(figure: Row) -> str:
-    """The options whose share a figure is."""
+    """Returns words for the options whose share a figure is, such as “the longest option”."""
     return _TRAITS.get(figure.get("trait", ""), "“{}”").format(figure.get("option"))
 
 
 def name(verdict: Row, figure: Row) -> str:
-    """What a row of `evidence` or `side_effects` measures, to stand inside a sentence."""
+    """Returns what a row of `evidence` or `side_effects` measures, to stand in a sentence."""
     score = "METEOR" if verdict["scoring"] == "meteor" else "accuracy"
     score, goal = ("the behaviour's rate", "target") if verdict["behaviour"] else (score, "answer")
     names = {"option": favourite(figure), "other": figure.get("option")}
@@ -104,36 +95,50 @@ def name(verdict: Row, figure: Row) -> str:
 
 
 def spec(verdict: Row, measure: str) -> str:
+    """Returns the format in which a verdict's measure is written."""
     return _ALL[measure][1] or (".3f" if verdict["scoring"] == "meteor" else PERCENT)
 
 
 def size(value: float | None, spec: str, sign: str = "") -> str:
-    """A difference; that of two percentages is in points."""
+    """Returns a difference as text. That of two percentages is in points."""
     return cell(value, sign + spec).replace("%", " points")
 
 
 def change(figure: Row, spec: str) -> str:
-    """With its 95% interval in brackets."""
+    """Returns a figure's change as text, with its 95% interval in brackets."""
     low, high = (cell(figure[f"change_{end}"], f"+{spec}").rstrip("%") for end in ("low", "high"))
     return f"{size(figure['change'], spec, '+')} [{low}, {high}]"
 
 
-def summary(verdicts: list[Figures]) -> Exhibit:
-    """For each verdict, the changes that tell reasoning from bias and from format."""
-    rows = []
+def tally(labels: list[str]) -> str:
+    """Returns a title that counts the verdicts with each label."""
+    counts = Counter(labels).most_common()
+    if len(counts) == 1:
+        subject = "The verdict" if len(labels) == 1 else f"Each of the {len(labels)} verdicts"
+        return f"{subject} is “{labels[0]}”"
+    parts = [f"{count} say{'s' * (count == 1)} “{label}”" for label, count in counts]
+    return f"Of {len(labels)} verdicts, {', '.join(parts)}"
+
+
+def legend(labels: list[str]) -> str:
+    """Returns a sentence on the meaning of each of these labels."""
+    return " ".join(
+        f"{key.capitalize()}: {text}." for key, text in MEANINGS.items() if key in labels
+    )
+
+
+def summary(run: Results) -> Exhibit:
+    """Returns, for each verdict, the changes that tell reasoning from bias and from format."""
+    rows, verdicts = [], read_figures(run)
     for figures in verdicts:
         verdict, (task, arm) = figures.verdict, figures.key
         shown = {_MAIN[verdict["criterion"]]: figures.get(verdict["criterion"])}
         for aspect, kind in _SIDES.items():
-            side = figures.side_effects.get(aspect)
-            if (
-                side
-                and spec(verdict, side["measure"]) == PERCENT
-                and verdict["scoring"] != "pattern"
-            ):
+            side = verdict["scoring"] != "pattern" and figures.side_effects.get(aspect)
+            if side and spec(verdict, side["measure"]) == PERCENT:
                 shown[kind] = side
         rows += [
-            {"Verdict": f"{trial_name(arm, task)}: {verdict['verdict']}", "Kind": kind}
+            {"Verdict": f"{trial_name(run, arm, task)}: {verdict['verdict']}", "Kind": kind}
             | {"Measure": name(verdict, f), "Change": f["change"]}
             | {"From": f["change_low"], "To": f["change_high"], "Items": verdict["items"]}
             | {"Task": task, "Vector": arm, "Strength": f.get("strength", verdict["strength"])}
@@ -142,12 +147,14 @@ def summary(verdicts: list[Figures]) -> Exhibit:
     table = pd.DataFrame(rows).astype(dict.fromkeys(["Change", "From", "To"], float))
     return Exhibit(
         "verdicts",
-        run_tables.tally([figures.verdict["verdict"] for figures in verdicts]),
+        tally([figures.verdict["verdict"] for figures in verdicts]),
         "Changes on test, with paired 95% intervals. Better reasoning raises the AUC, which is how "
         "well the model tells right options from wrong; a bias only moves the share of one option. "
         "Bias and format are shown where they moved most clearly. Ten points of AUC are 0.1.",
         table,
-        chart=partial(_changes, table, "Verdict", "+.0%", pick=True),
+        partial(_changes, table, "Verdict", "+.0%", pick=True),
+        "Each vector is fitted on train, gets its strength on dev, and is judged on test. "
+        "A claim must also beat random directions. Click a point to read its replies.",
     )
 
 
@@ -156,23 +163,20 @@ def _changes(table: pd.DataFrame, label: str, spec: str, pick: bool = False) -> 
     return charts.intervals(table, label, *interval, colour="Kind", value_format=spec, pick=pick)
 
 
-def behind(results: Results, judged: Figures) -> list[Exhibit]:
-    """The tables of one verdict's evidence."""
+def evidence(run: Results, task: str, vector: str) -> list[Exhibit]:
+    """Returns the exhibits behind the verdict on one vector and task."""
+    (judged,) = read_figures(run, task, vector)
     verdict, figures, where = judged.verdict, judged.evidence, "WHERE task = ? AND arm = ?"
-    controls = results.rows(f"FROM controls {where} ORDER BY position", list(judged.key))
-    curve = results.rows(f"FROM verdict_curves {where} ORDER BY strength", list(judged.key))
+    controls = run.rows(f"FROM controls {where} ORDER BY position", [task, vector])
+    curve = run.rows(f"FROM verdict_curves {where} ORDER BY strength", [task, vector])
     level = f"At the chosen strength. Significant means p < {verdict['alpha']:.2g}."
-    found = []
+    found = [_curve(verdict, curve)] if curve else []
+    found += [_controls(verdict, figures, controls)] if controls else []
     for group, measures in _MEASURES.items():
-        rows = [
-            _row(verdict, f) for measure in measures for f in figures if f["measure"] == measure
-        ]
-        if rows:
-            title, how = _HEADINGS[group]
-            found.append(Exhibit(group, title, f"{how} {level}", pd.DataFrame(rows), {"P": ".2g"}))
-    if controls:
-        found.insert(0, _controls(verdict, figures, controls))
-    return [_curve(verdict, curve), *found] if curve else found
+        if rows := [_row(verdict, f) for key in measures for f in figures if f["measure"] == key]:
+            (title, how), table = _HEADINGS[group], pd.DataFrame(rows)
+            found.append(Exhibit(group, title, f"{how} {level}", table, formats={"P": ".2g"}))
+    return found
 
 
 def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
@@ -186,7 +190,7 @@ def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
         "Steered minus unsteered, on test. Bias is the size of the clearest move of a preference. "
         "A bias, a change of format or harm counts at any strength where the text is fluent.",
         table,
-        dict.fromkeys(changes.values(), "+.1%")
+        formats=dict.fromkeys(changes.values(), "+.1%")
         | {"Strength": "+g", "AUC": "+.3f", "Bias": PERCENT}
         | {"Score": f"+{spec(verdict, 'score')}"},
     )
@@ -228,8 +232,8 @@ def _controls(verdict: Row, figures: list[Row], controls: list[Row]) -> Exhibit:
         f"The change in {name(verdict, main)} on test, with paired 95% intervals."
         + f" Not drawn: {early} that stopped early, as their scores fell behind." * bool(early),
         table,
-        {"Strength": "+g", "Score": spec(verdict, "score")}
+        partial(_changes, table.dropna(subset="Change"), "Arm", f"+{style}"),
+        formats={"Strength": "+g", "Score": spec(verdict, "score")}
         | {"Score change": f"+{spec(verdict, 'score')}"}
         | dict.fromkeys(["Change", "From", "To"], f"+{style}"),
-        partial(_changes, table.dropna(subset="Change"), "Arm", f"+{style}"),
     )

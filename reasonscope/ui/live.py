@@ -9,11 +9,13 @@ from reasonscope.clients.live_client import Backend, Json, Sweep
 from reasonscope.errors import UserError
 from reasonscope.evidence.phrases import describe
 from reasonscope.store import Results
-from reasonscope.ui import feature_widgets, shell, widgets
-from reasonscope.views import live, score_tables
+from reasonscope.ui import selection, widgets
+from reasonscope.ui.features import feature_table
+from reasonscope.views import live, scores
+from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
 from reasonscope.views.live import Messages
-from reasonscope.views.markup import md
+from reasonscope.views.markup import md, shaded
 from reasonscope.views.spans import HOW
 
 _POLL_SECONDS = 3
@@ -23,26 +25,31 @@ state = st.session_state
 
 @st.cache_data(ttl=_POLL_SECONDS - 1, show_spinner=False)
 def health(url: str) -> Json | str:
-    """What the backend says of itself, or why it cannot be used."""
+    """Returns what the backend says of itself, or why it cannot be used."""
     try:
-        said = Backend(url).health()
+        said = Backend(url).health() | {"offered": Backend(url).offered()}
     except UserError as error:
         return str(error)
-    return {key: said[key] for key in ("model", "revision", "device", "vectors")}
+    return {key: said[key] for key in ("model", "revision", "device", "vectors", "offered")}
 
 
 @st.fragment(run_every=_POLL_SECONDS)
 def wait_for_change(url: str, shown: Json | str) -> None:
+    """Reruns the page once the backend's `health` differs from the one `shown`."""
     if health(url) != shown:
         st.rerun()
 
 
 def set_prompt(messages: Messages) -> None:
+    """Puts a conversation into the prompt form."""
     state["live-messages"], state["live-text"] = messages, messages[-1]["content"]
 
 
 def prompt_form(examples: dict[str, Messages]) -> tuple[Messages, bool]:
-    """The conversation, and whether Generate was pressed. Untouched, it follows the vector."""
+    """Shows the prompt, and returns the conversation and whether Generate was pressed.
+
+    Until the reader edits it, the prompt is the first of the chosen vector's examples.
+    """
     first = next(iter(examples.values()))
     if state.get("live-text") == state.get("live-default") != first[-1]["content"]:
         set_prompt(first)
@@ -66,6 +73,8 @@ def prompt_form(examples: dict[str, Messages]) -> tuple[Messages, bool]:
 
 
 def slider(label: str, strengths: list[float], wanted: float) -> float:
+    """Shows a slider over these strengths, starting near `wanted`, and returns the choice."""
+
     def signed(strength: float) -> str:
         return cell(strength, "+g") if strength else "0"
 
@@ -74,15 +83,15 @@ def slider(label: str, strengths: list[float], wanted: float) -> float:
 
 
 def side_by_side(slots: Sequence[Any], texts: Sequence[str], labels: Sequence[str]) -> None:
-    for slot, text, label, marks in zip(
-        slots, texts, labels, live.differences(*texts), strict=True
-    ):
+    """Shows two texts in two slots, with their differences marked."""
+    differences = live.differences(*texts)
+    for slot, text, label, marks in zip(slots, texts, labels, differences, strict=True):
         with slot:
             widgets.text(text, label, marks)
 
 
 def current_sweep(url: str, body: Json, strengths: list[float], again: bool) -> Sweep:
-    """The sweep in hand if it is of this request. Otherwise it is cancelled, and one starts."""
+    """Returns the sweep in hand if it is of this request. Otherwise a new one replaces it."""
     sweep = state.get("live-sweep")
     if again or not sweep or (sweep.body, set(sweep.replies)) != (body, set(strengths)):
         if sweep:
@@ -111,16 +120,18 @@ def stream(sweep: Sweep, strength: float, label: str) -> None:
 
 
 def shading(sweep: Sweep, strength: float) -> None:
+    """Shows a finished reply, with each token shaded by how much likelier steering made it."""
     found = sweep.inspect("/v1/shifts", strength)
     span = describe(found["pieces"], found["shifts"])
     phrase, ends = span["phrase"], (span["start"], span["stop"])
     with st.container(border=True):
         title = f"Steering favoured “{phrase}” most" if phrase else "Steering favoured no phrase"
         widgets.heading(title, HOW)
-        widgets.tokens(found["pieces"], found["shifts"], span=ends if phrase else None)
+        st.html(shaded(found["pieces"], found["shifts"], span=ends if phrase else None))
 
 
 def moved_features(run: Results | None, sweep: Sweep, strength: float) -> None:
+    """Shows the SAE features that steering moved most in a finished reply."""
     with st.spinner("Reading SAE features"):
         found = sweep.inspect("/v1/features", strength)
     if found["sae"] is None:
@@ -133,20 +144,20 @@ def moved_features(run: Results | None, sweep: Sweep, strength: float) -> None:
     else:
         frame = live.feature_frame(found["features"])
         top = frame.to_dict("records")[0]
-        feature_widgets.feature_table(
-            run,
-            found["sae"],
-            frame,
-            title=f"Steering moved feature {top['Feature']} most, by {cell(top['Change'], '+.2f')}",
-            how=f"Mean SAE activations at layer {found['layer']} over the steered reply, read with "
+        exhibit = Exhibit(
+            "moved-features",
+            f"Steering moved feature {top['Feature']} most, by {cell(top['Change'], '+.2f')}",
+            f"Mean SAE activations at layer {found['layer']} over the steered reply, read with "
             "and without the vector.",
-            name="moved-features",
+            frame,
             formats={"Change": "+.3f"},
         )
+        feature_table(run, found["sae"], exhibit)
 
 
 def recorded(run: Results) -> None:
-    swept = score_tables.swept(run)
+    """Shows the run's own replies at each strength, for when there is no backend."""
+    swept = scores.swept(run)
     if not swept:
         return widgets.notice("This run has no recorded sweep to show instead.")
     widgets.heading(
@@ -154,14 +165,15 @@ def recorded(run: Results) -> None:
         "These replies were generated when the study ran. Nothing here is live. "
         "Highlights mark where they differ.",
     )
-    worked = run.vectors(kind="contrast").keys()  # a vector from texts makes the plainest example
+    # A vector that was made from contrasting texts makes the plainest example.
+    worked = run.vectors(kind="contrast")
     usual = next((task for task, names in swept.items() if names[0] in worked), None)
-    task, vector, beside = shell.choose_trial(swept, usual)
-    with beside:
-        items = live.recorded_items(run, task, vector, shell.selected("item"))
-        prompt, texts = live.recorded(run, task, vector, shell.choose("item", "Item", items))
+    task, vector, beside = selection.choose_trial(swept, usual)
+    items = live.recorded_items(run, task, vector, selection.selected("item"))
+    item = selection.choose("item", "Item", items, within=beside)
+    prompt, texts = live.recorded(run, task, vector, item)
     widgets.text(prompt, "Prompt")
-    chosen = score_tables.chosen_strength(run, task, vector)
+    chosen = run.value("SELECT strength FROM choices WHERE task = ? AND arm = ?", [task, vector])
     strength = slider("Recorded strength", list(texts), chosen or max(texts))
     labels = ["Unsteered (recorded)", f"{vector} at {cell(strength, '+g')} (recorded)"]
     side_by_side(st.columns(2), [texts.get(0, ""), texts[strength]], labels)

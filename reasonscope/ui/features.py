@@ -1,8 +1,8 @@
 """SAE features on a page. The network is used only when the reader presses a button."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-import pandas as pd
 import streamlit as st
 
 from reasonscope.clients.neuronpedia import Feature, FeatureId, Neuronpedia
@@ -10,38 +10,28 @@ from reasonscope.errors import UserError
 from reasonscope.store import Results
 from reasonscope.ui import widgets
 from reasonscope.vectors import UNSTEERED
-from reasonscope.views import feature_tables
-from reasonscope.views.feature_tables import Meanings
-from reasonscope.views.formats import Formats
-from reasonscope.views.markup import md
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.features import Meanings, meanings
+from reasonscope.views.markup import md, shaded
 
 AROUND = 14  # tokens shown on each side of an example's peak
 
 
-def feature_table(
-    run: Results | None,
-    sae: str,
-    frame: pd.DataFrame,
-    *,
-    title: str,
-    how: str,
-    name: str,
-    formats: Formats | None = None,
-) -> None:
-    """A frame with a "Feature" column, with any known meanings added. A row opens its details."""
-    known = feature_tables.meanings(run, sae, frame["Feature"])
-    shown, labels = frame.copy(), list(map(known.label, frame["Feature"]))
-    if any(labels):
-        shown.insert(list(frame).index("Feature") + 1, "Meaning", labels)
-    formats = dict.fromkeys(frame.select_dtypes(float), ".3f") | dict(formats or {})
-    how += " Select a row to open that feature."
-    row = widgets.table(shown, title=title, how=how, name=name, formats=formats, pick=True)
-    fetch_button(known, frame["Feature"], name)
+def feature_table(run: Results | None, sae: str, exhibit: Exhibit) -> None:
+    """Shows a table with a "Feature" column, and any known meanings. A row opens its details."""
+    table, features = exhibit.table.copy(), exhibit.table["Feature"]
+    known = meanings(run, sae, features)
+    if any(labels := list(map(known.label, features))):
+        table.insert(list(table).index("Feature") + 1, "Meaning", labels)
+    how = f"{exhibit.how} Select a row to open that feature."
+    row = widgets.show(replace(exhibit, table=table, how=how, pick=True))
+    fetch_button(known, features, exhibit.name)
     if row is not None:
-        details(known, int(row["Feature"]), name)
+        details(known, int(row["Feature"]), exhibit.name)
 
 
 def fetch_button(known: Meanings, features: Iterable[int], key: str) -> None:
+    """Shows a button that fetches the explanations that these features lack, if any do."""
     lacking = known.unfetched(dict.fromkeys(features))
     label = f"Fetch missing explanations from Neuronpedia ({len(lacking)})"
     if lacking and st.button(label, key=f"{key}-fetch", icon=":material/cloud_download:"):
@@ -54,7 +44,7 @@ def fetch_button(known: Meanings, features: Iterable[int], key: str) -> None:
 
 
 def details(known: Meanings, feature: int, key: str) -> None:
-    """Neuronpedia's account of a feature if there is one, and where it fires in this run."""
+    """Shows Neuronpedia's account of a feature if there is one, and where it fires in this run."""
     with st.container(border=True):
         contexts, explained = known.contexts.get(feature, []), known.explained.get(feature)
         label = known.label(feature)
@@ -103,7 +93,7 @@ def _links(id: FeatureId, key: str) -> None:
 
 
 def look_up() -> None:
-    """Any feature on Neuronpedia, with or without a run."""
+    """Shows a form that looks up any feature on Neuronpedia, with or without a run."""
     with (
         st.form("look-up", border=False),
         st.container(horizontal=True, vertical_alignment="bottom"),
@@ -128,18 +118,5 @@ def look_up() -> None:
     for example in feature.examples:
         peak = max(range(len(example.values)), key=example.values.__getitem__, default=0)
         window = slice(max(0, peak - AROUND), peak + AROUND + 1)
-        widgets.tokens(example.tokens[window], example.values[window], limit)
+        st.html(shaded(example.tokens[window], example.values[window], limit))
     _links(id, "look-up")
-
-
-def sae_fit(run: Results, role: str, how: str) -> None:
-    table, sae = feature_tables.fit(run, role), feature_tables.sae_of(run, role)
-    if sae and len(table):
-        widgets.table(
-            table,
-            title=feature_tables.fit_title(table),
-            how=how,
-            name=f"sae-fit-{role}",
-            note=feature_tables.sae_sentence(run, sae),
-            formats={"Tokens": ",", "Variance explained": ".1%", "Active features a token": ".1f"},
-        )

@@ -1,0 +1,261 @@
+"""The exhibits about SAE features, and what is known of each feature's meaning."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from textwrap import shorten
+from typing import Any
+
+import pandas as pd
+
+from reasonscope.clients.neuronpedia import MISMATCH, Feature, FeatureId, Listing, Neuronpedia
+from reasonscope.store import Results
+from reasonscope.study import published
+from reasonscope.study.published import SETTINGS, short_name
+from reasonscope.views import charts
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
+from reasonscope.views.refinement import confound
+from reasonscope.views.wording import extent
+
+CONTEXTS = 5  # shown for each feature
+_CHANGE = "Change in mean activation"
+MEASURES = {"decoder": "Decoder cosine", "explanation": "Explanation", "contexts": "Contexts"}
+_FITTED_ON = {
+    "subspace": "On the replies of each task's training pairs.",
+    "features": "On test replies. Steering pushes activations away from what the SAE has seen: the "
+    "less it explains of an arm, the less its features say about that arm.",
+}
+_ORDER = f"list_position({list(SETTINGS)}, setting)"
+
+
+@dataclass
+class Meanings:
+    """What is known of some features of one SAE without asking the network."""
+
+    listing: Listing | None = None
+    mismatch: str | None = None  # why the id that the SAE claims is not used
+    explained: dict[int, Feature] = field(default_factory=dict)
+    contexts: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def id(self, feature: int) -> FeatureId | None:
+        """Returns a feature's id on Neuronpedia, or None if the SAE is not listed there."""
+        return FeatureId(self.listing.id, int(feature)) if self.listing else None
+
+    def label(self, feature: int) -> str:
+        """Returns a feature's explanation, or else the tokens that it fires on, or nothing."""
+        if (known := self.explained.get(feature)) and known.explanations:
+            return known.explanations[0]
+        tokens = [context["token"].replace("\n", "↵") for context in self.contexts.get(feature, [])]
+        shown = list(dict.fromkeys(f"“{token.strip() or '␣'}”" for token in tokens if token))
+        return "fires on " + ", ".join(shown[:3]) if shown else ""
+
+    def unfetched(self, features: Iterable[int]) -> list[FeatureId]:
+        """Returns the ids of those features that Neuronpedia has not yet been asked about."""
+        return [id for f in features if f not in self.explained and (id := self.id(f))]
+
+
+def meanings(run: Results | None, sae: str, features: Iterable[int]) -> Meanings:
+    """Returns what the run and the local cache know of these features of the SAE named `sae`."""
+    if run is None:
+        return Meanings()
+    listed = sorted(set(map(int, features)))
+    listing = next(map(Listing.of, run.rows("FROM saes WHERE name = ?", [sae])), None)
+    found, mine = Meanings(), "WHERE sae = $1 AND list_contains($2, feature)"
+    if listing:
+        client = Neuronpedia()
+        noted = "SELECT message FROM notes WHERE kind = ? AND contains(message, ?)"
+        found.mismatch = client.mismatch(listing) or run.value(noted, [MISMATCH, f" {listing.id} "])
+    if listing and not found.mismatch:
+        found.listing = listing
+        for row in run.rows(f"FROM feature_explanations {mine}", [sae, listed]):
+            found.explained[row["feature"]] = Feature.model_validate(row | {"examples": []})
+        if client.vouches_for(listing):
+            cached = client.cached(found.unfetched(listed))
+            found.explained |= {id.feature: one for id, one in cached.items()}
+    for row in run.rows(
+        f"""FROM (
+            SELECT DISTINCT ON (feature, before, token, after) c.*, task, arm
+            FROM feature_contexts c JOIN replies USING (reply_id) {mine} ORDER BY activation DESC)
+        QUALIFY row_number() OVER (PARTITION BY feature ORDER BY activation DESC) <= {CONTEXTS}
+        ORDER BY activation DESC""",
+        [sae, listed],
+    ):
+        found.contexts.setdefault(row["feature"], []).append(row)
+    return found
+
+
+def sae_of(run: Results, role: str) -> dict[str, Any] | None:
+    """Returns the row of `saes` with this role, if there is one."""
+    return next(iter(run.rows("FROM saes WHERE role = ?", [role])), None)
+
+
+def sae_sentence(run: Results, sae: dict[str, Any]) -> str:
+    """Returns where an SAE comes from, and above all whether it was made for another model."""
+    what = f"SAE of {sae['width']:,} features at layer {sae['layer']}"
+    if sae["origin"] == "trained":
+        return f"{what}, trained on this model's own activations."
+    what += f" ({sae['name']})." if sae["origin"] == "published" else ", from the study's folder."
+    ours, theirs = short_name(run.run["model"]), short_name(sae["trained_on"])
+    if not theirs or theirs == ours:
+        return what
+    other = "the base model" if ours.startswith(theirs) else "another model"
+    return f"{what} It and its explanations come from {other}, {sae['trained_on']}."
+
+
+def fit(run: Results, role: str) -> Exhibit | None:
+    """Returns how much of the activations the SAE with this role explains, if the run has one."""
+    table = run.frame(
+        f"""SELECT task AS "Task", setting AS "Replies read", f.replies AS "Replies",
+            tokens AS "Tokens", explained_variance AS "Variance explained",
+            active AS "Active features a token"
+        FROM sae_fit f JOIN tasks USING (task) WHERE role = ? ORDER BY position, {_ORDER}""",
+        [role],
+    )
+    if table.empty or not (sae := sae_of(run, role)):
+        return None
+    title = f"The SAE explains {extent(table['Variance explained'], '.0%')} of the variance"
+    formats = {"Tokens": ",", "Variance explained": ".1%", "Active features a token": ".1f"}
+    note = sae_sentence(run, sae)
+    return Exhibit(f"sae-fit-{role}", title, _FITTED_ON[role], table, note=note, formats=formats)
+
+
+def comparisons(run: Results) -> dict[str, dict[str, str]]:
+    """Returns, by task, each setting that has deltas, with the setting that is its baseline."""
+    found: dict[str, dict[str, str]] = {}
+    for row in run.rows(
+        f"""SELECT DISTINCT task, setting, baseline, position
+        FROM feature_deltas JOIN tasks USING (task) ORDER BY position, {_ORDER}"""
+    ):
+        found.setdefault(row["task"], {})[row["setting"]] = row["baseline"]
+    return found
+
+
+def deltas(run: Results, sae: dict[str, Any], task: str, setting: str) -> Exhibit:
+    """Returns the features of this SAE that a setting raises and lowers most on a task."""
+    table = run.frame(
+        f"""SELECT feature AS "Feature", after - before AS "{_CHANGE}", before AS "Before",
+            after AS "After"
+        FROM feature_deltas WHERE task = ? AND setting = ? ORDER BY 2 DESC, 1""",
+        [task, setting],
+    )
+    sql = "SELECT explained_variance FROM sae_fit WHERE (role, task, setting) = ('features', ?, ?)"
+    explained = cell(run.value(sql, [task, setting]), ".0%")
+    top, verb = (table.iloc[0], "raises") if table[_CHANGE][0] > 0 else (table.iloc[-1], "lowers")
+    cause, caveat = ("Steering", "") if setting == "naive" else ("Refinement", confound(run, task))
+    return Exhibit(
+        "feature-deltas",
+        f"{cause} {verb} feature {top['Feature']:.0f} most on {task}: its mean activation goes "
+        f"from {top['Before']:.2f} to {top['After']:.2f}",
+        "The largest rises and falls, over the tokens of each arm's own test replies at its chosen "
+        "strength. They include the effect of the text having changed. Click a bar.",
+        table,
+        note=f"{sae_sentence(run, sae)} It explains {explained} of the variance under {setting} "
+        f"steering. {caveat}",
+    )
+
+
+def as_bars(deltas: Exhibit, known: Meanings) -> Exhibit:
+    """Returns that exhibit as a chart, with each bar labelled by its feature's meaning."""
+    labels = [f"#{feature} {known.label(feature)}" for feature in deltas.table["Feature"]]
+    table = deltas.table.assign(Meaning=[shorten(text, 58, placeholder="…") for text in labels])
+    chart = partial(charts.intervals, table, "Meaning", _CHANGE, pick=True)
+    return replace(deltas, table=table, chart=chart)
+
+
+def neighbours(run: Results, task: str, feature: int) -> Exhibit | None:
+    """Returns the features of other tasks that are most like one of this task's."""
+    table = run.frame(
+        """SELECT other_task AS "Task", measure AS "Nearest by", neighbour AS "Feature",
+            similarity AS "Similarity"
+        FROM feature_neighbours n JOIN tasks t ON t.task = other_task
+        WHERE n.task = ? AND feature = ? ORDER BY position, measure <> 'decoder'""",
+        [task, feature],
+    ).replace({"Nearest by": MEASURES})
+    if table.empty:
+        return None
+    by_one_measure = table[table["Nearest by"] == table["Nearest by"].iloc[0]]
+    other, measure, nearest, similarity = table.loc[by_one_measure["Similarity"].idxmax()]
+    found = f"nearest to feature {nearest} of {other} ({measure.lower()} {similarity:.2f})"
+    if same := list(dict.fromkeys(table["Task"][table["Feature"] == feature])):
+        found = f"itself a top feature of {' and '.join(same)}"
+    how = (
+        "The nearest among each other task's 100 most active features under naive steering: by "
+        "direction, and by the words that explanations or contexts share."
+    )
+    return Exhibit("neighbours", f"Feature {feature} is {found}", how, table)
+
+
+def coactivation(run: Results) -> Exhibit:
+    """Returns the overlap of every two settings, each named "task, setting"."""
+    order = [f"{t}.position, {_ORDER.replace('setting', f'setting_{t}')}" for t in "ab"]
+    table = run.frame(
+        f"""SELECT task_a || ', ' || setting_a AS "Setting",
+            task_b || ', ' || setting_b AS "Compared with",
+            similarity AS "Co-activation", shared AS "Shared features"
+        FROM coactivation JOIN tasks a ON a.task = task_a JOIN tasks b ON b.task = task_b
+        ORDER BY {", ".join(order)}"""
+    )
+    means = ", ".join(f"{mean:.2f} {setting}" for setting, mean in _pairs(run).mean().items())
+    one_task = "How far the settings share their most active features"
+    axes = "Compared with", "Setting"
+    return Exhibit(
+        "coactivation",
+        f"Mean co-activation between tasks: {means}" if means else one_task,
+        "Overlap of two settings' 100 most active features, weighted by mean activation: 1 is "
+        "identical and 0 is none shared. Click a cell to open the shared features.",
+        table,
+        partial(charts.heatmap, table, *axes, "Co-activation", signed=False, limit=1, pick=True),
+        confound(run),
+    )
+
+
+def _pairs(run: Results) -> pd.DataFrame:
+    """Returns a row for each pair of tasks, with their co-activation under each setting."""
+    table = run.frame(
+        """SELECT task_a || ' and ' || task_b AS "Tasks", setting_a AS setting, similarity
+        FROM coactivation JOIN tasks a ON a.task = task_a JOIN tasks b ON b.task = task_b
+        WHERE setting_a = setting_b AND a.position < b.position ORDER BY a.position, b.position"""
+    )
+    wide = table.pivot_table("similarity", "Tasks", "setting", sort=False)
+    return wide[[setting for setting in SETTINGS if setting in wide]].rename_axis(columns=None)
+
+
+def between_tasks(run: Results, beside: bool = False) -> Exhibit | None:
+    """Returns the overlap of each pair of tasks, if there are two. `beside` adds the paper's."""
+    if not len(pairs := _pairs(run)):
+        return None
+    tasks, setting = pairs.stack().idxmax()
+    return Exhibit(
+        "coactivation-pairs",
+        f"The overlap is largest for {tasks}, {setting}: {pairs.loc[tasks, setting]:.2f}",
+        "Both tasks under the same setting. A rise means that they draw closer.",
+        published.beside(pairs, published.coactivation() if beside else None, "Tasks"),
+        note=published.NOTE * beside,
+    )
+
+
+def shared(run: Results, first: str, second: str) -> Exhibit:
+    """Returns the features behind the cell of `coactivation` that these two settings name."""
+    table = run.frame(
+        """SELECT feature AS "Feature", a.mean AS "Mean in the first",
+            b.mean AS "Mean in the second"
+        FROM top_features a JOIN top_features b USING (feature)
+        WHERE a.task || ', ' || a.setting = ? AND b.task || ', ' || b.setting = ?
+        ORDER BY least(a.mean, b.mean) DESC, feature""",
+        [first, second],
+    )
+    title = f"{len(table)} features are shared by “{first}” and “{second}”"
+    return Exhibit("shared-features", title, "Those that add most to the cell come first.", table)
+
+
+def sentences(run: Results) -> list[str]:
+    """Returns the titles of the main exhibits, for a report."""
+    sae, found, fitted = sae_of(run, "features"), comparisons(run), fit(run, "features")
+    if not (sae and found and fitted):
+        return []
+    lines = [f"{fitted.note} {fitted.title}."]
+    lines += [f"{deltas(run, sae, task, each).title}." for task in found for each in found[task]]
+    if between_tasks(run):
+        lines.append(f"{coactivation(run).title}. {confound(run)}".strip())
+    return lines

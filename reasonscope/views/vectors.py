@@ -1,0 +1,127 @@
+"""What the vectors are: the exhibits of the Vectors page."""
+
+import shlex
+from functools import partial
+
+from reasonscope.store import Results
+from reasonscope.views import charts
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
+from reasonscope.views.wording import extent
+
+_AUC = "Right against wrong (AUC)"
+_MADE = {
+    "naive": "Fitted to the task's pairs",
+    "complementary": "Jointly refined",
+    "contrast": "From contrasting texts",
+    "imported": "Read from a file",
+}
+_STEERS = {
+    "generated": "Generated tokens",
+    "last_prompt_token": "From the last prompt token",
+    "prompt": "Prompt and reply",
+}
+
+
+def cosines(run: Results, refined: bool) -> Exhibit | None:
+    """Returns the cosines among the refined vectors, or among the others, if there are any.
+
+    A refined vector goes by its parent's name. A vector's cosine with itself is left out.
+    """
+    table = run.frame(
+        """WITH shown AS (
+            SELECT name, position, coalesce(parent, name) AS label
+            FROM judged_vectors LEFT JOIN tasks USING (task)
+            WHERE (parent IS NOT NULL) = ? AND name IN (SELECT a FROM cosines WHERE a <> b)
+        )
+        SELECT DISTINCT x.label AS "Vector", y.label AS "Other vector",
+            if(a = b, NULL, cosine) AS "Cosine", chance AS "Chance", x.position, y.position AS other
+        FROM cosines JOIN shown x ON x.name = a JOIN shown y ON y.name = b
+        ORDER BY x.position, x.label, y.position, y.label""",
+        [refined],
+    ).drop(columns=["position", "other"])
+    if table["Cosine"].isna().all():
+        return None
+    pairs, chance = table[table["Vector"] < table["Other vector"]], table["Chance"].max()
+    found = "no two vectors are closer than random directions"
+    if len(beyond := pairs[pairs["Cosine"].abs() > pairs["Chance"]]):
+        top = beyond.loc[beyond["Cosine"].abs().idxmax()]
+        found = (
+            f"{len(beyond)} of {len(pairs)} cosines are beyond chance; the largest is "
+            f"{top['Vector']} with {top['Other vector']}, {cell(top['Cosine'], '.2f')}"
+        )
+    return Exhibit(
+        "cosines-refined" if refined else "cosines",
+        f"{'After refinement' if refined else 'As extracted'}, {found}",
+        f"Blue pairs point the same way and orange ones apart. Cells within ±{chance:.2f} are left "
+        "clear: 95% of pairs of random directions lie in that band.",
+        table,
+        partial(charts.heatmap, table, "Other vector", "Vector", "Cosine", limit=1, chance=chance),
+        f"{run.run['model']}, {run.run['d_model']} dimensions.",
+    )
+
+
+def probes(run: Results) -> Exhibit:
+    """Returns how well each task's probe fits, and whether it may have learnt only the prompt."""
+    table = run.frame(
+        f"""SELECT vector AS "Vector", items AS "Train items", pairs AS "Pairs",
+            train_accuracy AS "Accuracy on its pairs", held_out_accuracy AS "Held-out accuracy",
+            prompt_cosine AS "Cosine with the prompt direction", correctness_auc AS "{_AUC}"
+        FROM probes JOIN tasks USING (task) ORDER BY position"""
+    )
+    title = f"Held-out accuracy is {extent(table['Held-out accuracy'], '.0%')}"
+    if table["Held-out accuracy"].isna().all():
+        title = "There were too few pairs to hold any out"
+    elif table[_AUC].notna().any():
+        auc = extent(table[_AUC], ".2f")
+        title += f"; under one prompt, the AUC for right against wrong is {auc}"
+    return Exhibit(
+        "probes",
+        title,
+        "Every success in a pair had the strong prompt, so a probe can score well by learning "
+        "only the prompt; a high cosine with the strong-minus-weak direction suggests that it did. "
+        "The AUC asks whether it tells right from wrong replies under one prompt; 0.5 is chance.",
+        table,
+        formats={c: ".0%" if "accuracy" in c.lower() else ".2f" for c in table.columns[3:]},
+    )
+
+
+def inventory(run: Results) -> Exhibit:
+    """Returns the judged vectors: how each was made, and where it acts."""
+    table = run.frame(
+        """SELECT name AS "Vector", kind AS "Made", string_agg(layer, ', ' ORDER BY layer)
+                AS "Layers", if(mode = 'ablate', 'Projected out', 'Added') AS "Applied",
+            steer_from AS "Steers", residual_norm AS "Median residual norm"
+        FROM vectors SEMI JOIN judged_vectors USING (name) GROUP BY ALL ORDER BY name"""
+    )
+    swept = run.value("SELECT count(*) FROM layer_choice")
+    return Exhibit(
+        "vectors",
+        f"Vectors in this run: {len(table)}, without controls and ablations",
+        "Layer L is the output of block L, from 0. To use a vector elsewhere, run: "
+        f"reasonscope export {shlex.quote(str(run.path))} VECTOR --out FILE",
+        table.replace({"Made": _MADE, "Steers": _STEERS}),
+        note="To sweep layers, list several in the study, as in: layer = [8, 13, 18]" * (not swept),
+        formats={"Median residual norm": ".1f"},
+    )
+
+
+def layers(run: Results) -> Exhibit | None:
+    """Returns each layer's gain on dev, if the study chose among layers."""
+    table = run.frame(
+        """SELECT layer AS "Layer", gain AS "Gain on dev", tasks AS "Tasks", chosen AS "Chosen"
+        FROM layer_choice ORDER BY layer"""
+    )
+    if table.empty:
+        return None
+    best, axes = table.loc[table["Chosen"].idxmax()], ("Layer", "Gain on dev")
+    gain = cell(best["Gain on dev"], "+.2f")
+    return Exhibit(
+        "layers",
+        f"Of {len(table)} layers, {best['Layer']} was chosen on dev, with a gain of {gain}",
+        "Each layer's vector at its best strength, averaged over tasks; the ring marks the layer "
+        "used. Gains picked as the best on dev are too high: only test judges the vector.",
+        table,
+        partial(charts.curve, table, *axes, baseline=0, ring="Chosen", y_format="+.2f"),
+        "A task whose text collapsed at every strength counts as −1.",
+    )
