@@ -81,7 +81,7 @@ def _correctness_auc(
             success = pooled.success[keep]
             if count := int(success.sum() * (~success).sum()):
                 scores = pooled.x[keep] @ weights
-                wins += count * stats.auc(np.ones((1, len(success))), scores, success)[0]
+                wins += count * stats.auc(scores, success)
                 comparisons += count
     return wins / comparisons if comparisons else None
 

@@ -27,8 +27,8 @@ _ABOUT_THE_PROMPT = (200, 400, 403)  # with these, a working model may fail on o
 
 
 @dataclass(frozen=True)
-class Reply:
-    """Without `text` the reply is missing, and `finish` says why."""
+class Completion:
+    """A hosted model's reply. Without `text` it is missing, and `finish` says why."""
 
     text: str | None
     finish: str
@@ -52,7 +52,7 @@ def key_for(base_url: str) -> str | None:
 
 
 class Chat:
-    """Given the `failure` of its trial, it has only its cached replies and makes no call."""
+    """One hosted model. Given the `failure` of its trial, it gives only cached replies."""
 
     def __init__(self, hosted: Hosted, failure: str | None = None) -> None:
         self.hosted, self._key = hosted, key_for(hosted.base_url)
@@ -91,8 +91,11 @@ class Chat:
         # On a resume, all that is left may be the few questions that a working model refuses.
         return None if any(reply and reply["text"] for reply in saved) else failure
 
-    def ask(self, questions: Sequence[tuple[str, str]]) -> list[Reply]:
-        """Each question is a tag and a prompt. The same prompt under another tag is asked anew."""
+    def ask(self, questions: Sequence[tuple[str, str]]) -> list[Completion]:
+        """Returns a completion for each question, which is a tag and a prompt.
+
+        The same prompt under another tag is asked anew.
+        """
         answers = []
         with open_cache("chat") as cache, ThreadPoolExecutor(self.hosted.concurrency) as pool:
             for tag, prompt in questions:
@@ -109,12 +112,12 @@ class Chat:
     def _entry(self, tag: str, body: dict[str, Any]) -> tuple[str, dict[str, Any], str]:
         return self._client.base_url, body, tag
 
-    def _answer(self, cache: Cache, tag: str, body: dict[str, Any]) -> Reply:
+    def _answer(self, cache: Cache, tag: str, body: dict[str, Any]) -> Completion:
         entry = self._entry(tag, body)
         if (saved := cache.get(entry)) is not None:
-            return Reply(**saved)
+            return Completion(**saved)
         if self._failures >= GIVE_UP:
-            return Reply(None, self._last_failure)
+            return Completion(None, self._last_failure)
         try:
             reply = self._call(body)
         except RequestFailed as error:
@@ -135,7 +138,7 @@ class Chat:
             "messages": [{"role": "user", "content": prompt}],
         }
 
-    def _call(self, body: dict[str, Any], attempt: int = 0) -> Reply:
+    def _call(self, body: dict[str, Any], attempt: int = 0) -> Completion:
         answer = self._client.request("POST", "/chat/completions", body)
         match answer:
             case {"error": dict() | str() as error} | {"choices": [{"error": dict() as error}, *_]}:
@@ -153,16 +156,16 @@ class Chat:
         time.sleep(BACKOFF * 2**attempt)
         return self._call(body, attempt + 1)
 
-    def _read(self, content: Any, finish: Any) -> Reply:
+    def _read(self, content: Any, finish: Any) -> Completion:
         """Whatever this returns was billed, so it is cached even when it holds no answer."""
         if finish == "content_filter":
-            return Reply(None, "was stopped by a content filter")
+            return Completion(None, "was stopped by a content filter")
         if not (isinstance(content, str) and content.strip()):
             fix = " within max_tokens; raise it" if finish == "length" else ""
-            return Reply(None, f"wrote nothing{fix}")
-        return Reply(self._clean(content), "length" if finish == "length" else "stop")
+            return Completion(None, f"wrote nothing{fix}")
+        return Completion(self._clean(content), "length" if finish == "length" else "stop")
 
-    def _failed(self, error: RequestFailed) -> Reply:
+    def _failed(self, error: RequestFailed) -> Completion:
         reason = str(error)
         match error.body:
             case {"error": {"message": str(words)}} | {"error": str(words)}:
@@ -175,7 +178,7 @@ class Chat:
             reason += f". {fixes[error.status]}"
             self._failures, self._last_failure = GIVE_UP, reason
             raise UserError(f"{url} {reason}. Replies so far are cached.") from None
-        return Reply(None, reason)
+        return Completion(None, reason)
 
     def _clean(self, text: str) -> str:
         """A server's words, without the key and without halves of characters."""

@@ -86,7 +86,7 @@ class _Explanation(BaseModel):
     scores: list[_Score] = []
 
 
-class _Reply(BaseModel):
+class _Record(BaseModel):
     modelId: str
     layer: str
     index: int
@@ -162,7 +162,7 @@ class Neuronpedia:
             batch = missing[start : start + BATCH]
             try:
                 body = self._client.request("POST", "/api/features", list(map(_query, batch)))
-                replies = TypeAdapter(list[_Reply]).validate_python(body)
+                replies = TypeAdapter(list[_Record]).validate_python(body)
             except (RequestFailed, ValidationError) as error:
                 return found, self._problem(error)
             # Unknown features are left out and the order ignores the SAE, so match whole ids.
@@ -214,7 +214,7 @@ class Neuronpedia:
         unknown = UserError(f"Neuronpedia has no feature {id}: check the model, source and index.")
         try:
             body = self._client.request("GET", f"/api/feature/{self.parse(str(id))}")
-            reply = None if body is None else _Reply.model_validate(body)
+            reply = None if body is None else _Record.model_validate(body)
         except (RequestFailed, ValidationError) as error:
             if isinstance(error, RequestFailed) and error.status == 404:
                 raise unknown from None
@@ -227,7 +227,7 @@ class Neuronpedia:
         entry = self._cache.get([self.url, detail, *id])
         return None if entry is None else Feature.model_validate(entry)
 
-    def _keep(self, detail: str, reply: _Reply) -> Feature:
+    def _keep(self, detail: str, reply: _Record) -> Feature:
         feature = reply.feature()
         lifetime = 90 * DAY if feature.explanations else DAY  # someone may yet explain it
         self._cache.set([self.url, detail, *reply.id], feature.model_dump(), expire=lifetime)

@@ -71,7 +71,8 @@ class JsonClient:
             except Exception as error:
                 outcome.set_exception(error)
 
-        # Socket time-outs start afresh at every byte and miss name look-ups, hence the thread.
+        # The time-outs of requests and httpx start afresh at every byte and do not cover name
+        # look-ups, so only a thread that can be abandoned holds the deadline.
         threading.Thread(target=call, daemon=True).start()
         try:
             return outcome.result(self.deadline)

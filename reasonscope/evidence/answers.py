@@ -62,22 +62,27 @@ class Answers:
         return len(self.rows)
 
     def first(self, items: int) -> "Answers":
+        """Returns the rows of the first so many items."""
         return self[self.asked.item[self.rows] < items]
 
     def shared_with(self, other: "Answers") -> "Answers":
+        """Returns the rows that another arm answered too."""
         same = np.array_equal(self.rows, other.rows)
         return self if same else self[np.isin(self.rows, other.rows)]
 
     @property
     def swapped(self) -> Array:
+        """Whether each row has its options moved."""
         return self.asked.swapped[self.rows]
 
     @property
     def groups(self) -> Array:
+        """The group of each row's item."""
         return self.asked.groups[self.rows]
 
     @property
     def parsed(self) -> Array:
+        """Whether each reply has an answer."""
         return self.stated != NO_ANSWER
 
     @property
@@ -88,6 +93,7 @@ class Answers:
 
     @property
     def collapsed(self) -> Array:
+        """Whether each reply loops or is empty."""
         return (self.repetition > LOOP) | (self.length == 0)
 
 
@@ -145,7 +151,7 @@ class Replies:
         self.asked = describe([json.loads(item) for item in items], **about, direction=way)
 
     def read(self, arms: Sequence[str], variants: Sequence[str] = BOTH_ORDERS) -> dict[str, Curve]:
-        """By arm, the greedy replies that have a readout."""
+        """Returns, by arm and strength, the greedy replies that have a readout."""
         table = self._results.arrow(_ANSWERS, [*self._where, list(variants), list(arms)])
         columns = {
             name: table[name].to_numpy() for name in table.column_names if name != "logprobs"

@@ -25,11 +25,14 @@ FINAL = ("fluency", "confounded", "readout", "parse_rate", "unchanged")
 
 
 class Claim(NamedTuple):
+    """What the main measure shows, and whether a check casts doubt on it."""
+
     way: int  # of a significant change that counts as success; 0 if there is none
     doubt: str | None = None  # the check that it failed
 
     @property
     def stands(self) -> bool:
+        """Whether there is a significant change that passed every check."""
         return bool(self.way) and not self.doubt
 
 
@@ -57,11 +60,15 @@ def merit(measures: Measures) -> float:
 
 
 def holds_together(measures: Measures) -> bool:
+    """Returns whether steering leaves most replies from looping or coming out empty."""
     return bool(measures.collapsed.change.value < COLLAPSE)
 
 
 def choose(curve: Mapping[float, Answers], baseline: Answers) -> tuple[float, Measures]:
-    """The best strength among those that could earn a claim; of equals, the gentlest."""
+    """Returns the best strength that could earn a claim, with its measures.
+
+    Of equally good strengths, it takes the gentlest.
+    """
     tried = {strength: Measures(baseline, arm) for strength, arm in curve.items()}
 
     def rank(strength: float) -> tuple[bool, bool, float, float, float]:
@@ -83,7 +90,7 @@ def deciding(measures: Measures) -> Estimate:
 
 
 def examine(measures: Measures, alpha: float, fluent: bool) -> Claim:
-    """Everything that a claim must pass, but for the random directions."""
+    """Returns the claim that a comparison earns, under every check but the random directions."""
     way = moved(deciding(measures), alpha, LEAST)
     if way * measures.asked.direction < 0 or not way:
         return Claim(0)
@@ -135,7 +142,7 @@ def unsettled(measures: Measures, claim: Claim, fluent: bool) -> bool:
 
 
 def sensitivity(change: Estimate, items: int, alpha: float) -> tuple[float | None, int | None]:
-    """The change that these items find four times in five, and the items that SMALLEST needs."""
+    """Returns the change that these items find four times in five, and the items for SMALLEST."""
     if not np.isfinite(change.se):
         return None, None
     power = special.ndtri(POWER)

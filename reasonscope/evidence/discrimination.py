@@ -29,6 +29,7 @@ class Measured:
     unseen: float = 0.0  # variance that the values cannot show, as when nobody chose an option
 
     def estimate(self, groups: Array, bounds: Bounds = SHARE) -> Estimate:
+        """Returns the statistic with its standard error, given each row's group."""
         found = stats.mean(self.values, groups, bounds)
         se = np.sqrt(found.se**2 + self.unseen)
         return replace(found, se=se, n=np.minimum(found.n, self.groups))
@@ -50,6 +51,7 @@ class Pairs:
 
 
 def compare(before: Measured, after: Measured, groups: Array, bounds: Bounds = SHARE) -> Comparison:
+    """Returns a statistic of two arms on the same rows, and its paired change."""
     fewest, unseen = min(before.groups, after.groups), before.unseen + after.unseen
     change = Measured(after.values - before.values, fewest, unseen)
     return Comparison(
@@ -60,7 +62,10 @@ def compare(before: Measured, after: Measured, groups: Array, bounds: Bounds = S
 
 
 def pairs_of(arm: Answers, positions: bool) -> Pairs | None:
-    """None where traits alone give every answer away, or there are no options."""
+    """Returns the pairs of an arm's rows, with traits of position only if `positions` is set.
+
+    There are none where traits alone give every answer away, or there are no options.
+    """
     key, cache = (arm.rows.tobytes(), positions), arm.asked.cache
     if key not in cache:
         cache[key] = _pairs(arm.asked, arm.rows, positions) if arm.asked.offered.size else None
@@ -128,17 +133,10 @@ def _auc(arm: Answers, pairs: Pairs) -> Measured:
         size = sizes[0] * sizes[1] / sum(sizes) / (2 if one is other else 1)
         for own, rivals in ((one, other), (other, one)):
             share = balance[own] / balance[own].sum()
-            wins = _beaten(margin[own], -margin[rivals], balance[rivals])
+            wins = stats.beaten(margin[own], -margin[rivals], balance[rivals])
             influence[own] += size * share * (wins - share @ wins)
         total, value = total + size, value + size * (share @ wins)
     return _measured(value / total, influence / total, pairs)
-
-
-def _beaten(scores: Array, rivals: Array, weights: Array) -> Array:
-    """For each score, the weighted share of rivals under it. A tie counts half."""
-    order = np.argsort(rivals)
-    below = np.append(0, np.cumsum(weights[order])) / weights.sum()
-    return below[np.searchsorted(rivals[order], scores[:, None] + [-1e-7, 1e-7])].mean(axis=1)
 
 
 def _measured(value: float, influence: Array, pairs: Pairs, unseen: float = 0.0) -> Measured:

@@ -28,6 +28,7 @@ Values = Callable[[Answers], Array]
 
 
 def paired(old: Array, new: Array, groups: Array, bounds: Bounds = SHARE) -> Comparison:
+    """Returns the means of two arms' values on the same rows, and their paired change."""
     before, after = (stats.mean(values, groups, bounds) for values in (old, new))
     return Comparison(before, after, stats.difference(new, old, groups, bounds))
 
@@ -45,11 +46,12 @@ def mass(arm: Answers) -> Array:
 
 
 def trusted(arm: Answers) -> bool:
+    """Returns whether the options hold enough of an arm's readout for it to count."""
     return bool(mass(arm).mean() >= LITTLE)
 
 
 class Measures:
-    """The score and the format are those of the items as listed. The rest use both orders."""
+    """Compares two arms. The score and the format use items as listed, and the rest both orders."""
 
     def __init__(self, before: Answers, after: Answers) -> None:
         self.before, self.after = before.shared_with(after), after.shared_with(before)
@@ -64,6 +66,7 @@ class Measures:
 
     @property
     def items(self) -> int:
+        """The number of items that both arms answered."""
         return int(self.listed.sum())
 
     @property
@@ -73,10 +76,12 @@ class Measures:
 
     @property
     def main(self) -> Comparison:
+        """The comparison on the main measure."""
         return getattr(self, self.criterion)
 
     @cached_property
     def score(self) -> Comparison:
+        """The mean score, in which a reply without an answer scores 0."""
         return self.of(lambda arm: arm.score)
 
     @cached_property
@@ -90,27 +95,32 @@ class Measures:
 
     @cached_property
     def parse_rate(self) -> Comparison:
+        """The share of replies with an answer."""
         return self.of(lambda arm: arm.parsed)
 
     @cached_property
     def collapsed(self) -> Comparison:
+        """The share of replies that loop or are empty."""
         return self.of(lambda arm: arm.collapsed)
 
     @cached_property
     def length(self) -> Comparison:
+        """The mean length in tokens."""
         return self.of(lambda arm: arm.length, bounds=UNBOUNDED)
 
     @cached_property
     def unrelated_score(self) -> Comparison | None:
+        """For open questions, the score against another item's reference."""
         return None if np.isnan(self.before.unrelated).all() else self.of(lambda a: a.unrelated)
 
     @cached_property
     def own_score(self) -> Comparison | None:
+        """For open questions, the score beyond `unrelated_score`."""
         return self.unrelated_score and self.of(lambda a: a.score - a.unrelated, bounds=CHANGE)
 
     @cached_property
     def discrimination(self) -> Comparison | None:
-        """It never sees the order of the options, so no listing of them can change it."""
+        """The AUC with preferences taken out. No listing of the options can change it."""
         return self._discrimination(positions=False)
 
     @cached_property
@@ -121,7 +131,7 @@ class Measures:
 
     @cached_property
     def dprime(self) -> Comparison | None:
-        """Of the stated answers."""
+        """The d-prime of the answers that the replies state."""
         if not (pairs := pairs_of(self.before, positions=True)):
             return None
         old, new = (dprime(arm.stated, pairs) for arm in (self.before, self.after))
@@ -213,7 +223,7 @@ class Measures:
             np.where(arm.parsed, arm.score, np.nan)[self.listed]
             for arm in (self.before, self.after)
         )
-        return stats.compare(stats.average, old, new, self.before.groups[self.listed], SHARE)
+        return stats.unpaired(old, new, self.before.groups[self.listed], SHARE)
 
     def _by_trait(self) -> Iterator[tuple[str, str, Comparison]]:
         if not self.has_options:

@@ -26,6 +26,8 @@ Item = Mapping[str, Any]  # as `items.item` stores it
 
 
 class Trait(NamedTuple):
+    """Something that an option can have, such as the label "B" or the first position."""
+
     kind: Kind
     name: str
 
@@ -53,9 +55,11 @@ class Questions:
 
     @property
     def items(self) -> int:
+        """The number of items, each of which has one row or two."""
         return int(self.item[-1]) + 1
 
     def row(self, item: Array, swapped: Array) -> Array:
+        """Returns the rows of these items, as listed or with their options moved."""
         return np.searchsorted(self.item, item) + swapped
 
 

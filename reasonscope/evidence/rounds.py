@@ -19,7 +19,7 @@ from reasonscope.evidence.stats import Comparison
 from reasonscope.vectors import UNSTEERED
 
 CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev did not choose
-FIRST_HEAT = 16  # items that every random direction answers
+FIRST_HEAT = 16  # items that every random direction answers, before any is stopped
 BEHIND = 1.3  # standard errors by which a random direction must trail to be stopped
 
 # For some arms and variants, all the replies that have been written so far.
@@ -27,7 +27,7 @@ Read = Callable[[Sequence[str], Sequence[str]], Mapping[str, Curve]]
 
 
 class Want(NamedTuple):
-    """An arm's replies to the first items."""
+    """A request for an arm's replies to the first so many items."""
 
     arm: str
     strength: float
@@ -51,11 +51,16 @@ class Question:
     swap: bool = True
 
     def orders(self, deciding: bool = False) -> Sequence[str]:
-        """The arms that decide a claim answer both orders. The others do only if one misleads."""
+        """Returns the variants of the prompt that an arm answers.
+
+        Arms that decide a claim answer both orders of the options. The others do so only if the
+        right answer is nearly always in one place.
+        """
         return BOTH_ORDERS if self.swap and (deciding or self.asked.lopsided) else LISTED
 
     @property
     def looks(self) -> list[int]:
+        """The number of items at each look at the evidence."""
         return doubling(self.items, self.budget)
 
     @property
@@ -74,6 +79,8 @@ class Rival(NamedTuple):
 
 @dataclass(frozen=True)
 class Judgement:
+    """A verdict's label, with all the evidence that was gathered for it."""
+
     label: str
     cause: SideEffect | None  # what earned the label, unless the main measure did
     claim: Claim
@@ -91,6 +98,7 @@ def doubling(first: int, last: int) -> list[int]:
 
 
 def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgement]:
+    """Yields the replies that each round needs, and returns the judgement once it is settled."""
     name, chosen = question.vector, question.strength
     open_curve, wants = True, {}
     for items in question.looks:

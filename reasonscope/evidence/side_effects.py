@@ -30,6 +30,7 @@ class SideEffect:
 
     @property
     def size(self) -> float:
+        """The size of the change, of either sign."""
         return float(np.nan_to_num(abs(self.compared.change.value)))
 
 

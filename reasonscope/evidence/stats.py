@@ -7,20 +7,19 @@ levels that many comparisons need, where percentiles of the draws would not.
 
     mean(correct, item_ids, bounds=SHARE).low
     difference(steered, unsteered, item_ids, bounds=SHARE).p()
-    interval(lambda w: auc(w, new, gold) - auc(w, old, gold), item_ids, bounds=CHANGE)
+    interval(lambda weights: average(weights, moved) / average(weights, gap), item_ids)
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-T = TypeVar("T")
 Array = NDArray[Any]
 Bounds = tuple[float, float]
 
@@ -40,6 +39,7 @@ class Estimate:
     bounds: Bounds = UNBOUNDED
 
     def margin(self, alpha: float = 0.05) -> Any:
+        """Returns half the width of the interval at the two-sided level `alpha`."""
         return special.stdtrit(np.maximum(self.n - 1, 1), 1 - alpha / 2) * self.se
 
     @property
@@ -49,10 +49,11 @@ class Estimate:
 
     @property
     def high(self) -> Any:
+        """The upper end of the 95% interval."""
         return np.clip(self.value + self.margin(), *self.bounds)
 
     def p(self, null: float = 0.0) -> Any:
-        """Two-sided; below 0.05 exactly when the interval leaves `null` out. 1 without data."""
+        """Returns the two-sided p-value: under 0.05 exactly when the interval leaves out `null`."""
         with np.errstate(divide="ignore", invalid="ignore"):
             t = np.nan_to_num(np.abs(self.value - null) / self.se, nan=0.0)
         return 2 * special.stdtr(np.maximum(self.n - 1, 1), -t)
@@ -63,35 +64,26 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A figure without and with steering, and its paired change."""
+
     before: Estimate
     after: Estimate
     change: Estimate
 
-    def __getitem__(self, index: Any) -> "Comparison":
-        return Comparison(self.before[index], self.after[index], self.change[index])
 
+def interval(statistic: Callable[[Array], Array], groups: ArrayLike) -> Estimate:
+    """Bootstraps any statistic that maps weights [draw, row] to [draw, ...], NaN where undefined.
 
-def interval(
-    statistic: Callable[[Array], Array],
-    groups: ArrayLike,
-    bounds: Bounds = UNBOUNDED,
-    seed: int = 0,
-) -> Estimate:
-    """Bootstrap any statistic. It maps weights [draw, row] to [draw, ...], NaN where undefined.
-
-    `groups` labels each row. Give `bounds` if the statistic has any: without them, data that
-    never vary get an interval of no width.
+    `groups` labels each row. Data that never vary get an interval of no width.
     """
-    weights, n = _resample(groups, seed)
-    return _summarise(statistic(weights), n, bounds)
+    weights, n = _resample(groups)
+    return _summarise(statistic(weights), n, UNBOUNDED)
 
 
-def compare(
-    statistic: Callable[[Array, T], Array], before: T, after: T, groups: ArrayLike, bounds: Bounds
-) -> Comparison:
-    """`interval` for a statistic of two arms on the same rows, and for its paired change."""
-    weights, n = _resample(groups, seed=0)
-    old, new = statistic(weights, before), statistic(weights, after)
+def unpaired(before: Array, after: Array, groups: ArrayLike, bounds: Bounds) -> Comparison:
+    """Compares the means of two arms that may leave out different rows, which are NaN."""
+    weights, n = _resample(groups)
+    old, new = average(weights, before), average(weights, after)
     change = _summarise(new - old, n, change_bounds(bounds))
     return Comparison(_summarise(old, n, bounds), _summarise(new, n, bounds), change)
 
@@ -141,25 +133,23 @@ def false_discovery(p: ArrayLike) -> Array:
 
 
 def average(weights: Array, values: ArrayLike) -> Array:
-    """For `interval`: the mean of `values` [row, ...] in each draw, leaving NaN out."""
+    """Returns the mean of `values` [row, ...] in each of `interval`'s draws, leaving NaN out."""
     x = np.asarray(values, dtype=float)
     seen = ~np.isnan(x)
     with np.errstate(invalid="ignore"):
         return np.tensordot(weights, np.where(seen, x, 0), 1) / np.tensordot(weights, seen, 1)
 
 
-def auc(weights: Array, scores: Array, positive: Array) -> Array:
-    """For `interval`: the chance that a positive row outscores another. Leaves NaN scores out."""
-    seen = ~np.isnan(scores)
-    own, others = np.flatnonzero(seen & positive), np.flatnonzero(seen & ~positive)
-    others = others[np.argsort(scores[others])]
-    below = np.zeros((len(others) + 1, len(weights)))  # [rank, draw]: weight under that rank
-    np.cumsum(weights.T[others], axis=0, out=below[1:])
-    left, right = (np.searchsorted(scores[others], scores[own], side) for side in ("left", "right"))
-    beaten = (below[left] + below[right]) / 2  # a tie counts half
-    counts = weights.T[own]
-    with np.errstate(invalid="ignore"):
-        return np.einsum("rd,rd->d", counts, beaten) / (counts.sum(0) * below[-1])
+def auc(scores: Array, positive: Array) -> float:
+    """Returns the chance that a positive row outscores one that is not. A tie counts half."""
+    return float(beaten(scores[positive], scores[~positive], np.ones((~positive).sum())).mean())
+
+
+def beaten(scores: Array, rivals: Array, weights: Array) -> Array:
+    """Returns, for each score, the weighted share of rivals under it. A tie counts half."""
+    order = np.argsort(rivals)
+    below = np.append(0, np.cumsum(weights[order])) / weights.sum()
+    return below[np.searchsorted(rivals[order], scores[:, None] + [-1e-7, 1e-7])].mean(axis=1)
 
 
 def _summarise(draws: Array, n: int, bounds: Bounds) -> Estimate:
@@ -188,13 +178,13 @@ def _reach(value: Array, bounds: Bounds) -> Array:
 
 
 def change_bounds(bounds: Bounds) -> Bounds:
-    """Those of the difference between two values that have these bounds."""
+    """Returns the bounds of the difference between two values that have these bounds."""
     return bounds[0] - bounds[1], bounds[1] - bounds[0]
 
 
-def _resample(groups: ArrayLike, seed: int) -> tuple[Array, int]:
+def _resample(groups: ArrayLike) -> tuple[Array, int]:
     codes, n = _codes(groups)
-    return _weights(n, seed)[codes].T, n
+    return _weights(n)[codes].T, n
 
 
 def _codes(groups: ArrayLike) -> tuple[Array, int]:
@@ -203,9 +193,9 @@ def _codes(groups: ArrayLike) -> tuple[Array, int]:
 
 
 @lru_cache(maxsize=4)
-def _weights(n: int, seed: int) -> Array:
+def _weights(n: int) -> Array:
     """[group, draw]: how often each group is drawn. Draw 0 is the sample itself."""
-    picks = np.random.default_rng(seed).integers(max(n, 1), size=(n, DRAWS + 1))
+    picks = np.random.default_rng(0).integers(max(n, 1), size=(n, DRAWS + 1))
     picks[:, 0] = np.arange(n)
     cells = picks * (DRAWS + 1) + np.arange(DRAWS + 1)
     return np.bincount(cells.ravel(), minlength=picks.size).reshape(picks.shape).astype(float)

@@ -15,6 +15,8 @@ ASPECTS = ("bias", "format", "harm", "fluency")
 
 
 class Control(NamedTuple):
+    """A control's name, kind and strength, and how it compares with the baseline."""
+
     name: str
     kind: str
     strength: float
@@ -27,7 +29,7 @@ def describe(
     others: Mapping[tuple[str, str | None], Comparison],
     controls: Sequence[Control],
 ) -> dict[str, list[Row]]:
-    """By table. `others` are further rows of `evidence`, by measure and option."""
+    """Returns a judgement's rows by table. `others` adds to `evidence`, by measure and option."""
     evidence = {(name, option): each for name, option, each in judgement.measures.all()}
     evidence |= {("kl", None): question.kl[question.strength], **others}
     if judgement.crossed:

@@ -82,7 +82,7 @@ def notes(results: Results) -> list[str]:
             f"{name} has no verdict, as it was tried on no task. List one under its tasks."
             for name in results.column(_UNTRIED)
         ]
-    sql = "SELECT message FROM notes WHERE coalesce(arm, $1) = $1 AND kind <> 'cut_off'"
+    sql = "SELECT message FROM notes WHERE coalesce(arm, $1) = $1"
     return list(dict.fromkeys(lines + _cut_off(results) + results.column(sql, [UNSTEERED])))
 
 

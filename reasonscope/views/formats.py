@@ -50,16 +50,18 @@ def cell(value: Any, spec: str | None = None) -> str:
 
 
 def cells(data: pd.DataFrame, formats: Formats | None = None) -> list[list[str]]:
+    """Returns each row of a table as texts, in the formats given by column."""
     specs = [(formats or {}).get(column) for column in data.columns]
     return [list(map(cell, row, specs)) for row in data.itertuples(index=False)]
 
 
 def is_numeric(column: pd.Series) -> bool:
+    """Returns whether a column holds numbers, which are aligned to the right."""
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
 
 
 def to_csv(data: pd.DataFrame) -> bytes:
-    """Full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Returns CSV in full precision. Text that would run as a formula gets a leading apostrophe."""
 
     def inert(value: Any) -> Any:
         return "'" + value if isinstance(value, str) and _FORMULA.match(value) else value

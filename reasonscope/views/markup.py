@@ -109,6 +109,7 @@ def shaded(
 
 
 def table(data: pd.DataFrame, specs: formats.Formats | None = None) -> str:
+    """Returns a table as HTML, in the formats given by column."""
     numeric = [formats.is_numeric(column) for _, column in data.items()]
 
     def row(tag: str, texts: Iterable[str]) -> str:

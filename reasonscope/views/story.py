@@ -31,6 +31,11 @@ _DOUBTS = {
     "dprime": "the model's preference moved too and the d′ of its choices did not follow",
     "one_answer": "every item has the same right answer, so a preference would do as much",
 }
+_NOT_FOUND = {
+    "bias": "no preference for an option clearly moved",
+    "format": "the share of replies with an answer did not clearly move",
+    "fluency": "the text did not clearly break down",
+}
 _FIRST_TOKEN = (
     "Most answers come in the first token, which this vector cannot reach. To steer them, set "
     'steer_from = "last_prompt_token".'
@@ -88,9 +93,9 @@ class Story:
 
     def aspects(self) -> dict[str, str]:
         """Returns what happened to reasoning, bias, format and fluency, by those headings."""
-        first = "Behaviour" if self.row["behaviour"] else "Reasoning"
-        told = {first: self._reasoning(), "Bias": self._bias(), "Format": self._format()}
-        return {name: text for name, text in told.items() if text} | {"Fluency": self._fluency()}
+        told = {"Behaviour" if self.row["behaviour"] else "Reasoning": self._reasoning()}
+        told |= {aspect.capitalize(): self._side(aspect) for aspect in _NOT_FOUND}
+        return {name: text for name, text in told.items() if text}
 
     def caveats(self) -> tuple[str, ...]:
         """Returns what a reader must know before acting on this verdict."""
@@ -167,25 +172,12 @@ class Story:
             lines.append(f"{_capital(self._move(cost, True))}.")
         return " ".join(lines)
 
-    def _bias(self) -> str:
-        if not (bias := self.figures.side_effects.get("bias")):
+    def _side(self, aspect: str) -> str:
+        if not (effect := self.figures.side_effects.get(aspect)):
             return ""
-        if bias["found"]:
-            return self._effect(bias)
-        return f"no preference for an option clearly moved {self.anywhere}."
-
-    def _format(self) -> str:
-        if not (found := self.figures.side_effects.get("format")):
-            return ""
-        if found["found"]:
-            return self._effect(found)
-        return f"the share of replies with an answer did not clearly move {self.anywhere}."
-
-    def _fluency(self) -> str:
-        fluency = self.figures.side_effects["fluency"]
-        if fluency["found"]:
-            return f"the text breaks down: {self._effect(fluency)}"
-        return f"the text did not clearly break down {self.anywhere}."
+        if not effect["found"]:
+            return f"{_NOT_FOUND[aspect]} {self.anywhere}."
+        return "the text breaks down: " * (aspect == "fluency") + self._effect(effect)
 
     def _effect(self, effect: Row) -> str:
         return f"{self._where(effect)}, {self._move(effect, True)}."

@@ -1,6 +1,8 @@
 """Every command, study file and snippet of the manual is run as printed, and its links resolve."""
 
+import argparse
 import re
+import runpy
 import shlex
 import tomllib
 from contextlib import ExitStack
@@ -32,7 +34,7 @@ NOT_RUN = {  # by how the command begins
     "python -m nltk.downloader wordnet": "A download; tests/setup.sh runs this or the next.",
     "apt-get install wordnet-base": "Likewise.",
     "python -m reasonscope.schema ": "It rewrites a page, which test_store.py checks is current.",
-    "python benchmarks/": "They time real shapes. Their files and options are checked here.",
+    "python benchmarks/": "They time real shapes. Their own parsers check their arguments here.",
     "python tests/support/browser.py ": "It takes screenshots, with the browser tests' code.",
 }
 
@@ -125,12 +127,32 @@ def test_what_is_not_run_is_still_in_the_manual_and_exists():
     assert [start for start in NOT_RUN if not any(x.startswith(start) for x in lines)] == []
     for line in lines:
         if script := re.match(r"(?:python3?|pytest) (\S+\.py)", line):
-            path = ROOT / script[1]
-            assert path.is_file(), line
-            code = "".join(file.read_text("utf-8") for file in path.parent.glob("*.py"))
-            assert all(f'"{option}"' in code for option in re.findall(r"--[\w-]+", line)), line
+            assert (ROOT / script[1]).is_file(), line
         if target := re.match(r"make (\w+)", line):
             assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text("utf-8")
+
+
+class Parsed(Exception):
+    """A script has accepted its arguments, and is stopped before it does any work."""
+
+
+@pytest.mark.slow
+def test_each_benchmark_accepts_the_arguments_that_the_manual_gives_it(monkeypatch):
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser):
+        parser.allow_abbrev = False
+        raise Parsed(parse(parser))
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    lines = [line for page in PAGES for token in tokens(page) for line in commands(token)]
+    for line in (line for line in lines if line.startswith("python benchmarks/")):
+        _, script, *arguments = shlex.split(line)
+        assert "parse_args()" in (ROOT / script).read_text("utf-8"), f"It would run: {line}"
+        monkeypatch.setattr("sys.argv", [script, *arguments])
+        with pytest.raises(Parsed):
+            runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
 def test_the_manual_lists_every_command_and_option():

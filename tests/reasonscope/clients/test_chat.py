@@ -12,12 +12,12 @@ from chat_server import completion, serve
 from pydantic import ValidationError
 
 from reasonscope.clients import chat
-from reasonscope.clients.chat import Chat, Reply, key_for
+from reasonscope.clients.chat import Chat, Completion, key_for
 from reasonscope.errors import UserError
 from reasonscope.study.bias import OPENROUTER, Hosted
 
 KEY = "sk-test-0123456789"
-GOOD = Reply("fine", "stop")
+GOOD = Completion("fine", "stop")
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_a_bad_key_or_no_credit_stops_at_once_and_loses_nothing(code, fix, statu
         with pytest.raises(UserError, match=fix):
             ask(server, 50, concurrency=1)
         assert len(server.calls) == 2
-        assert ask(server, 2) == [Reply("paid for", "stop"), GOOD]
+        assert ask(server, 2) == [Completion("paid for", "stop"), GOOD]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_dead_endpoint_is_not_sent_every_question():
     with serve(lambda body: (400, error(400, "no such model"), {})) as server:
         replies = ask(server, 500, concurrency=2)
     assert len(server.calls) <= chat.GIVE_UP + 2
-    assert set(replies) == {Reply(None, "answered 400 (no such model)")}
+    assert set(replies) == {Completion(None, "answered 400 (no such model)")}
 
 
 def test_parameters_are_sent_and_key_the_cache(monkeypatch):

@@ -62,9 +62,10 @@ def test_the_closed_form_is_the_bootstrap():
 def test_auc_equals_scikit_learn_with_ties_and_weights():
     rng = np.random.default_rng(0)
     scores, positive = rng.integers(6, size=80), rng.random(80) < 0.3
-    weights = rng.integers(4, size=(5, 80)).astype(float)
-    expected = [roc_auc_score(positive, scores, sample_weight=w) for w in weights]
-    np.testing.assert_allclose(stats.auc(weights, scores, positive), expected)
+    assert stats.auc(scores, positive) == pytest.approx(roc_auc_score(positive, scores))
+    weights = np.where(positive, 1, rng.integers(4, size=80))
+    wins = stats.beaten(scores[positive], scores[~positive], weights[~positive])
+    assert wins.mean() == pytest.approx(roc_auc_score(positive, scores, sample_weight=weights))
 
 
 def test_false_discovery_treats_a_missing_test_as_failed():
