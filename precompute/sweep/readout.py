@@ -166,7 +166,7 @@ def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:
 
 def _describe(batch: Batch, replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each reply's row of `readouts`, still without its log-probabilities."""
-    rows, unrelated = [], {}
+    rows, unrelated = list[dict[str, Any]](), {}
     for n, reply in enumerate(replies):
         item = batch.items[reply["item_id"]]
         place = item.options.index if item.options else lambda answer: 0
