@@ -94,7 +94,10 @@ def survey(card: ModelCard, anatomy: Anatomy) -> tuple[BlockInputs, list[SeenBlo
 
     Returns what makes the blocks' inputs, and what each block did. Raises Unsupported.
     """
-    _require(all(anatomy.attention_outputs), "it has blocks without softmax attention")
+    _require(
+        all(anatomy.attention_outputs),
+        "some of its blocks are recurrent, or lack the usual attention",
+    )
     _require(type(anatomy.unembedding) is nn.Linear, "its unembedding is not a linear layer")
     seen = [SeenBlock() for _ in anatomy.blocks]
     tokens = torch.full((1, _N_TOKENS), anatomy.unembedding.out_features // 2)
