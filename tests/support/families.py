@@ -46,7 +46,7 @@ _SIZES = {
     "mamba_n_heads mamba_num_heads": 8,
     "mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size": 16,
     "index_head_dim index_topk": 16,
-    "index_n_heads": 2,
+    "index_n_heads": 32,  # with few, ranks tie, and transformers breaks ties by the row's length
     "swa_num_attention_heads": 4,
     "attn_logit_softcapping": 2.0,
     "final_logit_softcapping": 6.0,
