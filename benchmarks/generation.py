@@ -153,7 +153,8 @@ def main():
     (card, network), rng = load(args), np.random.default_rng(0)
     real = real_prompts(card, args.data) if any(WORK[work][2] for work in args.work) else []
     engine, start_up = timed(Engine, card, network)
-    print(f"engine ready in {start_up:.1f} s")
+    path = f"plain hooks, as {engine.plain_reason}" if engine.plain_reason else "the fast engine"
+    print(f"engine ready in {start_up:.1f} s, on {path}")
     figures, last_rows = {}, {}
     for work in args.work:
         rows = last_rows[work] = make_rows(args, card, work, rng, real)

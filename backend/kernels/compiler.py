@@ -91,7 +91,7 @@ def _added(node: fx.Node) -> tuple[Any, ...] | None:
 
 def _alike(*nodes: Any) -> bool:
     """Whether all are tensors of one shape and dtype, so that adding them broadcasts nothing."""
-    values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
+    values: list[Any] = [getattr(node, "meta", {}).get("example_value") for node in nodes]
     if not all(isinstance(x, Tensor) for x in values):
         return False
     return all(x.dtype == values[0].dtype and x.shape == values[0].shape for x in values)
