@@ -67,7 +67,7 @@ def compare(
 
     An engine in half precision needs `exact`, its network in float32.
     """
-    reference = Reference(exact or engine.network)
+    reference = Reference(exact or engine.network)  # first, as it may refuse the family
     edits = steering_edits(random_direction(engine, prompt, layer, steer_from), STRENGTH)
     sampling = Sampling(NEW_TOKENS, stop=frozenset())
     decoding, logits = Keep(FINAL, engine.logits), Keep(FINAL, engine.logits)

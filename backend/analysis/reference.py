@@ -25,30 +25,40 @@ class Reference:
 
         # The bridge rebuilds modules in place, so it gets its own, over the same weights.
         own = sharing_weights(network)
+        self.device, self._dtype, self._anatomy = network.device, network.dtype, anatomy_of(network)
+        family, tokens = network.config.model_type, torch.arange(3, 9, device=self.device)[None]
+        # MiniCPM3 has already applied its scale to the unembedding's input.
+        self._logit_scale = 1 if family == "minicpm3" else self._anatomy.logit_scale
         try:
             bridge = build_bridge_from_module(own, type(own).__name__, hf_config=own.config)
+            with torch.no_grad():
+                logits, seen = bridge.eval().run_with_cache(tokens)
         except Exception as error:  # a family that it does not know may fail in any way
-            cause = str(error).partition("\n")[0][:100].rstrip(".")
-            raise UserError(
-                f"TransformerLens cannot run a {network.config.model_type} model ({cause}), so "
-                "there is nothing to compare with. Studies do not need it."
-            ) from error
-        self.bridge, self.device, self._anatomy = bridge.eval(), network.device, anatomy_of(network)
-        self._dtype = network.dtype
+            raise _lacks(family, str(error).partition("\n")[0][:100].rstrip(".")) from error
+        self.bridge, self._shapes = bridge, {name: x.shape[2:] for name, x in seen.items()}
+        if not self.has(Cell(("resid", 0))):
+            raise _lacks(family, "it has no hook on the residual stream")
+        if network.dtype == torch.float32:  # in half precision, rounding alone sets them apart
+            with torch.no_grad():
+                theirs = network(tokens, use_cache=False).logits
+            if (logits - theirs).abs().max() > 1e-3 * theirs.abs().max():
+                raise _lacks(family, "its logits differ from transformers' own")
 
     def has(self, cell: Cell) -> bool:
-        """Whether TransformerLens has a hook at this cell."""
-        return _hook_name(cell) in self.bridge.hook_dict
+        """Whether TransformerLens has a hook at this cell, with the model's own heads."""
+        shape = self._shapes.get(_hook_name(cell))
+        if cell.head is None:
+            return shape is not None
+        return shape == self._anatomy.heads[cell.site[1]]
 
     def logits(self, row: Row) -> Tensor:
-        """[pos, vocab], for the prompt and then the reply."""
+        """A row's logits, [pos, vocab], for the prompt and then the reply."""
         return self._run(row, [])[0].float().cpu()
 
     def unembed(self, final: Tensor) -> Tensor:
-        """[..., d_model] at FINAL to logits, as a metric for `patch`."""
-        parts = self._anatomy
-        logits = parts.unembedding(final.to(self._dtype)) * parts.logit_scale
-        return cap_logits(logits, parts.logit_cap)
+        """The unembedding's input, [..., d_model], to logits. It is a metric for `patch`."""
+        logits = self._anatomy.unembedding(final.to(self._dtype)) * self._logit_scale
+        return cap_logits(logits, self._anatomy.logit_cap)
 
     def patch(
         self,
@@ -80,9 +90,7 @@ class Reference:
                 for n, together in enumerate(entries)
                 for cell in together
             ]
-            hooks.append(
-                ("unembed.hook_in", lambda x, hook: finals.append(x[:, -1].float().clone()))
-            )
+            hooks.append(("unembed.hook_in", lambda x, hook: finals.append(x[:, -1].float().clone())))
             self._run(target, hooks, len(entries), logits_to_keep=1)
         return metric(torch.cat(finals)).cpu()
 
@@ -99,6 +107,13 @@ class Reference:
         steering = [(_hook_name(Cell(edit.site)), partial(steer, edit=edit)) for edit in edits]
         tokens = torch.tensor([[*row.prompt, *row.reply]] * copies, device=self.device)
         return self.bridge.run_with_hooks(tokens, fwd_hooks=steering + hooks, **options)
+
+
+def _lacks(family: str, cause: str) -> UserError:
+    return UserError(
+        f"TransformerLens cannot run a {family} model ({cause}), so there is nothing to compare "
+        "with. Studies do not need it."
+    )
 
 
 def _hook_name(cell: Cell) -> str:

@@ -76,7 +76,8 @@ class HookedModel:
         y = x.to(self.device, self.network.dtype).reshape(1, -1, x.shape[-1])
         for module in modules:
             with self._lock, evaluating(module):
-                y = module(y)
+                weight = getattr(module, "weight", None)  # some are kept in float32
+                y = module(y.float() if getattr(weight, "dtype", None) == torch.float32 else y)
         return y.to(self.device).reshape(*x.shape[:-1], y.shape[-1])
 
     def read(self, tokens: Tensor, sites: Collection[Site], visit: Visit) -> None:
