@@ -90,7 +90,9 @@ class Reference:
                 for n, together in enumerate(entries)
                 for cell in together
             ]
-            hooks.append(("unembed.hook_in", lambda x, hook: finals.append(x[:, -1].float().clone())))
+            hooks.append(
+                ("unembed.hook_in", lambda x, hook: finals.append(x[:, -1].float().clone()))
+            )
             self._run(target, hooks, len(entries), logits_to_keep=1)
         return metric(torch.cat(finals)).cpu()
 

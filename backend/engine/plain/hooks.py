@@ -92,7 +92,7 @@ class HookedModel:
 
         `mask` covers the earlier tokens too, and is 0 where a row is padded at its start.
         """
-        inputs = {"input_ids": tokens, "use_cache": True, self._cache_name: cache}
+        inputs: dict[Any, Any] = {"input_ids": tokens, "use_cache": True, self._cache_name: cache}
         # A model that is only recurrent applies its mask to the new tokens alone.
         whole = self._cache_name == "past_key_values"
         inputs["attention_mask"] = mask if whole else mask[:, -tokens.shape[1] :]

@@ -131,6 +131,15 @@ def test_quantised_weights_run_through_hooks_with_or_without_an_adapter(tmp_path
     assert_runs_as(load_engine(read_card(tmp_path / "adapter"), "cpu"), unmerged, 0.03)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_8_bit_layers_that_round_by_the_batch_still_decode_in_batches():
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    network = load(tiny.SMALL, quantization_config=settings, device_map="cpu", dtype="float32")
+    abilities = Engine(read_card(tiny.SMALL), network)._hooks.abilities
+    assert abilities.caches and abilities.pads
+
+
 @pytest.mark.parametrize("method", ["gptq", "awq", "not-yet-invented"])
 def test_a_quantiser_that_is_not_installed_is_named(tmp_path, method):
     model = shutil.copytree(families.folder("llama"), tmp_path / "model")

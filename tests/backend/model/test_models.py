@@ -126,21 +126,24 @@ def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day(folder)
     assert read_card(folder).render(CHAT).startswith("2025-08-05<s>system")
 
 
-def test_the_text_model_of_a_multimodal_gemma_runs(tmp_path):
+@pytest.mark.parametrize(("kind", "text"), [("gemma3", "gemma3"), ("llava", "llama")])
+def test_the_text_model_of_a_multimodal_checkpoint_runs_alone(tmp_path, kind, text):
     vision = {
+        "model_type": "siglip_vision_model",
         "hidden_size": 8,
         "intermediate_size": 8,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
     }
-    config = transformers.Gemma3Config(
-        text_config=tiny.config("gemma3").to_dict(), vision_config=vision
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=tiny.config(text).to_dict(), vision_config=vision
     )
-    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
     whole.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     card = read_card(tmp_path)
     engine = Engine(card, load_network(card, "cpu"), memory_gb=0.1)
+    assert engine.network.num_parameters() < whole.num_parameters()
     row = Row(list(range(3, 50)), (), Sampling(6))
     plain.assert_same_tokens(
         engine.run([row])[0].tokens, *plain.generate(whole, row, card.stop_tokens)
