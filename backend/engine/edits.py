@@ -1,4 +1,7 @@
-"""Edits as data: a table of values for each kind of edit, and the entry that each token takes."""
+"""Edits as data, so that rows with different edits can share one forward pass.
+
+Each kind of edit has a table of values, and each token of the pass takes one entry of that table.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -15,11 +18,12 @@ from reasonscope.backend.model.anatomy import Heads
 from reasonscope.backend.rows import Edit, Site
 from reasonscope.errors import UserError
 
-_NEUTRAL = {"ablate": 0.0, "add": 0.0, "set": torch.nan}  # in the order in which they act
+# For each operation, the value with which it changes nothing.
+_NEUTRAL = {"ablate": 0.0, "add": 0.0, "set": torch.nan}
 
 
 class Kind(NamedTuple):
-    """A row has at most one edit of each kind; `nth` tells apart its edits that are alike."""
+    """The edits that share a table. `nth` counts a row's edits with the same site and operation."""
 
     site: Site
     op: str
@@ -27,6 +31,8 @@ class Kind(NamedTuple):
 
 
 class Table(NamedTuple):
+    """The values of one kind of edit, and which of them each token takes."""
+
     values: Tensor  # [entry, width], in float32; entry 0 changes nothing
     entries: Tensor  # [token]
 
@@ -35,7 +41,7 @@ class Stretch(NamedTuple):
     """Consecutive tokens of a pass that belong to one row."""
 
     edits: Sequence[Edit]
-    position: int  # of the first, counted from the reply
+    position: int  # of the first token, counted from the start of the reply
     length: int
 
 
@@ -54,10 +60,12 @@ def heads_at(card: ModelCard, site: Site) -> Heads:
 
 
 def neutral(card: ModelCard, kind: Kind, n_entries: int, device: torch.device) -> Tensor:
+    """A table's values, [entry, width], with every entry set to change nothing."""
     return torch.full((n_entries, site_width(card, kind.site)), _NEUTRAL[kind.op], device=device)
 
 
 def kinds_of(edits: Iterable[Edit]) -> Iterator[tuple[Kind, Edit]]:
+    """Each of one row's edits, with the kind of table that it belongs in."""
     seen: Counter[tuple[Site, str]] = Counter()
     for edit in edits:
         yield Kind(edit.site, edit.op, seen[edit.site, edit.op]), edit
@@ -67,7 +75,10 @@ def kinds_of(edits: Iterable[Edit]) -> Iterator[tuple[Kind, Edit]]:
 def tabulate(
     card: ModelCard, stretches: Sequence[Stretch], n_tokens: int, device: torch.device
 ) -> dict[Kind, Table]:
-    """The tables for one pass. A value that many rows use is sent to the device once."""
+    """The tables for a pass of `n_tokens`, whose first tokens are these stretches end to end.
+
+    A value that many rows use is sent to the device once.
+    """
     entries: dict[Kind, np.ndarray] = defaultdict(lambda: np.zeros(n_tokens, np.int64))
     sizes: dict[Kind, int] = defaultdict(lambda: 1)
     placed: dict[tuple[Kind, int, int | None], tuple[int, Tensor]] = {}
@@ -101,6 +112,7 @@ def tabulate(
 
 
 def by_site(tables: Mapping[Kind, Table]) -> dict[Site, list[tuple[str, Table]]]:
+    """Each site's operations with their tables, in the order in which they act."""
     grouped = defaultdict(list)
     for kind in sorted(tables):  # the operations' names sort in the order in which they act
         grouped[kind.site].append((kind.op, tables[kind]))
@@ -108,7 +120,7 @@ def by_site(tables: Mapping[Kind, Table]) -> dict[Site, list[tuple[str, Table]]]
 
 
 def apply(x: Tensor, op: str, table: Table) -> Tensor:
-    """x is [token, width], and is left as it is."""
+    """An edited copy of x, [token, width], in which each token has taken its table entry."""
     value = table.values.index_select(0, table.entries)
     if op == "add":
         return (x + value).to(x.dtype)

@@ -12,7 +12,14 @@ from reasonscope.errors import UserError
 
 
 class Job:
-    # Held from admission to the end.
+    """One row of a ticket, and the tokens that it has sampled so far.
+
+    Its given tokens are `shared` up to the first that an edit or a tap touches, so that other rows
+    can reuse their KV cache. The rest are its `own`. `room` is the most tokens that it runs beyond
+    the shared ones.
+    """
+
+    # The fast engine sets these when it admits the job.
     prefix: Prefix
     pages: np.ndarray
     slot: int
@@ -34,7 +41,7 @@ class Job:
         self.position = split - len(row.prompt)  # of the first own token
         self.room = len(self.own) + max(0, self.sampling.max_tokens - 1)
 
-        # Layers under a residual stream that is wholly replaced need not run.
+        # If an edit replaces the residual stream at every own token, earlier layers need not run.
         lowest_read = min((_depth(card, tap.site) for tap in ticket.taps), default=0)
         replaced = [
             edit.site[1] + 1
@@ -49,11 +56,12 @@ class Job:
 
 
 def _depth(card: ModelCard, site: Site) -> float:
+    """Orders sites as a forward pass reaches them."""
     return card.n_layers if site == FINAL else site[1] - 0.5 * (site[0] == "z")
 
 
 def check(card: ModelCard, rows: Sequence[Row], taps: Sequence[Tap]) -> None:
-    """Refuse a whole submission before any of it runs."""
+    """Raise an error if any row or tap does not suit the model, before any of them runs."""
     for tap in taps:
         _check_site(card, tap.site)
     n_vocab = card.config.vocab_size

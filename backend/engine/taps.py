@@ -13,15 +13,16 @@ from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.model.devices import turn
 from reasonscope.backend.rows import Row, Site, Tap, Ticket
 
-_MOST_TOKENS = 1024  # an update may widen each token to a vocabulary or an SAE
+_MOST_TOKENS = 1024  # in one update, since a tap may widen each to a vocabulary or an SAE
 
 Transform = Callable[[Tensor], Tensor]  # [token, width] to [token, ...]
 
 
 def locate(spans: Sequence[tuple[Job, int, int]]) -> dict[Ticket, np.ndarray]:
-    """What each ticket reads of a pass: [(token, row, position), n].
+    """The tokens of a pass that each ticket's taps read, as an array [3, token].
 
-    A span is a job, its first position in the pass and its length there.
+    Its rows hold each token's index in the pass, its row in the ticket and its position. A span is
+    a job, its first position in the pass and its length there.
     """
     wanted, token = defaultdict(list), 0
     for job, position, length in spans:
@@ -48,7 +49,7 @@ def feed(taps: Sequence[Tap], columns: np.ndarray, seen: Mapping[Site, Tensor]) 
 
 
 class Mean:
-    """Each row's mean of `fn(x)`, summed in float32."""
+    """A tap that keeps each row's mean of `fn(x)` over the positions read, summed in float32."""
 
     def __init__(self, site: Site, fn: Transform | None = None) -> None:
         self.site, self._fn = site, fn
@@ -70,7 +71,7 @@ class Mean:
             self._sums[row] = 0
 
     def take(self, row: int) -> Tensor | None:
-        """None if the row had no position to read."""
+        """A row's mean, on the CPU. It is None if the row had no position to read."""
         if self._sums is None or not self._counts[row]:
             return None
         with turn(self._sums.device):
@@ -79,17 +80,22 @@ class Mean:
 
 
 class Keep:
-    """`fn(x)` at every position read. Memory grows with them, so narrow x or submit few rows."""
+    """A tap that keeps `fn(x)` at every position read.
+
+    Its memory grows with the positions, so let `fn` narrow x, or submit few rows at a time.
+    """
 
     def __init__(self, site: Site, fn: Transform | None = None) -> None:
         self.site, self._fn = site, fn
 
     def open(self, rows: Sequence[Row]) -> None:
         self._chunks: list[tuple[Tensor, Tensor]] = []  # values, and the row of each
-        self._first_chunk = torch.zeros(len(rows), dtype=torch.long)  # that counts, for each row
+        # A row that ran again counts only its chunks from this one on.
+        self._first_chunk = torch.zeros(len(rows), dtype=torch.long)
         self._sorted: dict[torch.device, Sequence[Tensor]] = {}
 
     def values(self, x: Tensor, row: Tensor, pos: Tensor) -> Tensor:
+        """What is kept of an update. A subclass may use the rows and positions too."""
         return self._fn(x) if self._fn else x
 
     def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
@@ -101,7 +107,7 @@ class Keep:
         self._sorted = {}
 
     def take(self, row: int, device: torch.device | str = "cpu") -> Tensor:
-        """[pos, ...] in float32."""
+        """A row's values, [pos, ...], in float32 on `device`."""
         device = torch.device(device)
         if not self._chunks:
             return torch.empty(0, device=device)

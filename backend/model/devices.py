@@ -19,7 +19,7 @@ _APPLE_TURN = threading.RLock()
 
 
 def find_device(name: str) -> torch.device:
-    """For "auto", an NVIDIA GPU that works, or else the CPU. Other GPUs must be named."""
+    """The device of this name. "auto" is an NVIDIA GPU that works, or else the CPU."""
     if name == "auto":
         name = "cuda" if _found() == "cuda" and not unused_gpu() else "cpu"
     kind, _, number = name.partition(":")
@@ -79,7 +79,7 @@ def _too_old(index: int) -> str | None:
 
 
 def describe(device: torch.device) -> str:
-    """Such as "cuda:0 (NVIDIA H100)" or "cpu"."""
+    """A device's name for people, such as "cuda:0 (NVIDIA H100)" or "cpu"."""
     return f"{device} ({torch.cuda.get_device_name(device)})" if _is_cuda(device) else str(device)
 
 
@@ -110,7 +110,7 @@ def triton_problem(device: torch.device) -> str | None:
 
 
 def _try_triton(device: torch.device) -> str | None:
-    """With an empty cache, as what an earlier run compiled would hide a missing compiler."""
+    """Build a kernel in an empty cache, since an earlier build would hide a missing compiler."""
     with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRITON_CACHE_DIR=empty):
         try:
             from reasonscope.backend.kernels.triton_attention import launch_trial

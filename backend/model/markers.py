@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 
 from reasonscope.thoughts import THINK
 
-# Unicode keeps these noncharacters for a program's own use.
+# Put inside a marker's text, this hides it from the tokenizer. Unicode reserves these
+# noncharacters for a program's own use, so that no real text has them.
 _BREAK = "\ufdd0\ufdef\ufdd1"
 
 

@@ -13,7 +13,7 @@ BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().i
 
 
 class Pieces:
-    """The bytes of a model's tokens."""
+    """The bytes of a model's tokens. `raw(token, first)` gives one token's."""
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
@@ -52,6 +52,7 @@ class TextStream:
         self.stopped = False
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the text that is now certain."""
         text = self.held + self.utf8.decode(self.pieces.raw(token, self.count == 0))
         self.count += 1
         if not self.stops:
@@ -66,4 +67,5 @@ class TextStream:
         return text[:sure]
 
     def end(self) -> str:
+        """The text that was still held back when the reply ended."""
         return "" if self.stopped else self.held + self.utf8.decode(b"", final=True)
