@@ -147,6 +147,17 @@ def test_live_needs_no_run_of_its_own(show, backend, tmp_path, monkeypatch):
     assert "5 of 5 stops ready" in browser.plain(app.caption) and "tone at +0.3" in html_of(app)
 
 
+def test_vectors_are_offered_by_their_role_and_not_by_their_name(altered, backend):
+    sql = """UPDATE vectors SET role = 'control' WHERE name = 'inductive';
+        UPDATE vectors SET role = 'judged' WHERE name = 'deductive/neither'"""
+    with store.Results(altered("run", sql)) as run:
+        offered = set(live.offered(run, {}, also="deductive/no-subspace"))
+    assert {"deductive/neither", "deductive/no-subspace", "tone"} < offered
+    assert not {"inductive", "abductive/neither"} & offered
+    served = Backend(backend.url).offered()
+    assert "deductive/complementary" in served and "deductive/neither" not in served
+
+
 def test_live_gives_the_thought_the_budget_that_the_study_did(show, backend, altered, monkeypatch):
     monkeypatch.setenv("REASONSCOPE_BACKEND", backend.url)
     budget = """UPDATE run SET study = replace(study, '"budget":null', '"budget":7')"""

@@ -182,7 +182,23 @@ def test_overview_opens_on_the_changes_that_decide_each_verdict(fixture):
         shown = table.set_index(["Task", "Vector", "Kind"])["Change"]
         for row in run.rows("FROM evidence WHERE measure = 'discrimination'"):
             assert shown[row["task"], row["arm"], "Reasoning (AUC)"] == row["change"]
+        for row in run.rows("FROM side_effects WHERE aspect = 'bias'"):
+            assert shown[row["task"], row["arm"], "Bias (share of one option)"] == row["change"]
         assert len(formats) == 6 and len(table) >= 3 * 6
+
+
+def test_the_bias_on_overview_is_the_change_in_an_options_share_of_the_answers():
+    sql = """SELECT avg((answer = ?)::INT) FROM generations
+        WHERE (task, arm, strength, split, variant, sample) = (?, ?, ?, 'test', 'weak', 0)"""
+    shown, counted = [], []
+    with store.Results(FORMAT_1) as run:
+        for row in verdicts.summary(run).table.itertuples():
+            if option := re.fullmatch("the share of answers for “(.*)”", row.Measure):
+                arms = (row.Vector, row.Strength), ("unsteered", 0)
+                new, old = (run.value(sql, [option[1], row.Task, *arm]) for arm in arms)
+                shown.append(row.Change)
+                counted.append(new - old)
+    assert len(shown) == 2 and shown == pytest.approx(counted)
 
 
 def test_each_tab_of_overview_tells_its_analysis(show, study_run, results):

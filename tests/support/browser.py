@@ -176,6 +176,9 @@ def show(monkeypatch, tmp_path):
     from streamlit.testing.v1 import AppTest
 
     monkeypatch.setattr(launch, "EXAMPLE", tmp_path / "no-example")
+    # Each AppTest would search every installed package for components, and the pages use none.
+    manager = "streamlit.testing.v1.app_test.BidiComponentManager"
+    monkeypatch.setattr(f"{manager}.discover_and_register_components", lambda *_, **__: None)
 
     def run(page, folders, **query):
         monkeypatch.setenv("REASONSCOPE_RUNS", os.pathsep.join(map(str, folders)))
