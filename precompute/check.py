@@ -124,7 +124,7 @@ def random_direction(engine: Engine, prompt: list[int], layer: int, steer_from: 
     engine.run([Row(prompt, read=EVERYWHERE)], [norms])
     weights = torch.randn(engine.card.d_model, generator=torch.Generator().manual_seed(0))
     norm = float(norms.take(0)[1:].median())
-    return Vector({layer: weights}, residual_norm=norm, steer_from=steer_from)
+    return Vector({layer: weights.numpy()}, residual_norm=norm, steer_from=steer_from)
 
 
 def _patches(card: ModelCard, layer: int, n_heads: int) -> dict[str, list[Cell]]:

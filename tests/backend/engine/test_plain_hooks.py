@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from dataclasses import replace
 
 import accelerate
@@ -14,6 +15,8 @@ import transformers
 from batches import assert_equal_to_single_rows, mixed_rows, new, tokens
 
 from reasonscope.backend.engine import Engine, load_engine
+from reasonscope.backend.engine.self_check import check_against_transformers
+from reasonscope.backend.engine.stack import Stack
 from reasonscope.backend.engine.taps import Keep, Mean
 from reasonscope.backend.model import card_from, read_card
 from reasonscope.backend.rows import EVERYWHERE, FINAL, Edit, Failed, Row, Span, Token
@@ -98,6 +101,20 @@ def test_a_hybrid_model_falls_back_says_so_and_has_heads_only_where_it_attends()
     assert engine.longest_row == engine.card.context and engine.rows_run == 7
     with pytest.raises(UserError, match=r"Layer 2 .* no attention heads .* layers 1, 3"):
         engine.run([Row([5], [6])], [Keep(("z", 2))])
+
+
+def test_a_model_that_fails_the_fast_engines_check_gets_that_memory_back(monkeypatch):
+    caches, logits = [], Stack.logits
+
+    def fails(engine):
+        caches.append(weakref.ref(engine._executor.cache))
+        check_against_transformers(engine)
+
+    monkeypatch.setattr(Stack, "logits", lambda stack, final: 0.9 * logits(stack, final))
+    monkeypatch.setattr("reasonscope.backend.engine.check_against_transformers", fails)
+    engine = load_engine(read_card(tiny.folder()), "cpu")
+    assert "logits differ" in engine.plain_reason and caches[0]() is None
+    assert_equal_to_single_rows(engine, mixed_rows(engine.card))
 
 
 def test_rows_decode_together_and_share_their_prompt():
