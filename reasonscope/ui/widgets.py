@@ -85,7 +85,7 @@ def _chart(exhibit: Exhibit, spec: dict[str, Any]) -> list[int]:
     if "params" not in spec:  # its only parameter would be the selection
         draw()
         return []
-    event = draw(key=_key(exhibit), on_select="rerun")
+    event: Any = draw(key=_key(exhibit), on_select="rerun")
     return [point["row"] for point in event["selection"][charts.PICK.name]]
 
 

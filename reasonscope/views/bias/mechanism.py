@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,7 @@ def readable_and_used(run: Results) -> Exhibit | None:
     """Returns, by layer, how well a probe reads the answer and how often a patch flips it."""
     probes, patched, clauses = _probes(run), patching(run), []
     answer = probes[probes["Probe"] == PROBES["answer"]]
-    series = [
+    series: list[tuple[Any, ...]] = [
         ("Readable: the probe's balanced accuracy", answer, _BALANCED, "Low", "High"),
         ("Shuffled labels", answer, "Shuffled labels", None, None),
     ]
