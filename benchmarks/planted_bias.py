@@ -17,7 +17,7 @@ import pandas as pd
 import tomli_w
 
 from reasonscope.backend.model import load_network, read_card
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.views import findings

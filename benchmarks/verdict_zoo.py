@@ -17,7 +17,7 @@ import pandas as pd
 from plain_zoo import judge_study
 
 from reasonscope.evidence import verdict
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.study.files import load_study

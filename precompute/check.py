@@ -28,7 +28,7 @@ from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import EVERYWHERE, FINAL, STEER_FROM, Row, Sampling, Span
 from reasonscope.backend.steering import steering_edits
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.runner import resolve
+from reasonscope.precompute.pipeline import resolve
 from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.study import Study

@@ -1,5 +1,14 @@
 """The method, in order. Each stage says what it needs and when a study wants it."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from reasonscope.errors import UserError
+from reasonscope.precompute.runtime.loaded import Loaded, lending
+from reasonscope.precompute.runtime.runner import run_stages
+from reasonscope.precompute.runtime.stage import Stage, card_of
 from reasonscope.precompute.stages import (
     ablations,
     behaviour,
@@ -20,6 +29,8 @@ from reasonscope.precompute.stages import (
     vectors,
     verdicts,
 )
+from reasonscope.precompute.sweep.checks import default_layer
+from reasonscope.study import Study
 
 STAGES = (
     behaviour.TRY_HOSTED,  # before any download or long wait
@@ -51,3 +62,28 @@ STAGES = (
     bias_features.STAGE,
     behaviour.STEERING,
 )
+
+
+def resolve(study: Study) -> Study:
+    """The study, with the settings that depend on its model filled in."""
+    if study.model is None or study.layer is not None:
+        return study
+    return study.model_copy(update={"layer": default_layer(card_of(study))})
+
+
+def run_study(
+    study: Study,
+    out: Path,
+    only: str | None = None,
+    stages: Sequence[Stage] = STAGES,
+    loaded: Loaded | None = None,
+    **options: Any,
+) -> None:
+    """Compute or resume a study, on a model that is `loaded` or else on its own.
+
+    The other `options` are those of `run_stages`.
+    """
+    if loaded and options.get("ray"):
+        raise UserError("Ray's workers load their own model. Leave out `model` or `ray`.")
+    with lending(loaded) if loaded else nullcontext():
+        run_stages(resolve(study), out, stages, only, **options)

@@ -57,7 +57,7 @@ def study_file(shared_folder, talker):
 @pytest.fixture(scope="session")
 def study_run(shared_folder, study_file):
     """The folder of that study's finished run. Copy it before changing it."""
-    from reasonscope.precompute.runtime.runner import run_study
+    from reasonscope.precompute.pipeline import run_study
     from reasonscope.study.files import load_study
 
     folder, finished = shared_folder / "tiny", shared_folder / "tiny.finished"

@@ -64,6 +64,7 @@ class Method(Protocol):
 
 
 METHODS = Registry[Method]("method", __name__)
+method = METHODS.register
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Extractor:
     @classmethod
     def named(cls, name: str, settings: Mapping[str, Any] | None = None) -> Self:
         """The registered method, with those of the `settings` that it takes."""
-        taken = inspect.signature(method := METHODS[name]).parameters
-        return cls(name, method, {k: v for k, v in (settings or {}).items() if k in taken})
+        taken = inspect.signature(function := METHODS[name]).parameters
+        return cls(name, function, {k: v for k, v in (settings or {}).items() if k in taken})
 
     def __call__(self, pairs: Pairs, model: Model, **about: Any) -> Vector:
         """The method's vector, scaled by the pairs' norm. `about` sets its name, role and so on."""

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from reasonscope.backend.kernels.graphs import repeat
-from reasonscope.precompute.methods import METHODS, Model, Pairs
+from reasonscope.precompute.methods import Model, Pairs, method
 from reasonscope.vectors import Vector
 
 
-@METHODS.register("probe")
+@method("probe")
 def probe(pairs: Pairs, model: Model, steps: int = 300, learning_rate: float = 1e-3) -> Vector:
     """The weights of a logistic regression that tells positive activations from negative ones."""
     x, y = torch.from_numpy(pairs.x).to(model.device), torch.from_numpy(pairs.y)

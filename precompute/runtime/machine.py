@@ -5,11 +5,11 @@ import os
 import platform
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from reasonscope.backend.engine import Engine, load_engine
+from reasonscope.backend.model.devices import memory_cap
 from reasonscope.backend.sae import needing_memory
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.progress import set_aside
+from reasonscope.precompute.runtime.loaded import lent
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of
 from reasonscope.study import Study
 
@@ -31,6 +32,7 @@ PACKED = 16  # most replies end early, and the other jobs' rows then keep the ba
 WITH_MODEL = 2  # these hold activations on the device; one prepares while the other runs
 PLAIN = 4
 SWITCH_SECONDS = 1e-4
+STOP_SECONDS = 2  # how long an interrupted run waits for its jobs; any others end by themselves
 
 Job = Sequence[Part]
 
@@ -52,6 +54,8 @@ class Queue(NamedTuple):
 def queue(job: Job) -> Queue:
     """There are several, so that a lane's next step never waits for others' replies or grading."""
     first = job[0]
+    if first.holds_gil:  # More threads would only keep the GIL from the engine for longer.
+        return Queue("python", 1)
     if first.model and not first.packed:
         return Queue("model", WITH_MODEL)
     return Queue(first.work.__name__, PACKED if first.packed else PLAIN)
@@ -74,11 +78,18 @@ def _joins(part: Part, job: Job) -> bool:
     return bound or sum(each.size for each in job) < JOB_ROWS
 
 
+def release_memory() -> None:
+    """Free what a dropped engine held. An engine has cycles, so that takes a collection."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 class Machine:
     """Holds what outlives a part: the engine of the model in use, and whatever stages keep."""
 
-    def __init__(self, study: Study, files: Path) -> None:
-        self.study, self.files = study, files
+    def __init__(self, study: Study, files: Path, say: Callable[[str], object] = print) -> None:
+        self.study, self.files, self._say = study, files, say
+        self._closed, self._on_closing = False, ExitStack()
         self._loading, self._counting = threading.RLock(), threading.Lock()
         # Two threads on an Apple GPU at once crash the process, so there jobs take turns.
         self._turn = threading.Lock() if study.device == "mps" else nullcontext()
@@ -87,7 +98,7 @@ class Machine:
         self._engine: Engine | None = None
         self._refused: dict[str, str] = {}
         self._counted = 0
-        self._pool = cache(lambda queue: ThreadPoolExecutor(queue.at_once))
+        self._pools: dict[Queue, ThreadPoolExecutor] = {}
         self._started: dict[Future[Done], Job] = {}
         self._ended: SimpleQueue[Future[Done]] = SimpleQueue()
 
@@ -101,37 +112,63 @@ class Machine:
     def engine(self, model: str) -> Engine:
         """One model is held at a time, as the next needs the memory."""
         with self._loading:
+            if self._closed:
+                raise CancelledError
             if self._engine and model != self._model:
-                self.unload()
+                self._unload()
             if self._engine is None:
                 engine = self._load(model)
-                if engine.device.type != "cpu":
-                    # A step gives up the GIL at each call into torch. By default, any thread
-                    # that is grading would then keep it for 5 ms.
-                    sys.setswitchinterval(SWITCH_SECONDS)
                 if engine.device.type == "cuda":
                     # torch loads its solvers at their first use, and fails if two threads ask.
                     torch.linalg.inv(torch.eye(2, device=engine.device))
                 with self._counting:
+                    if not self._closed:  # A run may be interrupted while its model loads.
+                        self._tune_process(engine.device)
                     self._model, self._engine, self._counted = model, engine, engine.tokens_run
             return self._engine
 
-    def unload(self) -> None:
-        """Give the device's memory back. An engine has cycles, so that takes a collection."""
-        with self._loading:
-            self._engine = None
-            self._kept.clear()
-            gc.collect()
-            torch.cuda.empty_cache()
+    def _tune_process(self, device: torch.device) -> None:
+        """These settings belong to the whole process, so `close` puts them back."""
+        self._on_closing.enter_context(memory_cap(device, self.study.memory_gb))
+        if device.type != "cpu":
+            # A step gives up the GIL at each call into torch. By default, any thread that is
+            # grading would then keep it for 5 ms.
+            self._on_closing.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(SWITCH_SECONDS)
+
+    def _unload(self) -> None:
+        self._engine = None
+        self._kept.clear()
+        release_memory()
+
+    def close(self) -> None:
+        """Stop what is still running, and give back the memory and the process's settings."""
+        with self._counting:
+            self._closed = True
+            self._on_closing.close()
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        # A job may hand the engine its next rows at any moment, so they are cancelled repeatedly.
+        deadline = time.monotonic() + STOP_SECONDS
+        while (
+            self._engine
+            and not all(job.done() for job in self._started)
+            and time.monotonic() < deadline
+        ):
+            self._engine.cancel_all()
+            time.sleep(0.01)
+        self._started.clear()
+        self._unload()
 
     def _load(self, model: str) -> Engine:
         """A refusal is remembered, or each waiting job would load the model again."""
+        if loaded := lent(self.study, model):
+            return loaded.engine
         if model not in self._refused:
             study, card = self.study, card_of(self.study, model)
             weights = study.device, study.dtype, study.random_weights
             try:
-                with set_aside():
-                    return load_engine(card, *weights, study.memory_gb, study.max_rows)
+                return load_engine(card, *weights, study.memory_gb, study.max_rows, say=self._say)
             except UserError as error:
                 self._refused[model] = str(error)
         raise UserError(self._refused[model])
@@ -157,7 +194,8 @@ class Machine:
         return Done(outputs, tokens, self._describe())
 
     def start(self, job: Job) -> None:
-        future = self._pool(queue(job)).submit(self.do, job)
+        line = queue(job)
+        future = self._pools.setdefault(line, ThreadPoolExecutor(line.at_once)).submit(self.do, job)
         self._started[future] = job
         future.add_done_callback(self._ended.put)
 

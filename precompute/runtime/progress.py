@@ -1,68 +1,53 @@
-"""The bar for a stage, whose total grows as its plan goes on."""
+"""Progress, shown in a terminal or a notebook."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Self
 
-from rich import progress
-from rich.console import Console, RenderableType
+from tqdm import tqdm
 
-_SHOWN: list["Bar"] = []
-_SHOWING = threading.Lock()
+_FORMAT = "{desc:<14}{bar:30} {n_fmt}/{total_fmt} {elapsed} spent, {remaining} left"
 
 
-@contextmanager
-def set_aside() -> Iterator[None]:
-    """Meanwhile the stage's bar leaves the terminal to others, such as those of a download."""
-    with _SHOWING:
-        for bar in _SHOWN:
-            bar.live.stop()
-    try:
-        yield
-    finally:
-        with _SHOWING:
-            for bar in _SHOWN:
-                bar.live.start(refresh=True)
+def say(line: str) -> None:
+    """Print a line above any bars."""
+    tqdm.write(line)
+    sys.stdout.flush()
 
 
-class Bar(progress.Progress):
-    """Jobs end far apart, so between them it follows the rows that the engine has finished."""
+class Bar:
+    """Counts rows. `planned` grows as a plan goes on, and `saved` as its jobs end.
 
-    def __init__(self, title: str, rows: Callable[[], int], console: Console) -> None:
-        self.planned = self.saved = 0
+    Jobs end far apart, so each second the bar also asks how many `rows` the engine has finished.
+    """
+
+    def __init__(self, title: str, rows: Callable[[], int], shown: bool, planned: int = 0) -> None:
+        self.planned, self.saved = planned, 0
         self._rows, self._rows_before = rows, rows()
-        super().__init__(
-            progress.SpinnerColumn(),
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TextColumn("spent,"),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-            console=console,
-            transient=True,
-            refresh_per_second=1,
-            speed_estimate_period=3600,
-            disable=not console.is_terminal,
+        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._title, self._ended = title, threading.Event()
+        self._thread = threading.Thread(
+            target=self._show if shown and watched else None, daemon=True
         )
-        self.advance(self.add_task(title, total=None), 0)  # a first sample for the rate
 
-    def start(self) -> None:
-        with _SHOWING:
-            super().start()
-            if not self.disable:
-                _SHOWN.append(self)
+    @property
+    def done(self) -> int:
+        return max(self.saved, min(self._rows() - self._rows_before, self.planned - 1))
 
-    def stop(self) -> None:
-        with _SHOWING:
-            _SHOWN[:] = [bar for bar in _SHOWN if bar is not self]
-            super().stop()
+    def _show(self) -> None:
+        # The delay keeps quick calls from flashing a bar.
+        with tqdm(
+            desc=self._title, bar_format=_FORMAT, leave=False, smoothing=0, miniters=0, delay=0.5
+        ) as bar:
+            while not self._ended.wait(1):
+                bar.total = self.planned
+                bar.update(self.done - bar.n)
 
-    def get_renderables(self) -> Iterable[RenderableType]:
-        for task in self.tasks:
-            running = min(self._rows() - self._rows_before, self.planned - 1)
-            # Given to `update`, a new total would make it forget the rate.
-            task.total, task.finished_time = self.planned, None
-            self.update(task.id, completed=max(self.saved, running))
-        return super().get_renderables()
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()

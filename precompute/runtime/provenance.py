@@ -13,10 +13,10 @@ from typing import Any
 from reasonscope import __version__, schema
 from reasonscope.backend.engine import load_engine
 from reasonscope.backend.model import read_card, resolve_precision
-from reasonscope.disk import weights
 from reasonscope.disk.fingerprint import Name, fingerprint, is_ours, name_of
 from reasonscope.disk.live_fingerprint import live_fingerprint
 from reasonscope.errors import UserError
+from reasonscope.precompute.runtime.loaded import identify, lent
 from reasonscope.precompute.runtime.ownership import MadeWith
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of, digest
 from reasonscope.study import Study
@@ -40,9 +40,8 @@ def ask_precision(_: None, worker: Worker) -> str:
 def _identify(
     study: Study, model: str, say: Callable[[str], object] = lambda _: None
 ) -> str | None:
-    if Path(model).is_dir():
-        return weights.identify(Path(model), say)
-    return card_of(study, model).revision
+    loaded = lent(study, model)
+    return loaded.weights if loaded else identify(card_of(study, model), say)
 
 
 def local_models(study: Study) -> list[str]:

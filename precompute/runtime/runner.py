@@ -3,20 +3,18 @@
 import gc
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-from rich.console import Console
 from rich.filesize import decimal
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.pipeline import STAGES
 from reasonscope.precompute.runtime import ownership
 from reasonscope.precompute.runtime.cluster import cluster
 from reasonscope.precompute.runtime.folder import CannotWrite, Folder, Saved
@@ -24,8 +22,10 @@ from reasonscope.precompute.runtime.lanes import Lanes
 from reasonscope.precompute.runtime.machine import Done, Job, Machine, pack
 from reasonscope.precompute.runtime.progress import Bar
 from reasonscope.precompute.runtime.provenance import Provenance, ask_precision, local_models
-from reasonscope.precompute.runtime.stage import Output, Part, Stage, card_of
+from reasonscope.precompute.runtime.stage import Output, Part, Stage
 from reasonscope.study import Study
+
+Say = Callable[[str], object]
 
 PUBLISH_SECONDS = 10  # the shortest wait between publishes inside a stage
 PUBLISH_SHARE = 0.03  # and the most of the run's time that they take
@@ -82,52 +82,53 @@ class StageRun:
         }
 
 
-def resolve(study: Study) -> Study:
-    """Fill in what depends on the model."""
-    if study.model is None or study.layer is not None:
-        return study
-    return study.model_copy(update={"layer": round(0.4 * card_of(study).n_layers)})
-
-
-def run_study(
+def run_stages(
     study: Study,
     out: Path,
+    stages: Sequence[Stage],
     only: str | None = None,
-    stages: Sequence[Stage] = STAGES,
     source: str | None = None,
     ray: str | None = None,
-    console: Console | None = None,
+    say: Say | None = None,
     prune: bool = False,
     force: bool = False,
 ) -> None:
-    """Compute or resume `study` into `out`. `only` names a stage; what it needs is run too.
+    """Compute or resume these stages into `out`. `only` names one; what it needs is run too.
 
     Parts made under other settings stay, so that going back costs nothing, unless told to `prune`.
     `source` is the study's file or preset. A folder of another source is refused, unless `force`.
+    Progress is shown only if there is a `say` to print its lines.
     """
-    ownership.claim(out, source, force)  # a refusal comes at once; the claim, under the lock
-    study, folder, console = resolve(study), Folder(out), console or Console(quiet=True)
-    run = Run(study, folder, stages, source or "study.toml", console)
+    ownership.claim(out, source, force)  # This refuses at once. The claim is made under the lock.
+    folder = Folder(out)
+    run = Run(study, folder, stages, source or "study.toml", say)
     chosen = run.choose(only)
     for each in chosen:
         each.stage.check(study)
     for each in chosen:
         each.stage.fetch(study)
-    with folder.locked(), ExitStack() as stack:
-        # A collection holds the GIL, so make them rare and keep them off the libraries' objects.
-        stack.callback(gc.unfreeze)
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.freeze()
-        gc.set_threshold(50_000)
-        machine = Machine(study, folder.files)
-        workers: Workers = machine
+    with folder.locked(), _rare_collections(), ExitStack() as stack:
+        workers: Workers
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
-        provenance = Provenance(study, _precision(study, workers), console.print)
-        _take(folder, ownership.claim(out, source, force), provenance, console)
+        else:
+            workers = stack.enter_context(closing(Machine(study, folder.files, run.say)))
+        provenance = Provenance(study, _precision(study, workers), run.say)
+        _take(folder, ownership.claim(out, source, force), provenance, run.say)
         run.complete(chosen, workers, provenance)
-        machine.unload()
         run.tidy(prune)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A collection holds the GIL, so make them rare and spare the libraries' objects."""
+    with ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
+        if not gc.get_freeze_count():  # Otherwise the end would also thaw what the caller froze.
+            stack.callback(gc.unfreeze)
+            gc.freeze()
+        yield
 
 
 def _precision(study: Study, workers: Workers) -> str:
@@ -140,13 +141,13 @@ def _precision(study: Study, workers: Workers) -> str:
     return str(done.outputs[0])
 
 
-def _take(folder: Folder, claim: ownership.Claim, provenance: Provenance, console: Console) -> None:
+def _take(folder: Folder, claim: ownership.Claim, provenance: Provenance, say: Say) -> None:
     """Results that this run could not make again are kept, and the user is told why."""
     record, reasons = claim.record, [claim.irreplaceable] if claim.irreplaceable else []
     if record.made_with and not reasons:
         reasons = provenance.changes(record.made_with)
     if reasons and record.results:
-        console.print(
+        say(
             f"{'. '.join(reasons)}. Work that this affects is computed again; the earlier results "
             f"are kept as {folder.copy_results()}."
         )
@@ -158,9 +159,10 @@ class Run:
     _provenance: Provenance  # from the start of `complete`
 
     def __init__(
-        self, study: Study, folder: Folder, stages: Sequence[Stage], source: str, console: Console
+        self, study: Study, folder: Folder, stages: Sequence[Stage], source: str, say: Say | None
     ) -> None:
-        self.study, self.folder, self.source, self.console = study, folder, source, console
+        self.study, self.folder, self.source = study, folder, source
+        self.say, self._shows_bars = say or (lambda _: None), bool(say)
         self.stages: dict[str, StageRun] = {}
         for stage in stages:
             if stage.wanted(study):
@@ -226,16 +228,16 @@ class Run:
         """Only a finished study knows all the parts that it uses."""
         if any(run.state != "done" for run in self.stages.values()):
             if prune:
-                self.console.print("Nothing was pruned, as some stages have not finished.")
+                self.say("Nothing was pruned, as some stages have not finished.")
             return
         unused = self.folder.unused([part for run in self.stages.values() for part in run.saved])
         files = (file for path in unused for file in (path, *path.glob("*")) if file.is_file())
         work = f"{decimal(sum(file.stat().st_size for file in files))} of work on other settings"
         if unused and prune:
             self.folder.delete(unused)
-            self.console.print(f"Deleted {work}.")
+            self.say(f"Deleted {work}.")
         elif unused:
-            self.console.print(f"Kept {work}, in case you go back. Add --prune to delete it.")
+            self.say(f"Kept {work}, in case you go back. Add --prune to delete it.")
 
     def _survey(self) -> None:
         """Take each stage as far as its parts on disk go, so that none drops out of the file."""
@@ -263,7 +265,7 @@ class Run:
     def _finish(self, run: StageRun, lanes: Lanes, workers: Workers, publish: bool) -> None:
         name, run.state = run.stage.name, "running"
         failure: BaseException | None = None
-        with Bar(name, workers.rows_run, self.console) as bar:
+        with Bar(name, workers.rows_run, self._shows_bars) as bar:
             self._start(lanes, workers, bar)
             if publish:  # only now, so that the GPU does not stand idle
                 self._survey()
@@ -288,9 +290,9 @@ class Run:
                     self._publish()
         if failure is None:
             run.state = "done"
-            self.console.print("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
+            self.say("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
         elif isinstance(failure, UserError):
-            self.console.print(f"{name:<14}failed")
+            self.say(f"{name:<14}failed")
         else:
             raise failure
 

@@ -34,8 +34,9 @@ from pydantic import BaseModel
 
 from reasonscope.disk.live_fingerprint import live_fingerprint
 from reasonscope.errors import UserError
+from reasonscope.precompute.runtime.loaded import lent
 from reasonscope.store import Tables
-from reasonscope.study import Study
+from reasonscope.study import Settings, Study
 
 if TYPE_CHECKING:
     import torch
@@ -150,7 +151,7 @@ def _plain(value: Any) -> Any:
 
 
 @cache
-def _read_card(name: str, revision: str | None) -> "ModelCard":
+def _read_card(name: str, revision: str | None, changed: int) -> "ModelCard":
     from reasonscope.backend.model import read_card
 
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -158,11 +159,15 @@ def _read_card(name: str, revision: str | None) -> "ModelCard":
     return read_card(name, revision)
 
 
-def card_of(study: Study, model: str | None = None) -> "ModelCard":
+def card_of(study: Settings, model: str | None = None) -> "ModelCard":
     """Config and tokenizer of the study's model, or of another that it names. Loads no weights."""
     name = model or study.model
     assert name is not None
-    return _read_card(name, study.revision if name == study.model else None)
+    if loaded := lent(study, name):
+        return loaded.engine.card
+    # A notebook outlives a folder's files, so a card is read again once they change.
+    changed = max((file.stat().st_ctime_ns for file in Path(name).glob("*.j*")), default=0)
+    return _read_card(name, study.revision if name == study.model else None, changed)
 
 
 @dataclass(frozen=True)

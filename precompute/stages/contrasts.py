@@ -19,6 +19,8 @@ def _rows(
     card: ModelCard, name: str, contrast: Contrast, template: dict[str, Any]
 ) -> list[list[Row]]:
     """The rows of the positive texts, and those of the negative. One that does not fit is named."""
+    with located(f"contrasts.{name}.prompt"):
+        card.prompt([{"role": "user", "content": contrast.prompt}], **template)
     sides: list[list[Row]] = [[], []]
     for rows, side in zip(sides, ("positive", "negative"), strict=True):
         for number, text in enumerate(getattr(contrast, side), 1):

@@ -1,33 +1,41 @@
 """The signed strength sweep: each task's vector on that task, and the baselines for every task."""
 
+from collections.abc import Mapping
+
 from reasonscope.precompute.runtime.stage import Plan, Stage
-from reasonscope.precompute.stages.imports import imported_trials
 from reasonscope.precompute.sweep.trials import Ask, Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.study.verdict import OWN_STRENGTHS
+from reasonscope.vectors import Vector
 
 
-def plan(study: Study, results: Tables) -> Plan:
-    vectors = results.vectors(kind=["naive", "contrast"])
+def trials(study: Study, vectors: Mapping[str, Vector]) -> list[Trial]:
+    """Each of the study's vectors on each of its tasks. A task may have given no vector."""
     tried = [(task, task, study.strengths) for task in study.tasks if task in vectors]
     for name, contrast in study.contrasts.items():
         tried += [(name, task, contrast.strengths or study.strengths) for task in contrast.tasks]
-    trials = [
-        Trial(vectors[name], task, strengths, curve=True, sampled=True)
-        for name, task, strengths in tried
+    for name, spec in sorted(study.vectors.items()):
+        own_scale = spec.scale == "own" and vectors[name].residual_norm is None
+        grid = spec.strengths or (OWN_STRENGTHS if own_scale else study.strengths)
+        grid = (1.0,) if vectors[name].mode == "ablate" else grid
+        tried += [
+            (name, task, grid) for task in (study.tasks if spec.tasks is None else spec.tasks)
+        ]
+    return [
+        Trial(vectors[name], task, grid, curve=True, sampled=True) for name, task, grid in tried
     ]
-    trials += imported_trials(study, results.vectors(kind="imported").values())
-    # Later stages share these, so they are asked even of tasks that have no vector.
-    baselines = [
-        ask
-        for task in study.tasks
-        for ask in (
-            Ask(task, "dev"),
-            Ask(task, "test", samples=range(study.samples + 1)),
-            Ask(task, "test", variant="strong"),
-        )
-    ]
-    yield from sweep(study, results, trials, baselines)
+
+
+def baselines(study: Study, task: str) -> list[Ask]:
+    """Later stages share these, so they are asked even of a task that has no vector."""
+    sampled = Ask(task, "test", samples=range(study.samples + 1))
+    return [Ask(task, "dev"), sampled, Ask(task, "test", variant="strong")]
+
+
+def plan(study: Study, results: Tables) -> Plan:
+    asks = [ask for task in study.tasks for ask in baselines(study, task)]
+    yield from sweep(study, results, trials(study, results.vectors(role="judged")), asks)
 
 
 STAGE = Stage("sweep", plan, needs=("vectors", "imports"))

@@ -32,14 +32,16 @@ def pooled_span(study: Study) -> Span:
     return GENERATED if study.steer_from == "generated" else FROM_LAST_PROMPT_TOKEN
 
 
+def train_asks(study: Study, task: str) -> list[Ask]:
+    """The replies among which a task's pairs are sought."""
+    samples = range(study.extraction.samples + 1)
+    return [Ask(task, "train", variant=variant, samples=samples) for variant in ("strong", "weak")]
+
+
 def plan(study: Study, results: Tables) -> Plan:
     """Yield the rounds that answer and score the train items, and then one that pairs them."""
-    samples = range(study.extraction.samples + 1)
-    asks = [
-        Ask(task, "train", variant=variant, samples=samples)
-        for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
-        for variant in ("strong", "weak")
-    ]
+    tasks = results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
+    asks = [ask for task in tasks for ask in train_asks(study, task)]
     yield from answer(study, results, asks, Pooling(study.layers, pooled_span(study)))
     yield [ready({"pairs": results.arrow(_PAIRS)})]
 

@@ -1,6 +1,5 @@
 """The user's own vectors, read from files and applied as their makers meant."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +9,8 @@ from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Work
 from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.precompute.sweep.neutral import neutral_rows
 from reasonscope.precompute.sweep.replies import median, pooling_taps
-from reasonscope.precompute.sweep.trials import Trial
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.study.verdict import OWN_STRENGTHS
 from reasonscope.vectors import Vector, vector_rows
 from reasonscope.vectors.files import read_metadata
 
@@ -42,18 +39,6 @@ def load(study: Study, name: str) -> Vector:
         mode=mode,
         steer_from=start or ("prompt" if everywhere else study.steer_from),
     )
-
-
-def imported_trials(study: Study, vectors: Iterable[Vector]) -> list[Trial]:
-    """For the sweep."""
-    trials = []
-    for vector in vectors:
-        spec = study.vectors[vector.name]
-        usual = study.strengths if vector.residual_norm or spec.scale != "own" else OWN_STRENGTHS
-        strengths = (1.0,) if vector.mode == "ablate" else spec.strengths or usual
-        tasks = study.tasks if spec.tasks is None else spec.tasks
-        trials += [Trial(vector, task, strengths, curve=True, sampled=True) for task in tasks]
-    return trials
 
 
 def rescale(inputs: tuple[Vector, dict[str, Any]], worker: Worker) -> Output:

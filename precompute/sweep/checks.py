@@ -10,7 +10,7 @@ from reasonscope.errors import UserError, located
 from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.task import Task
-from reasonscope.study import Study
+from reasonscope.study import Settings, Study
 from reasonscope.thoughts import THINK, opens_thought
 
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -26,16 +26,21 @@ def starts_in_thought(card: ModelCard, study: Study) -> bool:
     return opens_thought(card.render(_HELLO, **study.chat_template))
 
 
+def default_layer(card: ModelCard) -> int:
+    """The layer that is steered unless one is named: 40% of the way up."""
+    return round(0.4 * card.n_layers)
+
+
 def check_layer(card: ModelCard, layer: int, key: str = "layer") -> None:
     """Refuse a layer that the model lacks. `key` is the setting that named it."""
-    if layer >= card.n_layers:
+    if layer not in range(card.n_layers):
         raise UserError(
             f"{key} = {layer} is out of range: {card.name} has {card.n_layers} layers. "
             f"Choose from 0 to {card.n_layers - 1}."
         )
 
 
-def check_template(card: ModelCard, study: Study) -> None:
+def check_template(card: ModelCard, study: Settings) -> None:
     """Refuse template arguments or a [thinking] section that the model cannot take."""
     card.render(_HELLO)  # a template that refuses even this is named here
     for key in study.chat_template:

@@ -92,34 +92,48 @@ def dev_replies(study: Study, results: Tables, task: str) -> Replies:
     return Replies(results, task, ["dev"], study.tasks[task].direction)
 
 
+def asks_on_dev(
+    study: Study, trials: Sequence[Trial], also: Sequence[Ask], lopsided: bool
+) -> list[Ask]:
+    """What a sweep asks on dev. If one order of the options is `lopsided`, it asks both."""
+    asks = [ask for ask in also if ask.split == "dev"]
+    for trial in trials:
+        if trial.at is None:
+            asks += _with_baseline(trial, "dev", trial.strengths or study.strengths)
+    return asks + [
+        replace(ask, variant="swapped") for ask in asks if study.verdict.swap and lopsided
+    ]
+
+
+def asks_on_test(study: Study, trial: Trial, strength: float) -> list[Ask]:
+    """What a sweep asks on test, once the trial's strength is chosen."""
+    asks = []
+    if trial.curve:
+        curve = trial.strengths or study.strengths
+        asks += _with_baseline(replace(trial, items=CURVE_ITEMS), "test", curve)
+    asks += _with_baseline(trial, "test", [strength])
+    if trial.sampled:
+        asks += _with_baseline(trial, "test", [strength], range(1, study.samples + 1))
+    return asks if trial.test else []
+
+
 def _sweep_task(
     study: Study, results: Tables, task: Task, trials: Sequence[Trial], also: Sequence[Ask]
 ) -> Plan:
-    to_choose, replies = [t for t in trials if t.at is None], dev_replies(study, results, task.name)
-    dev = [ask for ask in also if ask.split == "dev"]
-    for trial in to_choose:
-        dev += _with_baseline(trial, "dev", trial.strengths or study.strengths)
-    if study.verdict.swap and replies.asked.lopsided:
-        dev += [replace(ask, variant="swapped") for ask in dev]
-    yield _lanes(study, results, task, dev, Pooling())
+    replies = dev_replies(study, results, task.name)
+    yield _lanes(
+        study, results, task, asks_on_dev(study, trials, also, replies.asked.lopsided), Pooling()
+    )
 
     chosen = _choices(results)
     new = [trial for trial in trials if (trial.task, trial.vector.name) not in chosen]
     yield [ready({"choices": _choose(replies, new)})]
 
-    chosen = _choices(results)
-    test = [ask for ask in also if ask.split == "test"]
+    chosen, test = _choices(results), [ask for ask in also if ask.split == "test"]
     for trial in trials:
-        strength = chosen.get((trial.task, trial.vector.name)) if trial.at is None else trial.at
-        if trial.test and strength is not None:
-            if trial.curve:
-                curve = trial.strengths or study.strengths
-                test += _with_baseline(replace(trial, items=CURVE_ITEMS), "test", curve)
-            test += _with_baseline(trial, "test", [strength])
-            if trial.sampled:
-                test += _with_baseline(trial, "test", [strength], range(1, study.samples + 1))
+        strength = chosen[trial.task, trial.vector.name] if trial.at is None else trial.at
+        test += asks_on_test(study, trial, strength)
     yield _lanes(study, results, task, test, Pooling())
-
     notes = first_token_notes(study, results, task, [trial.vector for trial in trials])
     yield [ready({"effects": effect_rows(results, task.name), "notes": notes})]
 
@@ -164,20 +178,20 @@ def _lanes(
     items = items[: max(ask.items or len(items) for ask in asks)]
     blocks = chunks(items, ITEMS_A_PART[asks[0].split])
     shares = chunks(blocks, max(1, math.ceil(len(blocks) / LANES)))
-    teams = _teams(asks, len(items), LANES // max(1, len(shares)))
-    return [_measure(study, results, task, *each, pooling) for each in product(shares, teams)]
+    groups = _groups(asks, len(items), LANES // max(1, len(shares)))
+    return [_measure(study, results, task, *each, pooling) for each in product(shares, groups)]
 
 
-def _teams(asks: Sequence[Ask], n_items: int, most: int) -> list[list[Ask]]:
-    """An arm's asks stay together, as they may repeat each other."""
+def _groups(asks: Sequence[Ask], n_items: int, most: int) -> list[list[Ask]]:
+    """Share the asks among lanes. Those of one arm stay together, as they may repeat each other."""
     steered = [ask for ask in asks if ask.vector]
     rows = sum(
         min(a.items or n_items, n_items) * len(a.strengths) * len(a.samples) for a in steered
     )
     arms = list(dict.fromkeys(ask.arm for ask in steered))
     count = max(1, min(most, len(arms), rows // LANE_ROWS))
-    team_of = {arm: n * count // len(arms) for n, arm in enumerate(arms)}
-    return [[ask for ask in asks if team_of.get(ask.arm, 0) == team] for team in range(count)]
+    group_of = {arm: n * count // len(arms) for n, arm in enumerate(arms)}
+    return [[ask for ask in asks if group_of.get(ask.arm, 0) == group] for group in range(count)]
 
 
 def _measure(

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from reasonscope.processes.listening import token
+from reasonscope.errors import UserError
+from reasonscope.processes.listening import bind, token, url
 
 DEFAULT_BACKEND = "http://127.0.0.1:8000"
 PYTHON_M = (sys.executable, "-P", "-m")  # without -P, a user's own files could shadow libraries
@@ -43,3 +44,18 @@ def run_folders() -> list[Path]:
 
 def backend_url() -> str:
     return os.environ.get("REASONSCOPE_BACKEND") or DEFAULT_BACKEND
+
+
+def become_dashboard(folders: Sequence[Path], backend: str | None, host: str, port: int) -> None:
+    """Check the arguments, then replace this process with Streamlit's server."""
+    for folder in folders:
+        if not folder.exists() or folder.suffix == ".toml":
+            raise UserError(f"There is no run at {folder}. Give a folder that `run --out` wrote.")
+        if not (folder / "results.duckdb").exists() and any(folder.glob("*/results.duckdb")):
+            raise UserError(f"{folder} is a folder of runs. For all of them, give {folder}/*")
+    if backend and not backend.startswith(("http://", "https://")):
+        raise UserError(f"--backend {backend} is no URL. Write it like http://127.0.0.1:8000.")
+    bind(host, port).close()
+    argv, environment = dashboard_command(folders, backend, host, port)
+    print(f"Dashboard: {url(host, port)}", flush=True)
+    os.execve(argv[0], argv, environment)

@@ -62,7 +62,10 @@ def connect(path: Path | str = ":memory:") -> duckdb.DuckDBPyConnection:
         "allow_community_extensions",
     )
     con = duckdb.connect(path, config=dict.fromkeys(off, False))
-    con.execute("SET GLOBAL python_enable_replacements = false; SET enable_progress_bar = false")
+    con.execute("SET GLOBAL python_enable_replacements = false")
+    # In a notebook without widgets the bar is off already, and DuckDB refuses to be told so.
+    if con.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+        con.execute("SET enable_progress_bar = false")
     return con
 
 
@@ -220,6 +223,14 @@ class Results(Tables):
             f"{self.path} is damaged or is not a Reasonscope results file. "
             "Copy it again, or delete it and rerun its study."
         )
+
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """For queries that are known to be correct, so that their failure is the file's fault."""
+        try:
+            yield
+        except MISSHAPEN as error:
+            raise self.damaged() from error
 
     @contextmanager
     def _cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:

@@ -14,7 +14,9 @@ from reasonscope.study.verdict import VectorFile, VerdictSettings
 from reasonscope.vectors import UNSTEERED
 
 
-class Study(Section):
+class Settings(Section):
+    """Which model is used, and how it is asked."""
+
     model: ModelName | None = Field(None, description="A Hugging Face id or a folder.")
     revision: str | None = Field(None, description="A branch, tag or commit of that id.")
     layer: int | tuple[int, ...] | None = Field(
@@ -49,17 +51,7 @@ class Study(Section):
         False, description="The model's true shape without its weights, for timing only."
     )
 
-    tasks: dict[Name, TaskSpec] = Field({}, description="What the model is asked.")
-    contrasts: dict[Name, Contrast] = Field({}, description="Vectors from contrasting texts.")
-    vectors: dict[Name, VectorFile] = Field({}, description="Your own vectors, from files.")
-    extraction: Extraction = Field(Extraction(), description="How a task's vector is made.")
     thinking: Thinking = Field(Thinking(), description="For models that think.")
-    verdict: VerdictSettings = Field(VerdictSettings(), description="The controls of a verdict.")
-    sae: SaeSettings = Field(SaeSettings(), description="Which sparse autoencoder is used.")
-    refine: RefineSettings = Field(RefineSettings(), description="Joint refinement of vectors.")
-    features: FeatureSettings = Field(FeatureSettings(), description="The features steering moves.")
-    circuits: CircuitSettings = Field(CircuitSettings(), description="Head patching and spans.")
-    bias: Bias | None = Field(None, description="The fixed-bias study.")
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -75,6 +67,21 @@ class Study(Section):
         if not (listed and all(type(x) is int and x >= 0 for x in listed)):
             raise ValueError("give a block's number, counted from 0, or a list of them")
         return listed[0] if len(set(listed)) == 1 else tuple(sorted(set(listed)))
+
+
+class Study(Settings):
+    """Those settings, and the sections that say what to compute."""
+
+    tasks: dict[Name, TaskSpec] = Field({}, description="What the model is asked.")
+    contrasts: dict[Name, Contrast] = Field({}, description="Vectors from contrasting texts.")
+    vectors: dict[Name, VectorFile] = Field({}, description="Your own vectors, from files.")
+    extraction: Extraction = Field(Extraction(), description="How a task's vector is made.")
+    verdict: VerdictSettings = Field(VerdictSettings(), description="The controls of a verdict.")
+    sae: SaeSettings = Field(SaeSettings(), description="Which sparse autoencoder is used.")
+    refine: RefineSettings = Field(RefineSettings(), description="Joint refinement of vectors.")
+    features: FeatureSettings = Field(FeatureSettings(), description="The features steering moves.")
+    circuits: CircuitSettings = Field(CircuitSettings(), description="Head patching and spans.")
+    bias: Bias | None = Field(None, description="The fixed-bias study.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

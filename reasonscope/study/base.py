@@ -35,7 +35,7 @@ def _beside_study(path: Path, info: ValidationInfo) -> Path:
 
 def _model_or_folder(name: str, info: ValidationInfo) -> str:
     folder = _beside_study(Path(name), info)
-    is_path = name.startswith((".", "~")) or (folder / "config.json").is_file()
+    is_path = name.startswith((".", "~")) or any(folder.glob("*config.json"))
     return str(folder.resolve()) if is_path else name
 
 

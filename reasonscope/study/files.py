@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,6 +13,8 @@ from reasonscope.disk import writing
 from reasonscope.errors import UserError
 from reasonscope.study import Study
 from reasonscope.study.base import BACKSLASHES
+
+S = TypeVar("S", bound=BaseModel)
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
@@ -45,8 +47,11 @@ def write_study(name: str, preset: str | None = None) -> Path:
     return path
 
 
-def load_study(source: str | Path, limit: int | None = None) -> Study:
-    """`source` is a TOML file or a preset's name. A preset's paths start at the working folder."""
+def load_study(source: str | Path, limit: int | None = None, **overrides: Any) -> Study:
+    """Read a TOML file or a preset, whose keys give way to `limit` and the `overrides`.
+
+    A file's paths start at its own folder, and a preset's at the working folder.
+    """
     path = Path(source)
     folder = path.parent
     if not path.is_file():
@@ -69,21 +74,26 @@ def load_study(source: str | Path, limit: int | None = None) -> Study:
         raise UserError(f"{source} is not valid TOML: {error}.{fix}") from None
     if limit is not None:
         settings["limit"] = limit
+    return validate(Study, settings | overrides, str(source), folder)
+
+
+def validate(section: type[S], keys: dict[str, Any], where: str, folder: Path = Path()) -> S:
+    """The section that these keys describe. A mistake is one line, which begins with `where`."""
     try:
-        return Study.model_validate(settings, context={"folder": folder})
+        return section.model_validate(keys, context={"folder": folder})
     except ValidationError as error:
-        raise UserError(f"{source}: {_explain(error, settings)}") from None
+        raise UserError(f"{where}: {_explain(error, section, keys)}") from None
 
 
-def _explain(error: ValidationError, settings: dict[str, Any]) -> str:
+def _explain(error: ValidationError, root: type[BaseModel], settings: dict[str, Any]) -> str:
     # A mistyped key also leaves the right one missing, so it is the mistake to report.
     first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     location = list(_written(first["loc"], settings))
     where = ".".join(map(str, location))
     if first["type"] == "extra_forbidden":
         *section, key = location
-        keys = _keys(section)
-        if key in Study.model_fields and f"{key}s" not in keys:
+        keys = _keys(root, section)
+        if section and key in Study.model_fields and f"{key}s" not in keys:
             return f"{where} is not a setting. Move {key} above the first [section]."
         nearest = difflib.get_close_matches(str(key), keys, n=1)
         fix = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(keys)}."
@@ -104,9 +114,8 @@ def _written(location: Sequence[str | int], settings: Any) -> Iterator[str | int
             yield part
 
 
-def _keys(location: Sequence[str | int]) -> list[str]:
+def _keys(section: type[BaseModel], location: Sequence[str | int]) -> list[str]:
     """The keys of the section at `location`, in which names and list indices are passed over."""
-    section: type[BaseModel] = Study
     for part in location:
         if field := section.model_fields.get(str(part)):
             section = next(_sections(field.annotation), section)

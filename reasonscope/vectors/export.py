@@ -16,16 +16,15 @@ _STARTS = {
 
 
 def export_vector(
-    folder: Path, name: str, out: Path, strength: float | None = None, force: bool = False
+    results: Results, name: str, out: Path, strength: float | None = None, force: bool = False
 ) -> str:
     """Writes the file, and says what it holds. Only `force` replaces a file that is no export."""
-    with Results(folder) as results:
-        vectors, run = results.vectors(), results.run
-        if name not in vectors:
-            names = [n for n, v in vectors.items() if v.role in OFFERED]
-            raise UserError(f"This run has no vector {name}. It has: {', '.join(names) or 'none'}.")
-        vector, part = vectors[name], results.study["thinking"]["steer"]
-        strength = _chosen(results, vector) if strength is None else strength
+    vectors, run = results.vectors(), results.run
+    if name not in vectors:
+        names = [n for n, v in vectors.items() if v.role in OFFERED]
+        raise UserError(f"This run has no vector {name}. It has: {', '.join(names) or 'none'}.")
+    vector, part = vectors[name], results.study["thinking"]["steer"]
+    strength = _chosen(results, vector) if strength is None else strength
     if not (strength and math.isfinite(strength)):
         raise UserError(f"--strength {strength:g} would steer nothing. Give a number other than 0.")
     gguf = out.suffix.lower() == ".gguf"

@@ -3,7 +3,7 @@
 import pytest
 import zoo
 
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.views import findings

@@ -7,7 +7,7 @@ import zoo
 from zoo import layouts
 from zoo.measure import Plain, measure, stated
 
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.store import Results
 from reasonscope.study.files import load_study

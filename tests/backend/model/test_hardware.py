@@ -1,7 +1,6 @@
 """A first run on other people's machines: simulated ones, and this one's GPU if it has any."""
 
 import hashlib
-import io
 import os
 import pty
 import re
@@ -23,7 +22,6 @@ import pytest
 import tiny
 import torch
 import transformers
-from rich.console import Console
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reasonscope.backend.analysis.likelihood import reply_logprobs
@@ -32,9 +30,8 @@ from reasonscope.backend.engine.taps import Mean
 from reasonscope.backend.model import devices, load_network, read_card, resolve_precision
 from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.errors import UserError
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.runtime.machine import Machine
-from reasonscope.precompute.runtime.progress import Bar, set_aside
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import Part
 from reasonscope.precompute.stages import bias_features
 from reasonscope.processes import start as together
@@ -213,15 +210,6 @@ def test_random_weights_fetch_no_published_sae(monkeypatch):
         for step in (bias_features.check, bias_features.fetch):
             step(study.model_copy(update={"random_weights": random_weights}))
         assert len(asked) == count
-
-
-def test_a_stages_bar_gives_the_terminal_back_while_a_model_loads():
-    terminal = sys.stderr
-    with Bar("stage", lambda: 0, Console(file=io.StringIO(), force_terminal=True)):
-        with set_aside():
-            assert sys.stderr is terminal
-        assert sys.stderr is not terminal
-    assert sys.stderr is terminal
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -39,7 +39,7 @@ from reasonscope.backend.server.protocol import (
 )
 from reasonscope.clients.live_client import Backend, Sweep
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector
 from reasonscope.views import live

@@ -22,7 +22,7 @@ from reasonscope.precompute.bias.entailment import entails
 from reasonscope.precompute.bias.mechanism import DIRECTION, contrasted, patch_layers
 from reasonscope.precompute.bias.ontology import generate
 from reasonscope.precompute.bias.prompts import as_choice
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study import Study
 from reasonscope.vectors import Vector

@@ -1,18 +1,16 @@
 """A run replaces only what its own study wrote."""
 
-import io
 import shutil
 from pathlib import Path
 
 import duckdb
 import pytest
 from paths import FORMAT_1
-from rich.console import Console
 from toy_stages import STUDY, published, toy
 
 from reasonscope.disk import writing
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.runtime.stage import Part, Stage
 
 OUT = Path("runs/study")
@@ -28,9 +26,11 @@ def _two_studies(tmp_path, monkeypatch):
 
 
 def run(text, source="a/study.toml", out=OUT, **options):
-    console = Console(file=io.StringIO(), soft_wrap=True)
-    run_study(STUDY, Path(out), None, [toy("first", text)], source, console=console, **options)
-    return console.file.getvalue()
+    said = []
+    run_study(
+        STUDY, Path(out), None, [toy("first", text)], source=source, say=said.append, **options
+    )
+    return "\n".join(said)
 
 
 def everything():

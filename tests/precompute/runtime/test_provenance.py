@@ -1,6 +1,5 @@
 """A resumed run equals a fresh one, though its precision, weights or code have changed."""
 
-import io
 import os
 import shutil
 import time
@@ -8,16 +7,14 @@ from dataclasses import dataclass
 
 import pytest
 import safetensors.torch
-from rich.console import Console
 
 from reasonscope.backend import model as models
 from reasonscope.backend import server
 from reasonscope.backend.server.library import Library
 from reasonscope.disk import fingerprint, weights
 from reasonscope.errors import UserError
-from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.runtime import provenance
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import Part, Stage, Worker
 from reasonscope.precompute.sweep import replies
 from reasonscope.store import Results
@@ -45,9 +42,9 @@ def study(model):
 
 
 def run(study, out, stages=CORE):
-    console = Console(file=io.StringIO(), soft_wrap=True)
-    run_study(study, out, stages=stages, console=console)
-    return console.file.getvalue()
+    said = []
+    run_study(study, out, stages=stages, say=said.append)
+    return "\n".join(said)
 
 
 def made(out):

@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from rich.console import Console
 from toy_stages import CALLS, STUDY, published, say, toy
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.runtime import runner
 from reasonscope.precompute.runtime.folder import Folder
 from reasonscope.precompute.runtime.machine import JOB_ROWS, Machine, pack
 from reasonscope.precompute.runtime.progress import Bar
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import Part, Stage, digest, ready
 from reasonscope.store import Results
 
@@ -201,9 +200,9 @@ def test_parts_of_other_settings_are_kept_until_a_finished_study_is_pruned(tmp_p
 
     def said(text, **options):
         CALLS.clear()
-        console = Console(file=io.StringIO(), width=200)
-        run_study(STUDY, tmp_path, stages=stages(text), console=console, **options)
-        return console.file.getvalue()
+        said = []
+        run_study(STUDY, tmp_path, stages=stages(text), say=said.append, **options)
+        return "\n".join(said)
 
     assert "prune" not in said("a")
     (tmp_path / "files/mine.txt").write_text("The user's own.")
@@ -290,14 +289,15 @@ def test_readers_never_fail_during_a_publish(tmp_path):
     assert sorted(first.column("SELECT message FROM notes")) == ["0a", "0b"]
 
 
-def test_the_bar_follows_the_engine_between_jobs_and_gives_the_time_left():
-    clock, rows = [0.0], [500]
-    console = Console(file=io.StringIO(), width=100, get_time=lambda: clock[0])
-    bar = Bar("sweep", lambda: rows[0], console)
-    bar.planned = 100
-    clock[0], rows[0] = 60, 525
-    console.print(bar)
-    assert "25/100 0:01:00 spent, 0:03:00 left" in console.file.getvalue()
+def test_the_bar_follows_the_engine_between_jobs_and_gives_the_time_left(monkeypatch):
+    rows, shown = [500], io.StringIO()
+    shown.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", shown)
+    with Bar("sweep", lambda: rows[0], True, planned=100):
+        rows[0] = 525
+        wait_for(lambda: "left" in shown.getvalue())
+    spent, left = re.search(r"25/100 00:(\d+) spent, 00:(\d+) left", shown.getvalue()).groups()
+    assert 3 * int(spent) <= int(left) <= 3 * int(spent) + 3
 
 
 def test_packing_fills_jobs_and_keeps_a_prompts_arms_together():

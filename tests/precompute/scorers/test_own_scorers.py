@@ -8,9 +8,8 @@ import pytest
 
 from reasonscope.errors import UserError
 from reasonscope.precompute import scorers
-from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.runtime import machine
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import digest
 from reasonscope.precompute.scorers import SCORERS, Grade, scorer
 from reasonscope.precompute.scorers.grader import Grader

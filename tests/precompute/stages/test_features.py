@@ -11,7 +11,6 @@ import numpy as np
 import plain
 import pytest
 import torch
-from rich.console import Console
 
 from reasonscope import store
 from reasonscope.backend.engine import Engine
@@ -20,9 +19,8 @@ from reasonscope.backend.sae import sources as sae_sources
 from reasonscope.backend.sae.sources import sae_for
 from reasonscope.errors import UserError
 from reasonscope.precompute.inside.explanations import explain, text_cosines
-from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.preview import preview
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.sweep.replay import stored_replies
 from reasonscope.study import published
@@ -209,7 +207,7 @@ def test_a_download_comes_before_any_work_but_not_in_a_dry_run(study, tmp_path, 
         release="gemma-scope-2b-pt-res-canonical", id="layer_{layer}/width_16k/canonical"
     )
     study = study.model_copy(update={"sae": sae, "bias": Bias()})
-    preview(study, Console(quiet=True))
+    list(preview(study))
     with pytest.raises(UserError, match=r"Cannot read the SAE gemma-scope.*no route to the hub"):
         run_study(study, tmp_path / "run", stage)
     assert not (tmp_path / "run").exists()

@@ -14,7 +14,7 @@ from paths import FORMAT_1
 from reasonscope import store
 from reasonscope.evidence import head_grids, stats, verdict
 from reasonscope.precompute.inside import head_means
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.tasks.task import Item
 from reasonscope.study.files import load_study
 from reasonscope.views import charts, heads

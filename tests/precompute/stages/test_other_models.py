@@ -18,7 +18,7 @@ from reasonscope.precompute.bias.mechanism import patch_layers
 from reasonscope.precompute.bias.ontology import generate
 from reasonscope.precompute.bias.prompts import as_choice
 from reasonscope.precompute.inside import heads
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector

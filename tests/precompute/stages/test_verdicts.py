@@ -17,9 +17,8 @@ from planted import direction
 
 from reasonscope.errors import UserError
 from reasonscope.evidence import claims, verdict
-from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.preview import count_replies
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.stages import saes
 from reasonscope.precompute.stages.controls import random_direction
 from reasonscope.precompute.stages.items import load_tasks

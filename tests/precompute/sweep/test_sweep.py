@@ -15,9 +15,8 @@ from reasonscope.backend.rows import Edit, Row, Sampling, Span
 from reasonscope.errors import UserError
 from reasonscope.precompute.methods import Extractor, Pairs
 from reasonscope.precompute.methods.probe import fit_probes
-from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.runtime import machine
-from reasonscope.precompute.runtime.runner import run_study
 from reasonscope.precompute.stages.vectors import Pooled, fit
 from reasonscope.precompute.sweep import trials as sweep
 from reasonscope.precompute.sweep.replay import stored_replies

@@ -9,7 +9,7 @@ import tiny
 from paths import ROOT
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.vectors.export import export_vector

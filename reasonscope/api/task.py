@@ -1,0 +1,32 @@
+"""A task, given in Python."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from reasonscope.api.tables import Table, as_json_lines
+from reasonscope.study.files import validate
+from reasonscope.study.tasks import TaskSpec
+
+
+class Task:
+    """What a model is asked: a table or a file's path, with the keys of a study's `[tasks.NAME]`.
+
+    Generated puzzles and benchmarks need no table, as in `Task(puzzles="deductive")`. A vector is
+    extracted from the task's own strong and weak prompts only with `extract=True`.
+    """
+
+    def __init__(
+        self, table: Table | str | Path | None = None, name: str | None = None, **keys: Any
+    ) -> None:
+        self.rows: bytes | None = None  # a copy, so later changes to the table do not reach it
+        if isinstance(table, str | os.PathLike):
+            keys["file"] = table
+        elif table is not None:
+            self.rows, keys["file"] = as_json_lines(table), "task.jsonl"
+        self.spec = validate(TaskSpec, {"extract": False} | keys, "Task")
+        source = self.spec.puzzles or self.spec.benchmark or Path(keys.get("file", "task")).stem
+        self.name = name or source
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
