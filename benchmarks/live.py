@@ -21,8 +21,7 @@ from torch._dynamo.utils import counters
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.server.app import make_app
-from reasonscope.backend.server.batcher import Batcher
-from reasonscope.backend.server.door import open_door
+from reasonscope.backend.server.gateway import open_gateway
 from reasonscope.clients.live_client import Backend
 
 WORDS = "the a of red stone river because every never small runs under if then so".split()  # noqa: SIM905
@@ -104,18 +103,15 @@ def compilations():
 
 def time_ours(engine, requests):
     """For each number of arms, what `ask` gives for every request but the first."""
-    batcher, spawn = Batcher(engine), multiprocessing.get_context("spawn")
-    with open_door("127.0.0.1", 0) as door, ProcessPoolExecutor(1, spawn) as client:
+    spawn = multiprocessing.get_context("spawn")
+    with open_gateway("127.0.0.1", 0) as gateway, ProcessPoolExecutor(1, spawn) as client:
 
         def serve(body):
-            answer = client.submit(ask, door.url, body)
-            answer.add_done_callback(lambda _: batcher.close())
-            batcher.run()
-            return answer.result()
+            return client.submit(ask, gateway.url, body).result()
 
         client.submit(int).result()  # its imports
         start = time.perf_counter()
-        door.app = make_app(batcher, None)
+        gateway.app = make_app(engine, None)
         warm_up, compiled = time.perf_counter() - start, compilations()
         cold = {n: round(1000 * serve(bodies[0])[0]) for n, bodies in requests.items()}
         answers = {n: [serve(body) for body in bodies[1:]] for n, bodies in requests.items()}

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from reasonscope import store
-from reasonscope.backend.server.door import open_door
+from reasonscope.backend.server.gateway import open_gateway
 from reasonscope.errors import UserError
 from reasonscope.study import Study
 
@@ -27,7 +27,7 @@ def serve(
     The model is the run's, unless `model` names it; the run then need not have published anything
     yet. With a `study`, its model is served even while the run holds an earlier study's results.
     """
-    with open_door(host, port) as door:
+    with open_gateway(host, port) as gateway:
         model, revision = (study.model, study.revision) if study else _model_to_serve(run, model)
         assert model
         # These are imported only now, so that a busy port or a wrong run is reported at once.
@@ -35,16 +35,17 @@ def serve(
         from reasonscope.backend.model import read_card
         from reasonscope.backend.model.devices import memory_cap
         from reasonscope.backend.server.app import make_app
-        from reasonscope.backend.server.batcher import Batcher
 
         card, say = read_card(model, revision), partial(print, flush=True)
         random_weights = bool(study and study.random_weights)
         engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
         with memory_cap(engine.device, memory_gb):
-            batcher = Batcher(engine)
-            door.app = make_app(batcher, run)
-            say(f"Serving {model} on {engine.device.type} at {door.url}")
-            batcher.run()
+            gateway.app = make_app(engine, run)
+            say(f"Serving {model} on {engine.device.type} at {gateway.url}")
+            try:
+                gateway.wait()
+            finally:
+                engine.cancel_all()  # so that open requests are told why they end
 
 
 def serve_study(study: Study, run: Path, host: str, port: int) -> None:

@@ -8,8 +8,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from reasonscope.backend.engine import Engine
 from reasonscope.backend.server import chat, completions, live, models
-from reasonscope.backend.server.batcher import Batcher
 from reasonscope.backend.server.choices import respond
 from reasonscope.backend.server.errors import ApiError, as_api_error
 from reasonscope.backend.server.library import Library
@@ -28,9 +28,8 @@ from reasonscope.errors import UserError
 from reasonscope.vectors import OFFERED
 
 
-def make_app(batcher: Batcher, run: Path | None) -> FastAPI:
+def make_app(engine: Engine, run: Path | None) -> FastAPI:
     """Warm the engine up, and return the app that serves it with the vectors of `run`."""
-    engine = batcher.engine
     library = Library(engine, run)
     service = Service(engine, library)
     offered = [v for v in library.published().vectors.values() if v.role in OFFERED]

@@ -27,7 +27,7 @@ import tiny
 from streamlit.testing.v1 import AppTest
 
 from reasonscope import cli, schema
-from reasonscope.backend.server.batcher import Batcher
+from reasonscope.backend.server.gateway import Gateway
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.processes import launch, listening
 from reasonscope.processes import start as together
@@ -100,14 +100,14 @@ def shrink(study, endpoint):
 class Reader:
     def __init__(self, patch, stack):
         self.patch, self.stack, self.home = patch, stack, Path.cwd()
-        self.ports, self.batchers = set(), []
+        self.ports, self.gateways = set(), []
         unanswered = stack.enter_context(socket.socket())
         unanswered.bind(("127.0.0.1", 0))
         self.backend = self._own(f"http://127.0.0.1:{unanswered.getsockname()[1]}")
         answer = chat_server.completion("Every dorv is shy.")
         endpoint = self._own(stack.enter_context(chat_server.serve(lambda _: answer)).url)
 
-        load, bind, drive = files.load_study, listening.bind, Batcher.run
+        load, bind, wait = files.load_study, listening.bind, Gateway.wait
         connect, look_up = socket.socket.connect, socket.getaddrinfo
 
         def bind_any(host, _):
@@ -126,7 +126,7 @@ class Reader:
         patch.setattr(socket, "getaddrinfo", lambda *a, **k: look_up(*only_ours(a), **k))
         patch.setattr(files, "load_study", lambda *given: shrink(load(*given), endpoint))
         patch.setattr(listening, "bind", bind_any)
-        patch.setattr(Batcher, "run", lambda own: self.batchers.append(own) or drive(own))
+        patch.setattr(Gateway, "wait", lambda own: self.gateways.append(own) or wait(own))
         patch.setattr(together, "interrupt_once", lambda: None)
         patch.setattr(os, "execve", lambda _, argv, environment: self._browse(environment))
         patch.setattr(schema, "create", partial(schema.create, comments=False))  # 0.1 s a publish
@@ -187,12 +187,12 @@ class Reader:
             assert run.rows("FROM choices" if run.study["tasks"] else "FROM bias_answers")
 
     def _serve(self, call):
-        before = len(self.batchers)
+        before = len(self.gateways)
         thread = threading.Thread(target=call, daemon=True)
         thread.start()
-        serving.wait_until(lambda: len(self.batchers) > before or not thread.is_alive())
+        serving.wait_until(lambda: len(self.gateways) > before or not thread.is_alive())
         self.stack.callback(thread.join)
-        self.stack.callback(self.batchers[before].close)
+        self.stack.callback(self.gateways[before].stopped.set)
         self.backend = self.bound
         model = requests.get(f"{self.backend}/v1/models").json()["data"][-1]["id"]
         body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

@@ -12,24 +12,20 @@ from types import SimpleNamespace
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.server.app import make_app
-from reasonscope.backend.server.batcher import Batcher
-from reasonscope.backend.server.door import open_door
+from reasonscope.backend.server.gateway import open_gateway
 
 
 @contextmanager
 def backend(model, run=None, dtype="auto"):
-    """Gives `url`, `door` and `engine`, which nothing else may drive."""
+    """Gives `url`, `gateway` and `engine`."""
     card = read_card(model)
-    batcher = Batcher(Engine(card, load_network(card, "cpu", dtype), memory_gb=0.5))
-    with open_door("127.0.0.1", 0) as door:
-        door.app = make_app(batcher, run)
-        thread = threading.Thread(target=batcher.run, daemon=True)
-        thread.start()
+    engine = Engine(card, load_network(card, "cpu", dtype), memory_gb=0.5)
+    with open_gateway("127.0.0.1", 0) as gateway:
+        gateway.app = make_app(engine, run)
         try:
-            yield SimpleNamespace(url=door.url, door=door, engine=batcher.engine)
+            yield SimpleNamespace(url=gateway.url, gateway=gateway, engine=engine)
         finally:
-            batcher.close()
-            thread.join()
+            engine.cancel_all()
 
 
 @contextmanager

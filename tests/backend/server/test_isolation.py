@@ -13,7 +13,7 @@ from served import HELLO, connect, post_and_hold
 from served import endless as endless
 from served import server as server
 
-from reasonscope.backend.server import door
+from reasonscope.backend.server import gateway
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.protocol import MAX_REQUESTS
 from reasonscope.backend.server.scores import Scores
@@ -41,49 +41,49 @@ def test_stalled_uploads_take_no_place(server):
     with ExitStack() as stack:
         for _ in range(2 * MAX_REQUESTS):
             stack.enter_context(connect(server)).sendall(HEAD + b"{")
-        serving.wait_until(lambda: len(server.door._uploads) == 2 * MAX_REQUESTS)
+        serving.wait_until(lambda: len(server.gateway._uploads) == 2 * MAX_REQUESTS)
         assert text(server) == alone
-    serving.wait_until(lambda: not server.door._uploads)
+    serving.wait_until(lambda: not server.gateway._uploads)
 
 
 @pytest.mark.parametrize(
     ("sent", "answer"), [(HEAD + b"{", b"HTTP/1.1 408"), (HEAD[:30], b""), (b"", b"")]
 )
 def test_a_request_that_stops_arriving_is_hung_up_on(server, monkeypatch, sent, answer):
-    monkeypatch.setattr(door, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(gateway, "STALL_SECONDS", 0.1)
     with connect(server) as connection:
         connection.sendall(sent)
         assert all_sent(connection)[:12] == answer
 
 
 def test_stalled_uploads_give_their_memory_to_one_that_goes_on(server, monkeypatch):
-    monkeypatch.setattr(door, "MAX_UPLOADING_BYTES", 1000)
-    monkeypatch.setattr(door, "STALL_SECONDS", 600)
+    monkeypatch.setattr(gateway, "MAX_UPLOADING_BYTES", 1000)
+    monkeypatch.setattr(gateway, "STALL_SECONDS", 600)
     with connect(server) as first, connect(server) as second:
         first.sendall(HEAD + b" " * 600)
-        serving.wait_until(lambda: [*server.door._uploads.values()] == [600])
+        serving.wait_until(lambda: [*server.gateway._uploads.values()] == [600])
         second.sendall(HEAD + b" " * 700)
         assert all_sent(first).startswith(b"HTTP/1.1 408")
-        assert [*server.door._uploads.values()] == [700]
+        assert [*server.gateway._uploads.values()] == [700]
 
 
 def test_a_reply_may_take_longer_than_a_stall(server, monkeypatch):
     alone, step, waited = text(server), server.engine.step, threading.Event()
-    monkeypatch.setattr(door, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(gateway, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(server.engine, "step", lambda: waited.wait(0.06) or step())
     assert text(server) == alone
 
 
 def test_a_stalled_download_takes_no_place_and_is_then_cancelled(server, endless, monkeypatch):
-    monkeypatch.setattr(door, "STALL_SECONDS", 1)
-    monkeypatch.setattr(door, "MAX_REQUESTS", 1)
-    made = door._Connection.connection_made
+    monkeypatch.setattr(gateway, "STALL_SECONDS", 1)
+    monkeypatch.setattr(gateway, "MAX_REQUESTS", 1)
+    made = gateway._Connection.connection_made
 
     def with_a_small_buffer(self, transport):
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         made(self, transport)
 
-    monkeypatch.setattr(door._Connection, "connection_made", with_a_small_buffer)
+    monkeypatch.setattr(gateway._Connection, "connection_made", with_a_small_buffer)
     body = {"model": "unsteered", "stream": True, "n": 16, "logprobs": True}
     with post_and_hold(server, "/v1/chat/completions", body):
         serving.wait_until(lambda: len(endless) == 16)
@@ -128,9 +128,9 @@ def test_requests_that_wait_for_an_sae_hold_up_no_others(server, monkeypatch):
         stack.callback(loaded.set)
         for _ in range(MAX_REQUESTS - 1):
             stack.enter_context(post_and_hold(server, "/v1/features", {"tokens": [5]}))
-        serving.wait_until(lambda: server.door.posts == MAX_REQUESTS - 1)
+        serving.wait_until(lambda: server.gateway.posts == MAX_REQUESTS - 1)
         assert text(server) == alone and requests.get(f"{server.url}/health", timeout=60).ok
-    serving.wait_until(lambda: not server.door.posts)
+    serving.wait_until(lambda: not server.gateway.posts)
 
 
 HUGE = [{"role": "user", "content": "x" * 10**6}]

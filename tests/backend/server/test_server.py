@@ -29,7 +29,7 @@ from served import server as server
 from reasonscope import store
 from reasonscope.backend.rows import EVERYWHERE, Row, Sampling, Span
 from reasonscope.backend.server import serve
-from reasonscope.backend.server.door import open_door
+from reasonscope.backend.server.gateway import open_gateway
 from reasonscope.backend.server.protocol import (
     MAX_ARMS,
     MAX_BODY_BYTES,
@@ -290,12 +290,12 @@ def test_sixteen_clients_share_batches_and_get_what_they_would_alone(client, ser
 
     def counting_step():
         if not widths:
-            serving.wait_until(lambda: server.door.posts == 16)
+            serving.wait_until(lambda: server.gateway.posts == 16)
         events = step()
         widths.append(len({event.ticket for event in events}))
         return events
 
-    serving.wait_until(lambda: server.door.posts == 0)
+    serving.wait_until(lambda: server.gateway.posts == 0)
     monkeypatch.setattr(server.engine, "step", counting_step)
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(one, range(16))) == alone
@@ -314,7 +314,7 @@ def test_sixteen_clients_share_batches_and_get_what_they_would_alone(client, ser
 def test_a_client_that_leaves_cancels_its_rows(server, endless, path, body):
     with post_and_hold(server, path, body):
         serving.wait_until(lambda: endless)
-    serving.wait_until(lambda: not server.engine.busy and not server.door.posts)
+    serving.wait_until(lambda: not server.engine.busy and not server.gateway.posts)
     assert all(result is None for ticket in endless for result in ticket.results)
 
 
@@ -334,7 +334,7 @@ def test_a_full_queue_gets_429_and_recovers(client, server, endless, monkeypatch
         with pytest.raises(openai.RateLimitError):
             ask(client)
         assert Backend(server.url).health()["busy"]
-    serving.wait_until(lambda: not server.engine.busy and not server.door.posts)
+    serving.wait_until(lambda: not server.engine.busy and not server.gateway.posts)
     monkeypatch.undo()
     assert text_of(client) == reference()[0]
 
@@ -557,11 +557,11 @@ def test_only_local_pages_may_call_without_a_token(server):
 
 def test_a_token_guards_every_route(monkeypatch):
     monkeypatch.setenv("REASONSCOPE_TOKEN", "secret")
-    with open_door("127.0.0.1", 0) as door:
+    with open_gateway("127.0.0.1", 0) as gateway:
         with pytest.raises(UserError, match="still loading"):
-            Backend(door.url).health()
+            Backend(gateway.url).health()
         for key in ("", "Bearer secre", "Bearer é"):
-            assert requests.get(door.url, headers={"Authorization": key}).status_code == 401
+            assert requests.get(gateway.url, headers={"Authorization": key}).status_code == 401
 
 
 def test_bad_starts_get_one_line_before_any_model_is_read(server, tmp_path):

@@ -35,6 +35,11 @@ class Gateway:
         self.posts = 0  # the POST requests that are running or waiting for the engine
         # The bytes so far of each unfinished body, with the one that has been silent longest first.
         self._uploads: dict[asyncio.Timeout, int] = {}
+        self.stopped = threading.Event()
+
+    def wait(self) -> None:
+        """Block until `stopped` is set or the process is interrupted."""
+        self.stopped.wait()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -148,12 +153,12 @@ class _Connection(H11Protocol):
 
 
 @contextmanager
-def open_door(host: str, port: int) -> Iterator[Gateway]:
+def open_gateway(host: str, port: int) -> Iterator[Gateway]:
     """Serve HTTP on a thread of its own, and yield the gateway, whose `app` the caller sets."""
     with listening.bind(host, port) as listener:
-        door = Gateway(listening.url(host, listener.getsockname()[1]), listening.token())
+        gateway = Gateway(listening.url(host, listener.getsockname()[1]), listening.token())
         config = uvicorn.Config(
-            door,
+            gateway,
             http=_Connection,
             lifespan="off",
             ws="none",
@@ -164,7 +169,7 @@ def open_door(host: str, port: int) -> Iterator[Gateway]:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield door
+            yield gateway
         finally:
             server.should_exit = True
             thread.join()
