@@ -14,8 +14,7 @@ from reasonscope.clients import chat
 from reasonscope.errors import UserError
 from reasonscope.evidence import bias
 from reasonscope.evidence.bias import SENSITIVITY, TENDENCY
-from reasonscope.precompute.pipeline import STAGES
-from reasonscope.precompute.runtime.runner import run_study
+from reasonscope.precompute.pipeline import STAGES, run_study
 from reasonscope.precompute.runtime.stage import Stage
 from reasonscope.precompute.stages.behaviour import preview
 from reasonscope.store import Results
