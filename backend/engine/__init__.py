@@ -65,7 +65,8 @@ class Engine(Driver):
 
     def _start_fast(self, card: ModelCard, memory_gb: float | None, max_rows: int | None) -> None:
         self._executor = Executor(card, self.network, memory_gb, max_rows)
-        super().__init__(card, self.network.device, Scheduler(self._executor))
+        self._fast = Scheduler(self._executor)
+        super().__init__(card, self.network.device, self._fast)
         if self._executor.compiles:
             with unsupported_on_error():
                 self._tune()
@@ -75,12 +76,12 @@ class Engine(Driver):
 
     def _start_plain(self, card: ModelCard, memory_gb: float | None, max_rows: int | None) -> None:
         if hasattr(self, "_executor"):  # it has a KV cache, and cycles that only a collection frees
-            del self._executor, self._scheduler
+            del self._executor, self._fast, self._scheduler
             gc.collect()
         model = HookedModel(card, self.network)
         with turn(model.device):
             self._hooks = PlainScheduler(model, memory_gb, max_rows)
-        super().__init__(card, model.device, self._hooks)  # type: ignore[arg-type]
+        super().__init__(card, model.device, self._hooks)
 
     @property
     def tokens_run(self) -> int:
@@ -138,13 +139,13 @@ class Engine(Driver):
             before = self._executor.cache.n_cells
             # A row's shared and own tokens each round up to a page, and the cache rounds down.
             least = max(before // 4, min(before, longest + 3 * self._executor.page))
-            self._scheduler.resize(max(before - n_bytes // self._executor.cell_bytes, least))
+            self._fast.resize(max(before - n_bytes // self._executor.cell_bytes, least))
             lent = before - self._executor.cache.n_cells
         try:
             yield
         finally:
             with self._lock:
-                self._scheduler.resize(self._executor.cache.n_cells + lent)
+                self._fast.resize(self._executor.cache.n_cells + lent)
 
     def logits(self, final: Tensor) -> Tensor:
         """[..., d_model] at FINAL to float32 logits [..., vocab], on the model's device."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from reasonscope.backend.engine.jobs import Job, check
-from reasonscope.backend.engine.scheduler import Scheduler
+from reasonscope.backend.engine.scheduling import BaseScheduler
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.devices import turn
 from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Driver:
     """Submits rows to a scheduler and steps it. Safe to call from many threads."""
 
-    def __init__(self, card: ModelCard, device: torch.device, scheduler: Scheduler) -> None:
+    def __init__(self, card: ModelCard, device: torch.device, scheduler: BaseScheduler) -> None:
         self.card, self.device, self._scheduler = card, device, scheduler
         # Hold this over several calls of `submit`, and an idle engine starts them in one batch.
         self.submitting = threading.RLock()

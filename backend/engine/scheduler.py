@@ -1,29 +1,27 @@
 """The scheduler: rows wait, enter the batch as memory allows, and leave when they finish."""
 
-import copy
 import itertools
 import logging
 import sys
-import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope.backend.engine.backoff import Backoff, Limits, out_of_memory
+from reasonscope.backend.engine.backoff import Backoff, Limits
 from reasonscope.backend.engine.cache import Prefix
 from reasonscope.backend.engine.edits import Stretch
 from reasonscope.backend.engine.executor import Executor
 from reasonscope.backend.engine.jobs import Job
 from reasonscope.backend.engine.sampling import Drawn
-from reasonscope.backend.engine.taps import feed, locate
+from reasonscope.backend.engine.scheduling import BaseScheduler, tapped
+from reasonscope.backend.engine.taps import locate
 from reasonscope.backend.kernels.batch import Piece
 from reasonscope.backend.kernels.transfer import upload
-from reasonscope.backend.rows import FINAL, Event, Failed, Finished, Site, Ticket, Token
+from reasonscope.backend.rows import FINAL, Site
 from reasonscope.errors import UserError
 
 T = TypeVar("T")
@@ -49,26 +47,18 @@ class _Draw:
     drawn: Drawn
 
 
-class Scheduler:
+class Scheduler(BaseScheduler):
     """One thread at a time may drive it. Any thread may `enqueue`, or append to `cancelled`."""
 
     def __init__(self, executor: Executor) -> None:
+        super().__init__()
         self._executor, self._max_rows = executor, executor.max_rows
-        self.cancelled: deque[Ticket] = deque()
-        self.events: list[Event] = []
-        self.rows_run = 0
-        self._waiting: deque[Job] = deque()
-        self._held: dict[Job, None] = {}  # the jobs that have pages, in order of admission
-        self._suspects: weakref.WeakSet[Ticket] = weakref.WeakSet()  # tickets that run alone
-        self._failures: dict[Ticket, Exception] = {}  # yet to be reported
         self._backoff = Backoff()
         self.restart()
 
     def restart(self) -> None:
         """Send unfinished rows back to the queue. They keep the tokens that they have."""
-        for job in reversed(self._held):
-            self._requeue(job)
-        self._held = {}
+        super().restart()
         self._running: list[Job] = []
         self._in_flight: list[_Reading | _Draw | Job] = []
         self._marker: torch.cuda.Event | None = None
@@ -76,11 +66,6 @@ class Scheduler:
         self._admit_below = sys.maxsize
         self._drawn = self._ended = 0  # recent tokens and replies, for a reply's usual length
         self._executor.cache.reset()
-
-    @property
-    def busy(self) -> bool:
-        """Whether `step` has anything left to do or to report."""
-        return bool(self._waiting or self._held or self.cancelled or self.events or self._failures)
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         """Add rows to the queue. If one could never fit in memory, none is added."""
@@ -92,42 +77,8 @@ class Scheduler:
             )
         self._waiting.extend(jobs)
 
-    def step(self) -> list[Event]:
-        """Start one admission or decoding step, and return what has come back."""
-        starved = False
-        try:
-            self._advance()
-        except Exception as error:
-            if not (starved := out_of_memory(error)):
-                self._blame(error)
-        except BaseException:
-            self.restart()
-            raise
-        if starved:  # out here, the traceback no longer holds the failed pass's memory
-            self.shrink()
-        self._end_failed()
-        events, self.events = self.events, []
-        return events
-
-    def _blame(self, error: Exception) -> None:
-        """A pass failed. If tickets shared it, each now runs alone, to show whose fault it is."""
-        tickets = {job.ticket for job in self._held or itertools.islice(self._waiting, 1)}
-        self.restart()
-        if not tickets:
-            raise error
-        if len(tickets) == 1:
-            self._failures.setdefault(tickets.pop(), error)
-        self._suspects.update(tickets)
-
-    def _end_failed(self) -> None:
-        for ticket, error in self._failures.items():
-            self._drop(ticket)
-            self.events.append(Failed(ticket, error))
-        self._failures = {}
-
     def _advance(self) -> None:
-        while self.cancelled:
-            self._drop(self.cancelled.popleft())
+        self._running = [job for job in self._running if not job.ended]
         if self._backoff.due() and self._executor.has_room(self._backoff.share):
             self._grow()
         if not self._held:
@@ -194,10 +145,6 @@ class Scheduler:
         self._in_flight += [job for job in jobs if not job.sampling.max_tokens]
         return bool(jobs)
 
-    def _kept_apart(self, ticket: Ticket) -> bool:
-        inside = next(iter(self._held)).ticket if self._held else ticket
-        return inside is not ticket and (inside in self._suspects or ticket in self._suspects)
-
     def _reserve(self, job: Job) -> tuple[Prefix, np.ndarray] | None:
         """Reserve pages for a reply of the usual length, as most end well short of their limit."""
         usual = self._drawn // self._ended if self._ended else job.room
@@ -225,15 +172,6 @@ class Scheduler:
                 self._pause_admission()
         self._running = [job for job in self._running if not job.ended]
 
-    def _requeue(self, job: Job) -> None:
-        """Queue a copy of a row, so that results still on their way to the original are ignored."""
-        try:
-            for tap in job.ticket.taps:
-                tap.clear(job.index)
-        except Exception as error:
-            self._failures.setdefault(job.ticket, error)
-        self._waiting.appendleft(copy.copy(job))
-
     def _prefill(self, prefixes: Sequence[Prefix]) -> None:
         """Compute the keys and values that these prefixes still lack."""
         todo = [(prefix, prefix.computed, len(prefix.tokens)) for prefix in prefixes]
@@ -259,7 +197,7 @@ class Scheduler:
             pieces = [Piece(job.prefix, job.pages, start, n) for job, start, n in cuts]
             spans = [(job, job.position + start, n) for job, start, n in cuts]
             stretches = [Stretch(job.row.edits, position, n) for job, position, n in spans]
-            read = _tapped(members) | ({FINAL} if samples else set())
+            read = tapped(members) | ({FINAL} if samples else set())
             wanted = [_ends(pieces), *(columns[0] for columns in locate(spans).values())]
             seen = self._executor.forward(
                 tokens, pieces, stretches, read, np.unique(np.concatenate(wanted)), first_layer
@@ -276,9 +214,9 @@ class Scheduler:
         jobs = self._running
         pieces = [Piece(j.prefix, j.pages, len(j.own) + j.launched - 1, 1) for j in jobs]
         slots = np.array([job.slot for job in jobs])
-        tapped = _tapped(jobs)
-        seen = self._executor.decode(slots, pieces, tapped | {FINAL})
-        if tapped:
+        read = tapped(jobs)
+        seen = self._executor.decode(slots, pieces, read | {FINAL})
+        if read:
             spans = [(job, len(job.row.reply) + job.launched - 1, 1) for job in jobs]
             self._in_flight.append(_Reading(spans, seen))
         self._draw(jobs, upload(slots, self._executor.device), seen[FINAL])
@@ -297,65 +235,26 @@ class Scheduler:
         """Handle what the device has finished. A row's extra step after its end is ignored."""
         for item in arrived:
             if isinstance(item, _Reading):
-                self._feed(item)
+                self._feed(locate(item.spans), item.seen)
             elif isinstance(item, _Draw):
-                self._accept(item)
+                self._accept(item.jobs, item.drawn)
             elif not item.ended:
                 self._finish(item, "forced")
         self._running = [job for job in self._running if not job.ended]
 
-    def _feed(self, reading: _Reading) -> None:
-        for ticket, columns in locate(reading.spans).items():
-            try:
-                feed(ticket.taps, columns, reading.seen)
-            except Exception as error:
-                if out_of_memory(error):
-                    raise
-                self._failures.setdefault(ticket, error)
-        self._end_failed()  # now, so that none of their rows is reported as finished
-
-    def _accept(self, draw: _Draw) -> None:
-        self._drawn += len(draw.jobs)
+    def _accept(self, jobs: Sequence[Job], drawn: Drawn) -> None:
+        self._drawn += len(jobs)
         if self._ended > 2 * self._max_rows:  # old replies fade, as later ones may be longer
             self._drawn, self._ended = self._drawn // 2, self._ended // 2
-        columns = (x.tolist() for x in draw.drawn)
-        for job, token, logprob, *top in zip(draw.jobs, *columns, strict=True):
-            if job.ended:
-                continue
-            if token in job.stop:
-                self._finish(job, "stop")
-                continue
-            job.tokens.append(token)
-            job.logprobs.append(logprob)
-            ranks = job.sampling.top_logprobs
-            best = tuple(zip(*top, strict=True))[:ranks] if ranks else ()
-            self.events.append(Token(job.ticket, job.index, token, logprob, best))
-            if len(job.tokens) == job.sampling.max_tokens:
-                self._finish(job, "length")
-
-    def _finish(self, job: Job, reason: Literal["stop", "length", "forced"]) -> None:
-        self._release(job)
-        self._ended += reason != "forced"
-        result = Finished(job.ticket, job.index, job.tokens, job.logprobs, reason)
-        self.events.append(result)
-        job.ticket.results[job.index] = result
-        job.ticket.unfinished -= 1
-        self.rows_run += 1
+        before = self.rows_run
+        super()._accept(jobs, drawn)
+        self._ended += self.rows_run - before
 
     def _release(self, job: Job) -> None:
-        job.ended = True
-        del self._held[job]
+        super()._release(job)
         self._executor.cache.release(job.prefix, job.pages)
         if job.slot:
             self._free_slots.append(job.slot)
-
-    def _drop(self, ticket: Ticket) -> None:
-        for job in [job for job in self._held if job.ticket is ticket]:
-            self._release(job)
-        self._running = [job for job in self._running if not job.ended]
-        # Rotated in place, because other threads append without the lock.
-        queued = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        self._waiting.extendleft([job for job in reversed(queued) if job.ticket is not ticket])
 
     def shrink(self) -> None:
         """For lack of memory: halve the batch and the passes, and give back some of the cache."""
@@ -397,10 +296,6 @@ class Scheduler:
 
 def _ends(pieces: Sequence[Piece]) -> np.ndarray:
     return np.cumsum([piece.length for piece in pieces]) - 1
-
-
-def _tapped(jobs: Iterable[Job]) -> frozenset[Site]:
-    return frozenset(tap.site for ticket in {job.ticket for job in jobs} for tap in ticket.taps)
 
 
 def _passes(todo: Iterable[tuple[T, int, int]], most: int) -> Iterator[list[tuple[T, int, int]]]:
