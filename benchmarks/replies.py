@@ -19,7 +19,8 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from reasonscope.precompute.tasks.task import Item, Scorer
+from reasonscope.precompute.scorers.grader import Grader
+from reasonscope.precompute.tasks.task import Item
 
 NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
 
@@ -100,7 +101,7 @@ def read(reply):
     item = Item(
         id="", split="test", group="", gold="0", options=labels, texts=reply.texts, weak=weak
     )
-    return Scorer("choice" if labels else "number").grade(reply.text, item).answer
+    return Grader("choice" if labels else "number").grade(reply.text, item).answer
 
 
 def read_with_math_verify(reply):

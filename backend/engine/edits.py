@@ -45,8 +45,10 @@ class Stretch(NamedTuple):
     length: int
 
 
-def site_width(card: ModelCard, site: Site) -> int:
-    """How many numbers a token has at a site."""
+def site_width(card: ModelCard, site: Site, head: int | None = None) -> int:
+    """How many numbers a token has at a site, or in one head of it."""
+    if head is not None:
+        return heads_at(card, site).width
     return math.prod(heads_at(card, site)) if site[0] == "z" else card.d_model
 
 

@@ -10,6 +10,7 @@ import transformers
 from rich.filesize import decimal
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
+from reasonscope.backend.kernels.linear import pack_weights
 from reasonscope.backend.model import adapters, devices
 from reasonscope.backend.model.card import Checkpoint, ModelCard
 from reasonscope.backend.model.memory import free_bytes
@@ -62,6 +63,7 @@ def load_network(
                 network = card.build(**options)
         else:
             network = _load_weights(card, where, options)
+        pack_weights(network)
     except torch.OutOfMemoryError as error:
         raise _too_large(card, where, dtype) from error
     return network.eval().requires_grad_(False)

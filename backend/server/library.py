@@ -46,8 +46,7 @@ class Library:
     def __init__(self, engine: Engine, run: Path | None) -> None:
         self.engine, self.run = engine, run
         self._lock, self._sae_lock = threading.Lock(), threading.Lock()
-        folder = Path(engine.card.name)
-        self._weights = weights.identify(folder) if run and folder.is_dir() else None
+        self._weights = weights.identify_all(engine.card.checkpoints) if run else None
         self._stamp: object = None
         self._published = Published()
         self._sae: Sae | None = None

@@ -98,7 +98,7 @@ class Service:
             if entry.site != "z" or entry.head >= self.card.n_heads:
                 message = f'heads run from 0 to {self.card.n_heads - 1}, at the site "z"'
                 raise ApiError(400, message, f"{param}.head")
-            width = self.card.d_head
+            width = site_width(self.card, (entry.site, entry.layer), entry.head)
         if len(entry.values) != width:
             message = f"this model needs {width} values, not {len(entry.values)}"
             raise ApiError(400, message, f"{param}.values")

@@ -3,19 +3,16 @@
 import hashlib
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reasonscope.disk import weights
 from reasonscope.errors import UserError
 from reasonscope.study import Settings
 
 if TYPE_CHECKING:
     from reasonscope.backend.engine import Engine
-    from reasonscope.backend.model import ModelCard
 
 _PROCESS = secrets.token_hex()
 
@@ -57,15 +54,6 @@ def lending(loaded: Loaded) -> Iterator[None]:
 def lent(study: Settings, model: str) -> Loaded | None:
     """The loaded model that stands for one of the study's, if there is one."""
     return _LENT.get((model, study.revision)) if model == study.model else None
-
-
-def identify(card: "ModelCard", say: Callable[[str], object] = lambda _: None) -> str | None:
-    """What identifies saved weights: a folder's hash or a hub's commit, and an adapter's base."""
-    found = [
-        weights.identify(Path(name), say) if Path(name).is_dir() else revision
-        for name, revision in card.checkpoints
-    ]
-    return "+".join(filter(None, found)) or None
 
 
 def checksum(network: Any, tokenizer: Any) -> str:

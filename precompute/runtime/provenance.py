@@ -15,8 +15,9 @@ from reasonscope.backend.engine import load_engine
 from reasonscope.backend.model import read_card, resolve_precision
 from reasonscope.disk.fingerprint import Name, fingerprint, is_ours, name_of
 from reasonscope.disk.live_fingerprint import live_fingerprint
+from reasonscope.disk.weights import identify_all
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.loaded import identify, lent
+from reasonscope.precompute.runtime.loaded import lent
 from reasonscope.precompute.runtime.ownership import MadeWith
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of, digest
 from reasonscope.study import Study
@@ -41,7 +42,7 @@ def _identify(
     study: Study, model: str, say: Callable[[str], object] = lambda _: None
 ) -> str | None:
     loaded = lent(study, model)
-    return loaded.weights if loaded else identify(card_of(study, model), say)
+    return loaded.weights if loaded else identify_all(card_of(study, model).checkpoints, say)
 
 
 def local_models(study: Study) -> list[str]:

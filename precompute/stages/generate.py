@@ -1,7 +1,7 @@
 """Strong and weak replies to the train items, their pooled activations, and the pairs."""
 
-from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, GENERATED, Span
 from reasonscope.precompute.runtime.stage import Plan, Stage, ready
+from reasonscope.precompute.sweep.replay import pooled_span
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.trials import Ask, answer
 from reasonscope.store import Tables
@@ -22,14 +22,6 @@ SELECT task, item_id,
 FROM ({POOLED}) GROUP BY ALL
 HAVING strong_reply IS NOT NULL AND weak_reply IS NOT NULL ORDER BY ALL
 """
-
-
-def pooled_span(study: Study) -> Span:
-    """Return the positions whose activations are averaged.
-
-    The prompt is left out, or a probe would only learn to tell the strong prompt from the weak.
-    """
-    return GENERATED if study.steer_from == "generated" else FROM_LAST_PROMPT_TOKEN
 
 
 def train_asks(study: Study, task: str) -> list[Ask]:

@@ -22,7 +22,7 @@ def load(study: Study, name: str) -> Vector:
     vector = Vector.load(spec.file, layers, card.n_layers)
     for layer, values in vector.weights.items():
         check_layer(card, layer, f"{key}: layer")
-        width = site_width(card, (vector.site, layer)) if vector.head is None else card.d_head
+        width = site_width(card, (vector.site, layer), vector.head)
         if len(values) != width:
             raise UserError(
                 f"{key}: {spec.file.name} has width {len(values)}, but {card.name} has "

@@ -56,7 +56,7 @@ def training_pairs(results: Tables, task: str, layer: int) -> Pairs | None:
 def reply_row(card: ModelCard, prompt: str, reply: str, template: dict[str, Any]) -> Row:
     """A row in which the model is made to give this reply to this user message."""
     tokens = card.prompt([{"role": "user", "content": prompt}], **template)
-    forced = card.encode(reply)
+    forced = card.encode_reply(reply)
     if not 0 < len(forced) <= card.context - len(tokens):
         raise UserError(
             "It is empty or, with its prompt, longer than the model's context of "

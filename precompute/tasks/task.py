@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict
 
 from reasonscope.precompute.scorers.grader import Grader
 
-Scorer = Grader
 Split = Literal["train", "dev", "test", "extra"]  # a verdict may draw extra test puzzles
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]

@@ -19,9 +19,10 @@ from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.model import Messages, card_from
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.steering import steering_edits
+from reasonscope.disk.weights import identify_all
 from reasonscope.errors import UserError, located
 from reasonscope.precompute.methods import Extractor
-from reasonscope.precompute.runtime.loaded import Loaded, checksum, identify
+from reasonscope.precompute.runtime.loaded import Loaded, checksum
 from reasonscope.precompute.runtime.machine import release_memory
 from reasonscope.precompute.runtime.progress import Bar, say
 from reasonscope.precompute.runtime.stage import card_of, number
@@ -94,7 +95,7 @@ class Model:
         elif self._loaded is None:
             card = card_of(s)
             check_template(card, s)
-            weights = identify(card, tell)
+            weights = identify_all(card.checkpoints, tell)
             engine = load_engine(
                 card, s.device, s.dtype, s.random_weights, s.memory_gb, s.max_rows, say=tell
             )

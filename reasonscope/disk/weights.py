@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ _READERS = 8
 _LISTS = ("config.json", "*.safetensors.index.json")  # they name the files of weights
 _SETTINGS = (
     *("generation_config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "tekken.json"),
-    "chat_template.*",
+    *("chat_template.*", "adapter_config.json", "adapter_model.safetensors"),
 )
 # The cache only saves time, so one that is read-only, full or damaged stops nothing.
 _NO_CACHE = (UserError, OSError, sqlite3.Error)
@@ -52,6 +52,14 @@ def identify(folder: Path, say: Callable[[str], object] = lambda _: None) -> str
     return hashlib.sha256(repr([hashes[file] for file in files]).encode()).hexdigest()[:32]
 
 
+def identify_all(
+    checkpoints: Iterable[tuple[str, str | None]], say: Callable[[str], object] = lambda _: None
+) -> str | None:
+    """The hash of each folder, or the revision of each hub id. An adapter comes before its base."""
+    found = (identify(Path(n), say) if Path(n).is_dir() else rev for n, rev in checkpoints)
+    return "+".join(filter(None, found)) or None
+
+
 def recorded(results: Results) -> str | None:
     """What identified the weights of the run's own model. A file of format 1 does not say."""
     return results.value("SELECT weights FROM models WHERE model = ?", [results.run["model"]])
@@ -64,7 +72,7 @@ def check_run(results: Results, say: Callable[[str], object]) -> None:
         return
     if (made := recorded(results)) is None:
         say(f"This run does not record its weights. If {model} has changed since, run it again.")
-    elif made != identify(Path(model), say):
+    elif made.partition("+")[0] != identify(Path(model), say):
         raise UserError(
             f"The files in {model} have changed since this run, so its vectors are of other "
             f"weights. Put those back, or compute it again with: {results.run['command']}"
