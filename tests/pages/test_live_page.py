@@ -47,7 +47,9 @@ def test_steering_live_through_a_forwarded_port(dashboard, backend, study_run, r
     asked = []
     submit = backend.engine.submit
     with serving.forwarded(backend.url) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend.engine, "submit", lambda r, t: asked.extend(r) or submit(r, t))
+        patch.setattr(
+            backend.engine, "submit", lambda r, *more: asked.extend(r) or submit(r, *more)
+        )
         server = dashboard([study_run], backend=url)
         page = server.visit("live")
         expect(page.get_by_text("5 of 5 stops ready")).to_be_visible()
