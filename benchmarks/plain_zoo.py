@@ -56,7 +56,7 @@ class Split:
         self.row = np.array(self.row)
         way = DIRECTIONS[study.tasks[task.name].direction] if task.behaviour else 1
         dumped = [item.model_dump() for item in items]
-        self.asked = describe(dumped, task.scorer.kind, task.behaviour, way)
+        self.asked = describe(dumped, task.floor is not None, task.behaviour, way)
         self.references = unrelated_references(task)
         prompts = [torch.tensor(self.card.prompt(item.weak)) for item in self.items]
         tokens = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left")

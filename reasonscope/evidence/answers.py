@@ -145,7 +145,9 @@ class Replies:
 
     def __init__(self, results: Tables, task: str, splits: Sequence[str], direction: str) -> None:
         self._results, self._where = results, [task, list(splits)]
-        (about,) = results.rows("SELECT scoring, behaviour FROM tasks WHERE task = ?", [task])
+        (about,) = results.rows(
+            "SELECT continuous, behaviour FROM scored_tasks WHERE task = ?", [task]
+        )
         items = results.column(f"SELECT item {_ITEMS} ORDER BY position", self._where)
         way = DIRECTIONS[direction] if about["behaviour"] else 1
         self.asked = describe([json.loads(item) for item in items], **about, direction=way)

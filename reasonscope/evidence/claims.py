@@ -181,7 +181,7 @@ def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:
     if measures.asked.behaviour:
         return None
     if own := measures.own_score:
-        if measures.asked.scoring == "meteor" and moved(own.change, alpha) != way:
+        if measures.asked.continuous and moved(own.change, alpha) != way:
             return "own_score"
         if not _above(own.after, 0, alpha):
             return "chance"
@@ -190,7 +190,7 @@ def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:
 
 def _format_moved(measures: Measures) -> bool:
     """A longer reply has more room to match a pattern."""
-    length = measures.asked.scoring == "pattern" and moved(measures.length.change, CHECK)
+    length = measures.asked.open_behaviour and moved(measures.length.change, CHECK)
     return bool(length or moved(measures.parse_rate.change, CHECK))
 
 

@@ -88,10 +88,10 @@ class Measures:
     def shared_score(self) -> Comparison:
         """The score with the format held equal, since a reply can gain merely by being read."""
         both = self.before.parsed & self.after.parsed
-        if self.asked.scoring != "pattern":
+        if not self.asked.open_behaviour:
             return self.of(lambda arm: arm.score, both)
         shorter = np.minimum(self.before.characters, self.after.characters)
-        return self.of(lambda arm: arm.score * (arm.answer_start < shorter), both)
+        return self.of(lambda arm: arm.score * ~(arm.answer_start >= shorter), both)
 
     @cached_property
     def parse_rate(self) -> Comparison:

@@ -48,10 +48,15 @@ class Questions:
     has: Array  # [row, option, trait]
     lopsided: bool  # the right answer is nearly always in one place, and a swap can untangle that
     crossed: bool  # most items can be asked with their options under another question
-    scoring: str
+    continuous: bool  # scores may lie between 0 and 1
     behaviour: bool
     direction: int  # the way that counts as success: up, down, or 0 for either
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def open_behaviour(self) -> bool:
+        """Whether a behaviour is sought in the reply's text, as there are no options."""
+        return self.behaviour and not self.offered.shape[1]
 
     @property
     def items(self) -> int:
@@ -64,7 +69,7 @@ class Questions:
 
 
 def describe(
-    items: Sequence[Item], scoring: str = "choice", behaviour: bool = False, direction: int = 1
+    items: Sequence[Item], continuous: bool = False, behaviour: bool = False, direction: int = 1
 ) -> Questions:
     """The questions of these items. Their traits depend on no order of items or of options."""
     numbered = [(n, each) for n, item in enumerate(items) for each in _orders(item)]
@@ -114,7 +119,7 @@ def describe(
         has=np.stack([*found.values()], -1) if found else np.zeros((*offered.shape, 0), bool),
         lopsided=bool(swapped.any() and _top_share(places, gold, swapped) >= LOPSIDED),
         crossed=sum(bool(item.get("crossed")) for item in items) > len(items) / 2,
-        scoring=scoring,
+        continuous=continuous,
         behaviour=behaviour,
         direction=direction,
     )

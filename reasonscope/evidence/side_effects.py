@@ -106,7 +106,7 @@ class SideEffects:
             shorter, longer = sorted([measures.length.before.value, measures.length.after.value])
             if longer >= LONGER * shorter and moved(measures.length.change, alpha, MORE_TOKENS):
                 yield SideEffect(True, "length", strength, measures.length)
-            unrelated = measures.asked.scoring == "meteor" and measures.unrelated_score
+            unrelated = measures.asked.continuous and measures.unrelated_score
             if unrelated and moved(unrelated.change, alpha, SMALLEST):
                 yield SideEffect(True, "unrelated_score", strength, unrelated)
 

@@ -11,8 +11,8 @@ from reasonscope.store import Tables
 Row = dict[str, Any]
 
 _VERDICTS = """
-SELECT v.*, scoring, behaviour, mode, steer_from
-FROM verdicts v JOIN tasks USING (task)
+SELECT v.*, score_name, continuous, behaviour, open_behaviour, mode, steer_from
+FROM verdicts v JOIN scored_tasks USING (task)
 JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm
 {} ORDER BY v.position
 """
@@ -21,7 +21,7 @@ _ONE_OR_ALL = "WHERE task = coalesce(?, task) AND arm = coalesce(?, arm)"
 
 @dataclass(frozen=True)
 class Figures:
-    """A row of `verdicts`, with its task's `scoring` and `behaviour`, and the rows behind it."""
+    """A row of `verdicts`, with what `scored_tasks` says of its task, and the rows behind it."""
 
     verdict: Row
     evidence: list[Row]

@@ -74,7 +74,7 @@ COMMENT ON TABLE tasks IS 'The study''s tasks.';
 COMMENT ON COLUMN tasks.position IS 'Order in the study file.';
 COMMENT ON COLUMN tasks.task IS 'Its name.';
 COMMENT ON COLUMN tasks.source IS 'Where its items come from.';
-COMMENT ON COLUMN tasks.scoring IS 'choice, number, exact, meteor or pattern.';
+COMMENT ON COLUMN tasks.scoring IS 'The name of its scorer, such as choice, number, exact, meteor or pattern.';
 COMMENT ON COLUMN tasks.scorer IS 'The scorer''s settings, as JSON.';
 COMMENT ON COLUMN tasks.hashes IS 'SHA-256 of each data file, as JSON.';
 COMMENT ON COLUMN tasks.split_note IS 'Where its splits come from.';
@@ -103,6 +103,13 @@ COMMENT ON COLUMN items.position IS 'Order within the task; the first n of a spl
 COMMENT ON COLUMN items.options IS 'The possible answers; empty for open questions.';
 COMMENT ON COLUMN items.prompt IS 'The last message of the weak prompt.';
 COMMENT ON COLUMN items.item IS 'The whole item as JSON, with the messages of weak, strong, swapped.weak and crossed.';
+
+CREATE VIEW scored_tasks AS
+SELECT *, floor IS NOT NULL AS continuous,
+    behaviour AND task NOT IN (SELECT task FROM items WHERE len(options) > 0) AS open_behaviour,
+    CASE WHEN floor IS NULL THEN 'accuracy' ELSE replace(scoring, 'meteor', 'METEOR') END AS score_name
+FROM tasks;
+COMMENT ON VIEW scored_tasks IS 'The columns of tasks, with whether its scores are continuous, whether it seeks a behaviour in open text (open_behaviour), and what its score is called (score_name).';
 
 CREATE TABLE vectors (
     name VARCHAR NOT NULL,

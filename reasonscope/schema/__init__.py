@@ -29,6 +29,8 @@ _DERIVED = {
         WHEN 'variant' THEN task || '/complementary' ELSE control_of END""",
     "vectors.site": "'resid'",
 }
+# Format 1 also stored notes of cut-off replies, which are now told from `effects`.
+_KEPT = {(1, "notes"): " WHERE kind <> 'cut_off'"}
 
 
 @cache
@@ -75,7 +77,7 @@ def migration(format: int, database: str) -> str:
     with duckdb.connect() as con:
         create(con, comments=False)
         for table, layout in tables().items():
-            if held.get(table) != layout.names:
+            if held.get(table) != layout.names or (format, table) in _KEPT:
                 selected = ", ".join(
                     f'"{name}"'
                     if name in held.get(table, ())
@@ -83,5 +85,6 @@ def migration(format: int, database: str) -> str:
                     for name, kind in zip(layout.names, con.table(table).types, strict=True)
                 )
                 source = f'FROM {database}."{table}"' if table in held else "WHERE false"
+                source += _KEPT.get((format, table), "")
                 statements.append(f'CREATE VIEW "{table}" AS SELECT {selected} {source};')
     return "\n".join(statements)

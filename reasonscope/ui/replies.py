@@ -28,7 +28,7 @@ def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()
     """
     if not item_ids:
         return
-    task = run.rows("FROM tasks WHERE task = ?", [arm.task])[0]
+    task = run.rows("FROM scored_tasks WHERE task = ?", [arm.task])[0]
     items = generations.items(run, arm, item_ids)
     replies = generations.replies(run, [arm.baseline, arm], item_ids)
     opened = selection.selected("item")
@@ -45,7 +45,7 @@ def _top_line(
     arm: Arm, item_id: str, item: dict[str, Any], task: dict[str, Any], is_open: bool | None
 ) -> None:
     name = "The behaviour" if task["behaviour"] else "Right answer"
-    gold = "" if task["scoring"] == "pattern" else f" · {name}: {item['gold']}"
+    gold = "" if task["open_behaviour"] else f" · {name}: {item['gold']}"
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.html(f"<b>Item {escape(item_id)}</b>{escape(gold)}")
         if is_open is not None:
@@ -77,14 +77,14 @@ def _tags(reply: ScoredReply, task: dict[str, Any]) -> dict[str, str | None]:
     tags: dict[str, str | None]
     if reply.answer is None:
         tags = {"No answer found": ORANGE}
-    elif task["scoring"] == "meteor":
-        tags = {f"METEOR {reply.score:.1%}": GREY}
+    elif task["continuous"]:
+        tags = {f"{task['score_name']} {reply.score:.1%}": GREY}
     elif task["behaviour"]:
         tags = {"Behaviour shown": BLUE} if reply.score else {"Behaviour absent": GREY}
     else:
         tags = {"Right": GREEN} if reply.score else {"Wrong": RED}
     if reply.truncated:
         tags["Cut off"] = ORANGE
-    if reply.answer is not None and task["scoring"] not in ("meteor", "pattern"):
+    if reply.answer is not None and not (task["continuous"] or task["open_behaviour"]):
         tags[f"Read as: {reply.answer}"] = None
     return tags

@@ -220,7 +220,7 @@ def turnover_title(naive: pd.DataFrame, refined: pd.DataFrame) -> str:
 def unpatched(about: dict[str, Any], vector: str) -> str:
     """Returns why a vector has no grid, given its counts from `head_grids.about`."""
     if about["steered"]:
-        return f"{vector} acts on the last layer, so there is no head above it to patch."
+        return f"No block above {vector} has attention heads, so there is none to patch."
     return (
         f"None of the {about['items']:,} replies under {vector} has a steered position before its "
         'answer, so there is nothing to patch. Set steer_from = "last_prompt_token", or ask for '

@@ -66,6 +66,7 @@ def steering(run: Results | None, weights: Mapping[str, float]) -> list[dict[str
             entries.append({"vector": name, "strength": weight})
             continue
         how = {"mode": vector.mode, "steer_from": vector.steer_from, "part": part}
+        how |= {"site": vector.site, "head": vector.head}
         for layer, values in vector.at(1).items():
             entries.append({"values": values.tolist(), "layer": layer, "strength": weight, **how})
     return entries

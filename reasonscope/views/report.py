@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reasonscope.disk import writing
 from reasonscope.errors import UserError
-from reasonscope.store import MISSHAPEN, Results
+from reasonscope.store import Results
 from reasonscope.views import charts, findings, markup, scores
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.findings import BRACKETS, NOTES
@@ -37,20 +37,8 @@ h4 {{ margin-bottom: 0 }} summary {{ cursor: pointer }} svg {{ max-width: 100%; 
 """
 
 
-def write_report(
-    folder: Path, as_json: bool = False, html: Path | None = None, force: bool = False
-) -> None:
-    """Prints a run's findings, or writes them to `html`. Only `force` replaces a foreign file."""
-    with Results(folder) as results:
-        try:
-            if html:
-                _write_html(results, html, force)
-            print(to_json(results) if as_json else f"Wrote {html}." if html else to_text(results))
-        except MISSHAPEN as error:
-            raise results.damaged() from error
-
-
-def _write_html(results: Results, path: Path, force: bool) -> None:
+def write_html(results: Results, path: Path, force: bool = False) -> None:
+    """Writes the findings as one page. Only `force` replaces a file that is no report."""
     if path.resolve() == results.path.resolve():
         raise UserError(f"{path} is the results file itself; choose another name.")
     with writing.output(path, _is_report, force) as draft:

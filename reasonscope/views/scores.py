@@ -26,9 +26,9 @@ _STEERED = {"naive": "Mono", "complementary": "Complementary"}
 
 def score_name(run: Results, task: str) -> str:
     """Returns what a task's score is called, as a heading."""
-    (about,) = run.rows("FROM tasks WHERE task = ?", [task])
-    name = "METEOR" if about["scoring"] == "meteor" else "Accuracy"
-    return "Behaviour rate" if about["behaviour"] else name
+    (about,) = run.rows("FROM scored_tasks WHERE task = ?", [task])
+    name = about["score_name"]
+    return "Behaviour rate" if about["behaviour"] else name[0].upper() + name[1:]
 
 
 def points(change: float, low: float | None, high: float | None) -> str:

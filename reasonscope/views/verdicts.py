@@ -88,7 +88,7 @@ def favourite(figure: Row) -> str:
 
 def name(verdict: Row, figure: Row) -> str:
     """Returns what a row of `evidence` or `side_effects` measures, to stand in a sentence."""
-    score = "METEOR" if verdict["scoring"] == "meteor" else "accuracy"
+    score = verdict["score_name"]
     score, goal = ("the behaviour's rate", "target") if verdict["behaviour"] else (score, "answer")
     names = {"option": favourite(figure), "other": figure.get("option")}
     return _ALL[figure["measure"]][0].format(score=score, goal=goal, **names)
@@ -96,7 +96,7 @@ def name(verdict: Row, figure: Row) -> str:
 
 def spec(verdict: Row, measure: str) -> str:
     """Returns the format in which a verdict's measure is written."""
-    return _ALL[measure][1] or (".3f" if verdict["scoring"] == "meteor" else PERCENT)
+    return _ALL[measure][1] or (".3f" if verdict["continuous"] else PERCENT)
 
 
 def size(value: float | None, spec: str, sign: str = "") -> str:
@@ -134,7 +134,7 @@ def summary(run: Results) -> Exhibit:
         verdict, (task, arm) = figures.verdict, figures.key
         shown = {_MAIN[verdict["criterion"]]: figures.get(verdict["criterion"])}
         for aspect, kind in _SIDES.items():
-            side = verdict["scoring"] != "pattern" and figures.side_effects.get(aspect)
+            side = not verdict["open_behaviour"] and figures.side_effects.get(aspect)
             if side and spec(verdict, side["measure"]) == PERCENT:
                 shown[kind] = side
         rows += [

@@ -9,11 +9,12 @@ from functools import reduce
 import pytest
 from browser import listed_pages, plain
 
+import reasonscope as rs
 from reasonscope import schema, store
 from reasonscope.errors import UserError
 from reasonscope.processes import launch
 from reasonscope.ui import runs
-from reasonscope.views import generations, report
+from reasonscope.views import generations
 from reasonscope.views.generations import Arm
 
 ENDLESS = "WITH RECURSIVE endless(n) AS (SELECT 1 UNION ALL SELECT 1 FROM endless)"
@@ -58,7 +59,7 @@ def test_a_misshapen_file_gets_one_line_and_takes_no_other_run_down(show, altere
     assert f"{broken / store.FILE} is damaged" in plain(app.warning) and not app.error
     assert "One run so far" in plain(app.subheader)
     with pytest.raises(UserError, match="is damaged"):
-        report.write_report(broken)
+        rs.open(broken).report()
 
 
 def test_a_strangers_file_shows_no_local_file_on_a_page(show, altered, tmp_path):

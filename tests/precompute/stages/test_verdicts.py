@@ -15,6 +15,7 @@ import torch
 import transformers
 from planted import direction
 
+import reasonscope as rs
 from reasonscope.errors import UserError
 from reasonscope.evidence import claims, verdict
 from reasonscope.precompute.pipeline import STAGES, run_study
@@ -379,7 +380,7 @@ def test_reports_keep_hostile_text_as_text(imported, tmp_path):
         con.execute("UPDATE vectors SET name = ? WHERE name = 'leans'", [hostile[:-4]])
         for table in ("verdicts", "evidence", "controls", "side_effects", "verdict_curves"):
             con.execute(f"UPDATE {table} SET arm = ? WHERE arm = 'leans'", [hostile[:-4]])
-    report.write_report(copy, html=tmp_path / "report.html")
+    rs.open(copy).save_report(tmp_path / "report.html")
     page, tags = (tmp_path / "report.html").read_text("utf-8"), {}
 
     class Reader(HTMLParser):

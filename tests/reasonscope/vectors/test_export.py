@@ -8,11 +8,11 @@ import pytest
 import tiny
 from paths import ROOT
 
+import reasonscope as rs
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import run_study
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
-from reasonscope.vectors.export import export_vector
 from reasonscope.vectors.files import write_vectors
 
 COMMON = """
@@ -85,7 +85,7 @@ def test_the_documented_snippet_reproduces_our_text(run, name, tmp_path):
     docs = (ROOT / "docs" / "vectors.md").read_text("utf-8")
     snippet = {}
     exec(re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1], snippet)
-    export_vector(run, name, path := tmp_path / "vector.safetensors")
+    rs.open(run).export(name, path := tmp_path / "vector.safetensors")
     assert replies(run, name) != replies(run, "unsteered")
     for reply in replies(run, name):
         theirs = snippet["steered_reply"](path, [{"role": "user", "content": reply["prompt"]}], 8)
@@ -102,7 +102,7 @@ def test_a_control_vector_keeps_its_scale_and_steers_the_prompt(run):
 
 def test_exports_import_as_they_were(run):
     files = {"tone": "tone.gguf", "late": "late.safetensors", "removed": "removed.safetensors"}
-    said = {name: export_vector(run, name, run.parent / file) for name, file in files.items()}
+    said = {name: rs.open(run).export(name, run.parent / file) for name, file in files.items()}
     assert "llama.cpp also steers the prompt" in said["tone"]
     sections = [f'[vectors.{name}]\nfile = "{file}"\n' for name, file in files.items()]
     again = sweep(run.parent, "again", "strengths = [1]\n".join(sections))
@@ -131,5 +131,5 @@ def test_the_notes_name_an_imported_vectors_own_layer_among_those_listed(run):
 )
 def test_an_export_that_cannot_work_says_why(run, tmp_path, name, file, strength, message):
     with pytest.raises(UserError, match=message):
-        export_vector(run, name, tmp_path / file, strength)
+        rs.open(run).export(name, tmp_path / file, strength)
     assert not list(tmp_path.iterdir())
