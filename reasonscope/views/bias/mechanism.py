@@ -119,12 +119,17 @@ def control(patched: pd.DataFrame) -> str:
 def patches(run: Results, donor: str | None) -> Exhibit:
     """Returns how much each layer's patch recovers, from donors with one answer or with either."""
     table = patching(run, donor)
-    top = table.loc[table[_RECOVERED][table["Site"] == "attention"].fillna(0).idxmax()]
+    title = "Only the residual stream was patched, as this model has no attention heads"
+    if len(attention := table[_RECOVERED][table["Site"] == "attention"]):
+        top = table.loc[attention.fillna(0).idxmax()]
+        title = (
+            f"Of the attention outputs, layer {top['Layer']}'s carries most: "
+            f"{top[_RECOVERED]:.0%} of the logit difference"
+        )
     lines = partial(charts.curve, table, "Layer", _RECOVERED, "Low", "High")
     return Exhibit(
         "patching",
-        f"Of the attention outputs, layer {top['Layer']}'s carries most: {top[_RECOVERED]:.0%} of "
-        "the logit difference",
+        title,
         "One layer's residual stream or attention output is copied from a puzzle with the same "
         "kinds and the opposite answer. At 100% the recipient leans as the donor did.",
         table,

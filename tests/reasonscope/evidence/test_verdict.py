@@ -29,8 +29,8 @@ def lettered(gold, **about):
     return describe([item(n, "AB"[int(right)], "AB") for n, right in enumerate(gold)], **about)
 
 
-def open_questions(scoring="number", **about):
-    return describe([item(n, str(n)) for n in range(N)], scoring, **about)
+def open_questions(**about):
+    return describe([item(n, str(n)) for n in range(N)], **about)
 
 
 def answers(asked, logits=None, **given):
@@ -257,7 +257,7 @@ def test_a_model_that_gave_one_answer_to_everything_can_still_gain():
 
 
 def test_open_answers_that_all_become_commoner_are_a_gain():
-    asked = describe([item(n, "234"[n % 3]) for n in range(N)], "number")
+    asked = describe([item(n, "234"[n % 3]) for n in range(N)])
     wrong = answers(asked).answer
     arms = [
         answers(asked, score=share(rate), answer=np.where(share(rate), asked.answer, wrong))
@@ -349,7 +349,7 @@ def test_a_gain_from_parsing_alone_is_format():
 
 
 def test_giving_up_a_pet_answer_is_a_bias_on_open_questions_too():
-    asked = describe([item(n, "45"[n % 2]) for n in range(2000)], "number")
+    asked = describe([item(n, "45"[n % 2]) for n in range(2000)])
     evidence = noise(2000) + 1.5 * (np.arange(2000) % 2 - 0.5)
     said = [np.array(["4", "5"], object)[(evidence > cut) * 1] for cut in (1.7, 0)]
     arms = [answers(asked, answer=each, score=(each == asked.answer) * 1.0) for each in said]
@@ -357,14 +357,14 @@ def test_giving_up_a_pet_answer_is_a_bias_on_open_questions_too():
 
 
 def test_words_that_suit_every_reference_are_format():
-    asked = open_questions("meteor")
+    asked = open_questions(continuous=True)
     own, other = np.random.default_rng(0).random((2, N)) * [[0.4], [0.2]]
     arms = [answers(asked, score=own + x, unrelated=other + x) for x in (0, 0.1)]
     assert label(*arms) == (verdict.FORMAT, "own_score")
 
 
 def test_a_pattern_that_only_a_longer_reply_matches_is_format():
-    asked, zeros = open_questions("pattern", behaviour=True, direction=0), np.zeros(N)
+    asked, zeros = open_questions(behaviour=True, direction=0), np.zeros(N)
     longer = {"length": zeros + 60, "characters": zeros + 300, "answer_start": zeros + 200}
     after = answers(asked, score=share(0.5), **longer)
     assert label(answers(asked), after) == (verdict.FORMAT, "shared_score")
@@ -375,7 +375,7 @@ def test_a_pattern_that_only_a_longer_reply_matches_is_format():
     ("direction", "expected"), [(0, verdict.MOVES), (-1, verdict.MOVES), (1, verdict.HARMS)]
 )
 def test_the_user_says_which_way_a_behaviour_should_move(direction, expected):
-    asked = open_questions("pattern", behaviour=True, direction=direction)
+    asked = open_questions(behaviour=True, direction=direction)
     often, seldom = (answers(asked, score=share(rate)) for rate in (0.7, 0.2))
     assert label(often, seldom)[0] == expected
     assert claims.choose({-1.0: seldom, 1.0: often}, often)[0] == (1 if direction == 1 else -1)
