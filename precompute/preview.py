@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, product
 from statistics import fmean
 
+import numpy as np
 import pandas as pd
 
 from reasonscope.backend.model import ModelCard
@@ -19,6 +20,8 @@ from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.study import Study
 from reasonscope.vectors import UNSTEERED, Vector
+
+_ANY = {0: np.ones(1, np.float32)}  # the weights of a vector that is only counted
 
 
 def preview(study: Study) -> Iterator[str]:
@@ -41,7 +44,7 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
     They are counted from what the stages ask, with stand-ins for the vectors and for dev's choices.
     """
     made = [*study.contrasts, *[task.name] * task.extracts]
-    vectors = {name: Vector({0: [1]}, name) for name in made}
+    vectors = {name: Vector(_ANY, name) for name in made}
     vectors |= {name: imports.load(study, name) for name in study.vectors}
     trials = [trial for trial in evaluate.trials(study, vectors) if trial.task == task.name]
     dev, test = (describe([item.model_dump() for item in task.split(s)]) for s in SPLITS[1:])
@@ -50,9 +53,9 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
         chosen = (asks_on_test(study, t, (t.strengths or study.strengths)[0]) for t in trials)
         return [*also, *asks_on_dev(study, trials, also, dev.lopsided), *chain(*chosen)]
 
-    def others(count: int, **how: bool) -> list[Trial]:
+    def others(count: int, test: bool = True) -> list[Trial]:
         return [
-            Trial(Vector({0: [1]}, f"/{n}"), task.name, **how) for n in range(count * task.extracts)
+            Trial(Vector(_ANY, f"/{n}"), task.name, test=test) for n in range(count * task.extracts)
         ]
 
     asks = sweep(trials, evaluate.baselines(study, task.name))

@@ -35,7 +35,7 @@ class Pairs:
     @property
     def y(self) -> Floats:
         """For each example of `x`, 1 if it is positive and 0 if not."""
-        return np.repeat(np.float32([1, 0]), [len(self.positive), len(self.negative)])
+        return np.repeat(np.array([1, 0], np.float32), [len(self.positive), len(self.negative)])
 
     def only(self, kept: NDArray[Any]) -> Self:
         """The pairs that a mask or some indices select."""

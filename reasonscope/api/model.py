@@ -81,6 +81,7 @@ class Model:
     def loaded(self) -> Loaded:
         """The engine, with what identifies its weights. It is built when there is none."""
         s, tell = self._settings, say if self.progress else lambda _: None
+        weights: str | None
         if self._given:
             # Its owner may have trained or moved it since the last call.
             weights = checksum(*self._given)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from reasonscope.api.results import Run
 from reasonscope.precompute.runtime.ownership import claim
@@ -90,7 +90,7 @@ def check(study: Source) -> bool:
     return check(settings)
 
 
-def _read(study: Source, plugins: Iterable[Source], **overrides: object) -> Study:
+def _read(study: Source, plugins: Iterable[Source], **overrides: Any) -> Study:
     for plugin in plugins:
         load_plugin(plugin)
     return load_study(study, **overrides)

@@ -34,8 +34,8 @@ class StudyFile:
         self, vectors: Sequence[Vector], tasks: Sequence[Task], settings: Mapping[str, Any]
     ) -> None:
         self._inputs: dict[str, bytes] = {}
-        names = iter(_distinct(each.name for each in (*tasks, *vectors)))
-        keys = _LEAN | dict(settings)
+        names = iter(_distinct([task.name for task in tasks] + [each.name for each in vectors]))
+        keys: dict[str, Any] = _LEAN | dict(settings)
         keys["tasks"] = {next(names): self._task(task) for task in tasks}
         for_all = {key: settings[key] for key in ("strengths", "steer_from") if key in settings}
         keys["vectors"] = {next(names): self._vector(vector, for_all) for vector in vectors}

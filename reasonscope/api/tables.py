@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from reasonscope.errors import UserError
 
-Table = pd.DataFrame | Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
+Table: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
 
 
 def as_json_lines(table: Table) -> bytes:

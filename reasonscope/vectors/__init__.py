@@ -104,7 +104,7 @@ class Vector:
         `n_layers`, a file that counts the embeddings as layer 0 is refused.
         """
         path = Path(path)
-        weights = files.read_vectors(path, (layers and list(layers)) or None, n_layers)
+        weights = files.read_vectors(path, list(layers or ()) or None, n_layers)
         recorded = files.read_metadata(path)
         try:
             about: dict[str, Any] = {
@@ -116,7 +116,8 @@ class Vector:
         # llama.cpp steers the prompt too, and so do those who ablate a direction.
         everywhere = mode == "ablate" or path.suffix.lower() == ".gguf"
         start = recorded.get("steer_from", "prompt" if everywhere else "generated")
-        return cls(weights, **{"name": path.stem, "mode": mode, "steer_from": start} | about)
+        about = {"name": path.stem, "mode": mode, "steer_from": start} | about
+        return cls(weights, **about)
 
 
 def _checked(layer: Any, values: Any) -> tuple[int, Floats]:
