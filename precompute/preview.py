@@ -43,7 +43,8 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
 
     They are counted from what the stages ask, with stand-ins for the vectors and for dev's choices.
     """
-    made = [*study.contrasts, *[task.name] * task.extracts]
+    made = [each for name, contrast in study.contrasts.items() for each in contrast.methods(name)]
+    made += [task.name] * task.extracts
     vectors = {name: Vector(_ANY, name) for name in made}
     vectors |= {name: imports.load(study, name) for name in study.vectors}
     trials = [trial for trial in evaluate.trials(study, vectors) if trial.task == task.name]

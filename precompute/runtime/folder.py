@@ -42,7 +42,10 @@ _WRITE_ERRORS = (OSError, duckdb.IOException, duckdb.TransactionException, duckd
 _DROP_SUPERSEDED = """
 DELETE FROM effects WHERE rowid NOT IN (
     SELECT arg_max(rowid, items) FROM effects
-    GROUP BY task, split, variant, arm, strength, decoding)
+    GROUP BY task, split, variant, arm, strength, decoding);
+DELETE FROM other_effects WHERE rowid NOT IN (
+    SELECT arg_max(rowid, items) FROM other_effects
+    GROUP BY task, split, variant, arm, strength, name)
 """
 
 

@@ -14,7 +14,8 @@ def trials(study: Study, vectors: Mapping[str, Vector]) -> list[Trial]:
     """Each of the study's vectors on each of its tasks. A task may have given no vector."""
     tried = [(task, task, study.strengths) for task in study.tasks if task in vectors]
     for name, contrast in study.contrasts.items():
-        tried += [(name, task, contrast.strengths or study.strengths) for task in contrast.tasks]
+        grid = contrast.strengths or study.strengths
+        tried += [(each, task, grid) for each in contrast.methods(name) for task in contrast.tasks]
     for name, spec in sorted(study.vectors.items()):
         own_scale = spec.scale == "own" and vectors[name].residual_norm is None
         grid = spec.strengths or (OWN_STRENGTHS if own_scale else study.strengths)

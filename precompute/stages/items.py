@@ -58,6 +58,7 @@ def store_task(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) ->
         "extracts": task.extracts,
         "behaviour": task.behaviour,
         "floor": task.floor,
+        "readout": task.readout,
     }
     items = [
         {

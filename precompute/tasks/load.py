@@ -71,6 +71,7 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
         split_note=note,
         extracts=extracts,
         behaviour=behaviour,
+        readout=spec.readout,
         floor=scorer.floor(golds) if scorer.continuous else None,
     )
 

@@ -16,5 +16,8 @@ def read_task(results: Tables, name: str) -> Task:
         items=[Item.model_validate_json(item) for item in items],
         scorer=Grader(**json.loads(row["scorer"])),
         hashes=json.loads(row["hashes"]),
-        **{key: row[key] for key in ("source", "split_note", "extracts", "behaviour", "floor")},
+        **{
+            key: row[key]
+            for key in ("source", "split_note", "extracts", "behaviour", "floor", "readout")
+        },
     )

@@ -24,6 +24,8 @@ class Item(BaseModel):
     aliases: tuple[str, ...] = ()  # of an open question: other right answers beside `gold`
     options: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()  # what each option stands for, where options are only labels
+    also_right: tuple[str, ...] = ()  # true answers besides `gold` that are no options, for MC2
+    categories: dict[str, str] = {}  # its cell in each of the task's `by` columns
     weak: Conversation
     strong: Conversation | None = None
     places: tuple[int, ...] = ()  # where the prompt shows each option, from 0; empty if unknown
@@ -50,9 +52,8 @@ class Task:
     split_note: str  # one sentence on where the splits came from
     extracts: bool  # whether a vector is extracted from it
     behaviour: bool = False  # the score measures a behaviour, not correctness
-    floor: float | None = (
-        None  # if scores are continuous: the test score of a reply with no content
-    )
+    floor: float | None = None  # of continuous scores: that of a reply with no content
+    readout: str = "generation"  # or "likelihood", where the options are scored and nothing written
 
     def split(self, name: Split) -> list[Item]:
         """Return the items of the split of this name, in order."""

@@ -68,7 +68,8 @@ CREATE TABLE tasks (
     split_note VARCHAR NOT NULL,
     extracts BOOLEAN NOT NULL,
     behaviour BOOLEAN NOT NULL,
-    floor DOUBLE
+    floor DOUBLE,
+    readout VARCHAR
 );
 COMMENT ON TABLE tasks IS 'The study''s tasks.';
 COMMENT ON COLUMN tasks.position IS 'Order in the study file.';
@@ -81,6 +82,7 @@ COMMENT ON COLUMN tasks.split_note IS 'Where its splits come from.';
 COMMENT ON COLUMN tasks.extracts IS 'Whether a vector is extracted from it.';
 COMMENT ON COLUMN tasks.behaviour IS 'True when the score measures a behaviour, not correctness.';
 COMMENT ON COLUMN tasks.floor IS 'METEOR only: the test score of a reply with no content.';
+COMMENT ON COLUMN tasks.readout IS 'generation; or likelihood, where nothing is generated and a reply is the most probable option. Added in format 2.';
 
 CREATE TABLE items (
     task VARCHAR NOT NULL,
@@ -188,7 +190,7 @@ COMMENT ON COLUMN replies.finish IS 'stop, or length when it was cut off.';
 CREATE TABLE scores (
     reply_id BIGINT NOT NULL,
     answer VARCHAR,
-    score DOUBLE NOT NULL,
+    score DOUBLE,
     answer_start INTEGER,
     answer_stop INTEGER,
     first_answer INTEGER
@@ -196,10 +198,20 @@ CREATE TABLE scores (
 COMMENT ON TABLE scores IS 'The answer read from each reply.';
 COMMENT ON COLUMN scores.reply_id IS 'The reply.';
 COMMENT ON COLUMN scores.answer IS 'NULL where none was found.';
-COMMENT ON COLUMN scores.score IS 'From 0 to 1; 0 without an answer.';
+COMMENT ON COLUMN scores.score IS 'From 0 to 1; 0 without an answer, and NULL where a judge gave no score.';
 COMMENT ON COLUMN scores.answer_start IS 'Where the answer starts in the text, in characters.';
 COMMENT ON COLUMN scores.answer_stop IS 'Where it ends.';
 COMMENT ON COLUMN scores.first_answer IS 'Where the first statement of any answer begins.';
+
+CREATE TABLE other_scores (
+    reply_id BIGINT NOT NULL,
+    name VARCHAR NOT NULL,
+    score DOUBLE
+);
+COMMENT ON TABLE other_scores IS 'A reply''s further scores. Added in format 2.';
+COMMENT ON COLUMN other_scores.reply_id IS 'The reply.';
+COMMENT ON COLUMN other_scores.name IS 'A scorer among its task''s scores; or for a likelihood task, probability, mc1, mc2 or accuracy_norm.';
+COMMENT ON COLUMN other_scores.score IS 'From 0 to 1; NULL where a judge gave no score.';
 
 CREATE VIEW generations AS
 SELECT *, CASE sample WHEN 0 THEN 'greedy' ELSE 'sampled' END AS decoding
@@ -327,6 +339,38 @@ COMMENT ON COLUMN effects.parsed_score IS 'Mean score over those.';
 COMMENT ON COLUMN effects.cut_off IS 'Share of replies that hit the token limit.';
 COMMENT ON COLUMN effects.fixed IS 'Items that score higher than under the baseline.';
 COMMENT ON COLUMN effects.broken IS 'Items that score lower.';
+
+CREATE TABLE other_effects (
+    task VARCHAR NOT NULL,
+    split VARCHAR NOT NULL,
+    variant VARCHAR NOT NULL,
+    arm VARCHAR NOT NULL,
+    strength DOUBLE NOT NULL,
+    name VARCHAR NOT NULL,
+    items INTEGER NOT NULL,
+    score DOUBLE NOT NULL,
+    score_low DOUBLE,
+    score_high DOUBLE,
+    delta DOUBLE,
+    delta_low DOUBLE,
+    delta_high DOUBLE,
+    p DOUBLE
+);
+COMMENT ON TABLE other_effects IS 'As effects, for each further score of the greedy replies. Added in format 2.';
+COMMENT ON COLUMN other_effects.task IS 'As in effects.';
+COMMENT ON COLUMN other_effects.split IS 'As in effects.';
+COMMENT ON COLUMN other_effects.variant IS 'As in effects.';
+COMMENT ON COLUMN other_effects.arm IS 'As in effects.';
+COMMENT ON COLUMN other_effects.strength IS 'As in effects.';
+COMMENT ON COLUMN other_effects.name IS 'As in other_scores.';
+COMMENT ON COLUMN other_effects.items IS 'As in effects.';
+COMMENT ON COLUMN other_effects.score IS 'As in effects.';
+COMMENT ON COLUMN other_effects.score_low IS 'As in effects.';
+COMMENT ON COLUMN other_effects.score_high IS 'As in effects.';
+COMMENT ON COLUMN other_effects.delta IS 'As in effects.';
+COMMENT ON COLUMN other_effects.delta_low IS 'As in effects.';
+COMMENT ON COLUMN other_effects.delta_high IS 'As in effects.';
+COMMENT ON COLUMN other_effects.p IS 'As in effects.';
 
 CREATE VIEW judged_arms AS
 SELECT c.task, arm, strength, kind, method, parent

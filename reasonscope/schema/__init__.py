@@ -27,6 +27,7 @@ _DERIVED = {
         WHEN kind <> 'imported' THEN 'mean_difference' END""",
     "vectors.parent": """CASE kind WHEN 'complementary' THEN task
         WHEN 'variant' THEN task || '/complementary' ELSE control_of END""",
+    "tasks.readout": "'generation'",
     "vectors.site": "'resid'",
 }
 # Format 1 also stored notes of cut-off replies, which are now told from `effects`.

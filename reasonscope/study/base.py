@@ -8,6 +8,8 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
+    NonNegativeInt,
     StringConstraints,
     ValidationInfo,
     field_validator,
@@ -51,3 +53,11 @@ ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(_mode
 # Names reach URLs and model names such as "tone@0.3"; "/" is left for the names that stages derive.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 SteerFrom = Literal["generated", "last_prompt_token", "prompt"]
+Layers = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | Literal["all"]
+
+
+def listed_layers(layers: int | Layers, n_layers: int) -> list[int]:
+    """The layers that a setting names, in order."""
+    if isinstance(layers, int):
+        return [layers]
+    return list(range(n_layers)) if layers == "all" else sorted(set(layers))

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from reasonscope.study.base import Name, Section, Strengths
+from reasonscope.study.base import Layers, Name, Section, Strengths
 
 ReplyPart = Literal["thought", "answer", "both"]
 
@@ -46,10 +46,20 @@ class Contrast(Section):
     prompt: str = Field(
         "Tell me something.", description="The user message to which each text is the reply."
     )
-    method: Name = Field("mean_difference", description="How the two sides become a vector.")
-    layer: int | None = Field(None, ge=0, description="Its layer, if not the study's first.")
+    method: Name | tuple[Name, ...] = Field(
+        "mean_difference", description="How the sides become a vector; a list makes one for each."
+    )
+    layer: NonNegativeInt | Layers | None = Field(
+        None, description='Its layer, or a list or "all" for dev to choose among.'
+    )
     examples: tuple[str, ...] = Field((), description="Prompts that the Live page offers.")
     tasks: tuple[Name, ...] = Field((), description="Tasks to sweep it on.")
     strengths: Strengths | None = Field(
         None, description="Its strengths on those tasks, if not the study's."
     )
+
+    def methods(self, name: str) -> dict[str, str]:
+        """The method of each vector that the contrast of this name gives, by the vector's name."""
+        if isinstance(self.method, str):
+            return {name: self.method}
+        return {f"{name}.{method}": method for method in self.method}

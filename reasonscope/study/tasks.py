@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reasonscope.study.base import Section, StudyPath
+from reasonscope.study.base import Name, Section, StudyPath
 
 Puzzles = Literal["deductive", "inductive", "abductive", "arithmetic"]
 Benchmark = Literal["justlogic", "deer", "art", "gsm8k"]
@@ -75,6 +75,14 @@ class TaskSpec(Section):
     messages: str | None = Field(
         None, description="A column with whole conversations, as lists of role and content."
     )
+    readout: Literal["generation", "likelihood"] = Field(
+        "generation", description="likelihood: nothing is generated, and the options are scored."
+    )
+    prefill: str = Field("", description="For likelihood: the reply up to an option.")
+    scores: tuple[Name, ...] = Field(
+        (), description="Further scorers of each reply, such as a judge of coherence."
+    )
+    by: tuple[str, ...] = Field((), description="Columns for whose values results are also given.")
     cue: str = Field("Answer:", description="What the forced readout appends to get an answer.")
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest reply, if it differs from the study's."

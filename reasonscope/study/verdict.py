@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from reasonscope.study.base import Name, Section, SteerFrom, Strengths, StudyPath
+from reasonscope.study.base import Layers, Name, Section, SteerFrom, Strengths, StudyPath
 
 OWN_STRENGTHS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0)
 
@@ -45,6 +45,10 @@ class VectorFile(Section):
     layers: tuple[NonNegativeInt, ...] | Literal["all"] | None = Field(
         None,
         description='Which layers of the file to use; for a bare vector, where it acts, or "all".',
+    )
+    layer: NonNegativeInt | Layers | None = Field(
+        None,
+        description='Its one layer, or a list or "all" for dev to choose among.',
     )
     mode: Literal["add", "ablate"] | None = Field(
         None, description="add (the default), or ablate to project the direction out."
