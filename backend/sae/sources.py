@@ -94,7 +94,18 @@ def on_engine(engine: Engine, info: SaeInfo, weights: Path | None) -> Sae:
 
 
 def obtain(engine: Engine, settings: SaeSettings, layer: int, rows: Sequence[Row]) -> Sae:
-    """A layer's SAE, loaded beside the model. If none exists, one is trained on `rows`."""
+    """The SAE of a block's output, loaded beside the model: the study's own, else the published.
+
+    If there is neither, one is trained on the positions that the forced `rows` read, and cached, so
+    the same rows train it only once. It needs no earlier stage. Call it in a part:
+
+        settings = for_weights(study.sae, study.random_weights)  # in the plan, as an input
+        sae = obtain(worker.engine, settings, layer, [Row(prompt, reply), ...])
+
+    Then `sae.encode(x)` gives activations and `sae.directions([n])` a feature's direction. Put
+    `find(settings, card, layer)` among the part's inputs, so that its key follows a folder's
+    weights. That call also refuses an SAE which does not fit the model.
+    """
     found = find(settings, engine.card, layer) or train_saes(engine, settings, [layer], rows)[layer]
     return on_engine(engine, *found)
 
