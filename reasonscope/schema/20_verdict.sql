@@ -26,6 +26,38 @@ COMMENT ON COLUMN layer_choice.gain IS 'Mean over tasks of the main measure''s g
 COMMENT ON COLUMN layer_choice.tasks IS 'Tasks with enough pairs to take part.';
 COMMENT ON COLUMN layer_choice.chosen IS 'True for the layer that later stages use.';
 
+CREATE TABLE layer_map (
+    task VARCHAR NOT NULL,
+    vector VARCHAR NOT NULL,
+    layer INTEGER NOT NULL,
+    strength DOUBLE NOT NULL,
+    items INTEGER NOT NULL,
+    criterion VARCHAR NOT NULL,
+    change DOUBLE,
+    change_low DOUBLE,
+    change_high DOUBLE,
+    score DOUBLE,
+    score_change DOUBLE,
+    usable BOOLEAN NOT NULL,
+    best BOOLEAN NOT NULL,
+    chosen BOOLEAN NOT NULL
+);
+COMMENT ON TABLE layer_map IS 'What each vector whose layer dev chose did on dev, at every candidate layer and strength. Added in format 2.';
+COMMENT ON COLUMN layer_map.task IS 'Name of the task.';
+COMMENT ON COLUMN layer_map.vector IS 'Name of the judged vector. A cell''s replies are under the arm VECTOR/layer-N.';
+COMMENT ON COLUMN layer_map.layer IS 'A candidate layer.';
+COMMENT ON COLUMN layer_map.strength IS 'A strength.';
+COMMENT ON COLUMN layer_map.items IS 'Dev items.';
+COMMENT ON COLUMN layer_map.criterion IS 'The main measure: discrimination, or score for open questions and behaviours.';
+COMMENT ON COLUMN layer_map.change IS 'The main measure, steered minus unsteered.';
+COMMENT ON COLUMN layer_map.change_low IS 'Lower end of its paired 95% interval, uncorrected.';
+COMMENT ON COLUMN layer_map.change_high IS 'Upper end.';
+COMMENT ON COLUMN layer_map.score IS 'The mean score under steering.';
+COMMENT ON COLUMN layer_map.score_change IS 'The score, steered minus unsteered.';
+COMMENT ON COLUMN layer_map.usable IS 'False where dev passes the cell over: the text breaks down, the model stops answering, the readout is not trusted or a further score falls.';
+COMMENT ON COLUMN layer_map.best IS 'True for the strength that dev found best at this layer.';
+COMMENT ON COLUMN layer_map.chosen IS 'True for the one cell of this task and vector that is judged on test.';
+
 CREATE TABLE divergences (
     arm VARCHAR NOT NULL,
     strength DOUBLE NOT NULL,
