@@ -26,6 +26,9 @@ example: setup
 	cp runs/quick/results.duckdb reasonscope/example/results.duckdb
 
 setup: .venv/.installed
+	@for name in backend precompute; do test -d reasonscope/$$name || { \
+		echo "reasonscope/$$name must be a link to ../$$name. Clone with: git clone -c core.symlinks=true"; \
+		exit 1; }; done
 
 .venv/.installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

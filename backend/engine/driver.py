@@ -112,8 +112,9 @@ class Driver:
 
     def _enqueue(self, ticket: Ticket, listener: Listener | None) -> None:
         check(self.card, ticket.rows, ticket.taps)
-        for tap in ticket.taps:
-            tap.open(ticket.rows)
+        with torch.inference_mode(False):  # The engine's thread could not write to such tensors.
+            for tap in ticket.taps:
+                tap.open(ticket.rows)
         jobs = [Job(self.card, ticket, index) for index in range(len(ticket.rows))]
         with self.submitting:
             self._scheduler.enqueue(jobs)

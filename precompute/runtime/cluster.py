@@ -86,7 +86,13 @@ class Cluster:
         for line, jobs in self._waiting.items():
             while jobs and (actor := self._sharing(jobs[0]) or self._least_busy(line)) is not None:
                 job = jobs.popleft()
-                self._running[actor.do.remote(job, self._send(job))] = actor, job
+                try:
+                    self._running[actor.do.remote(job, self._send(job))] = actor, job
+                except TypeError as error:  # Ray's error for what it cannot pickle
+                    raise UserError(
+                        "Your scorer or method reads a global that cannot be sent to Ray's "
+                        "workers, such as a lock or an open file. Make it inside the function."
+                    ) from error
 
     def _sharing(self, job: Job) -> Any:
         """The actor that is at work on the same prompts for another lane, however busy it is."""

@@ -1,8 +1,5 @@
 """A model that is already loaded, which a run uses in place of loading its own."""
 
-import hashlib
-import itertools
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,8 +10,6 @@ from reasonscope.study import Settings
 
 if TYPE_CHECKING:
     from reasonscope.backend.engine import Engine
-
-_PROCESS = secrets.token_hex()
 
 
 @dataclass(frozen=True)
@@ -51,28 +46,11 @@ def lending(loaded: Loaded) -> Iterator[None]:
         del _LENT[key]
 
 
+def is_lent(loaded: Loaded) -> bool:
+    """Whether a run is using this model now."""
+    return any(each.engine is loaded.engine for each in list(_LENT.values()))
+
+
 def lent(study: Settings, model: str) -> Loaded | None:
     """The loaded model that stands for one of the study's, if there is one."""
     return _LENT.get((model, study.revision)) if model == study.model else None
-
-
-def checksum(network: Any, tokenizer: Any) -> str:
-    """What identifies a model in memory. It is summed on the device, so that it takes a moment."""
-    import torch
-
-    adapters = (
-        getattr(network, "active_adapters", None) if hasattr(network, "peft_config") else None
-    )
-    about = network.config.to_dict(), len(tokenizer), tokenizer.chat_template, adapters
-    digest = hashlib.sha256(repr(about).encode())
-    for name, tensor in itertools.chain(network.named_parameters(), network.named_buffers()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape} {tensor.device}".encode())
-        if tensor.is_meta or type(tensor.data) is not torch.Tensor:
-            # Offloaded or packed weights cannot be read, so they match only themselves.
-            digest.update(f"{_PROCESS} {id(network)}".encode())
-            continue
-        rows = tensor.detach().reshape(-1, *tensor.shape[-1:] or (1,)).contiguous()
-        bits = rows.view({1: torch.int8, 2: torch.int16}.get(rows.element_size(), torch.int32))
-        for axis in (0, 1):  # Both, so that values which only change places are noticed.
-            digest.update(bits.sum(axis, dtype=torch.int32).cpu().numpy().tobytes())
-    return digest.hexdigest()[:32]

@@ -211,4 +211,5 @@ class Machine:
     def _describe(self) -> str:
         device = self.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        name += ", through plain hooks" * bool(self._engine and self._engine.plain_reason)
         return f"{name} ({platform.system()} {platform.machine()}, {os.cpu_count()} cores)"

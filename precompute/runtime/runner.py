@@ -82,6 +82,18 @@ class StageRun:
         }
 
 
+@contextmanager
+def _as_interrupt() -> Iterator[None]:
+    """DuckDB turns a Ctrl-C during a query into an error of its own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if str(error) != "Query interrupted":
+            raise
+        raise KeyboardInterrupt from None
+
+
+@_as_interrupt()
 def run_stages(
     study: Study,
     out: Path,
@@ -276,10 +288,11 @@ class Run:
                 try:
                     if isinstance(done, BaseException):
                         raise done
-                    self._save(run.stage, lanes, job, done)
-                    bar.saved += _rows(job)
-                    if not failure:
-                        self._start(lanes, workers, bar)
+                    with _as_interrupt():
+                        self._save(run.stage, lanes, job, done)
+                        bar.saved += _rows(job)
+                        if not failure:
+                            self._start(lanes, workers, bar)
                 except Exception as error:
                     failure = failure or error
                     run.state, run.error = "failed", str(failure)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 import torch
+import transformers
 
 from reasonscope.api import studies
 from reasonscope.api.results import Run
@@ -16,13 +17,14 @@ from reasonscope.api.study_file import StudyFile
 from reasonscope.api.tables import Table, as_json_lines
 from reasonscope.api.task import Task
 from reasonscope.backend.engine import Engine, load_engine
-from reasonscope.backend.model import Messages, card_from
+from reasonscope.backend.model import Messages, ModelCard, card_from
+from reasonscope.backend.model.checksum import checksum
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.steering import steering_edits
 from reasonscope.disk.weights import identify_all
 from reasonscope.errors import UserError, located
 from reasonscope.precompute.methods import Extractor
-from reasonscope.precompute.runtime.loaded import Loaded, checksum
+from reasonscope.precompute.runtime.loaded import Loaded, is_lent
 from reasonscope.precompute.runtime.machine import release_memory
 from reasonscope.precompute.runtime.progress import Bar, say
 from reasonscope.precompute.runtime.stage import card_of, number
@@ -52,7 +54,10 @@ def load(
     if isinstance(model, tuple):
         model, tokenizer = model
     named = isinstance(model, str | Path)
-    if named == (tokenizer is not None) or not (named or isinstance(model, torch.nn.Module)):
+    paired = isinstance(model, torch.nn.Module) and isinstance(
+        tokenizer, transformers.PreTrainedTokenizerBase
+    )
+    if not (paired or (named and tokenizer is None)):
         raise UserError("Give a model's id or folder, or a transformers model and its tokenizer.")
     allowed = ["memory_gb", "max_rows", "chat_template"]
     allowed += ["device", "dtype", "revision", "random_weights"] * named
@@ -68,7 +73,11 @@ class Model:
     def __init__(self, settings: Settings, given: tuple[Any, Any] | None, progress: bool) -> None:
         self._settings, self._given, self.progress = settings, given, progress
         self._loaded: Loaded | None = None
-        self.card = self.engine.card
+        self.loaded()
+
+    @property
+    def card(self) -> ModelCard:
+        return self.engine.card
 
     @property
     def engine(self) -> Engine:
@@ -82,6 +91,8 @@ class Model:
         """The engine, with what identifies its weights. It is built when there is none."""
         s, tell = self._settings, say if self.progress else lambda _: None
         weights: str | None
+        if self._loaded and is_lent(self._loaded):
+            return self._loaded  # A scorer may use the model in the middle of a run.
         if self._given:
             # Its owner may have trained or moved it since the last call.
             weights = checksum(*self._given)
@@ -90,9 +101,10 @@ class Model:
                 card = replace(card_from(*self._given), revision=weights)
                 card = replace(card, name=f"{Path(card.name).name} (in memory)")
                 check_template(card, s)
-                self._loaded = Loaded(
-                    Engine(card, self._given[0], s.memory_gb, s.max_rows), weights
-                )
+                engine = Engine(card, self._given[0], s.memory_gb, s.max_rows)
+                if reason := engine.plain_reason:
+                    tell(f"{card.name} runs through plain hooks, which is slower: {reason}.")
+                self._loaded = Loaded(engine, weights)
         elif self._loaded is None:
             card = card_of(s)
             check_template(card, s)
@@ -109,6 +121,10 @@ class Model:
         if self._loaded:
             self._loaded = None
             release_memory()
+
+    def fingerprint(self) -> str | None:
+        """What stands for this model in the key of a scorer or method that uses it."""
+        return self.loaded().weights
 
     def __repr__(self) -> str:
         card = self.card
@@ -135,19 +151,21 @@ class Model:
         asked = {"max_new_tokens": max_new_tokens, "top_p": top_p, "seed": seed}
         asked |= {"temperature": temperature} if temperature else {}
         template = self._template(chat_template, **asked)
-        if not math.isfinite(strength):
-            raise UserError("strength must be a finite number.")
+        [strength] = _numbers([strength])
+        if isinstance(prompts, pd.DataFrame | Mapping):
+            raise UserError("Give a list of prompts, such as one column of the table.")
+        engine = self.engine
         if steering is not None:
             [vector] = _listed(Vector, [steering])
             steering = replace(vector, steer_from=steer_from or vector.steer_from)
         edits, rows = steering_edits(steering, strength), []
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
             with located(f"Prompt {index + 1}"):
-                tokens = self.card.prompt(_messages(prompt), **template)
+                tokens = engine.card.prompt(_messages(prompt), **template)
             sampling = Sampling(max_new_tokens, temperature, number(seed, index), top_p)
             rows.append(Row(tokens, (), sampling, edits))
-        with self._bar("generate", engine := self.engine, len(rows)):
-            return [self.card.decode(end.tokens) for end in engine.run(rows)]
+        with self._bar("generate", engine, len(rows)):
+            return [engine.card.decode(end.tokens) for end in engine.run(rows)]
 
     def extract(
         self,
@@ -186,7 +204,7 @@ class Model:
         self,
         vector: Vector | Iterable[Vector],
         task: Task | Iterable[Task],
-        strengths: Iterable[float] | None = None,
+        strengths: float | Iterable[float] | None = None,
         out: str | Path | None = None,
         **settings: Any,
     ) -> pd.DataFrame:
@@ -198,7 +216,7 @@ class Model:
         self,
         vectors: Vector | Iterable[Vector],
         task: Task | Iterable[Task],
-        strengths: Iterable[float] | None = None,
+        strengths: float | Iterable[float] | None = None,
         out: str | Path | None = None,
         **settings: Any,
     ) -> Run:
@@ -213,7 +231,7 @@ class Model:
         self,
         vectors: Vector | Iterable[Vector],
         tasks: Task | Iterable[Task],
-        strengths: Iterable[float] | None,
+        strengths: float | Iterable[float] | None,
         out: str | Path | None,
         settings: dict[str, Any],
         only: str | None = None,
@@ -222,7 +240,7 @@ class Model:
         for key in settings.keys() & {*own, "tasks", "vectors", "memory_gb", "max_rows"}:
             raise UserError(f"{key} cannot be set here. Give it to `load`, or write a study file.")
         if strengths is not None:
-            settings |= {"strengths": list(strengths)}
+            settings |= {"strengths": _numbers(strengths)}
         keys = own | {"chat_template": self._settings.chat_template} | settings
         study = StudyFile(_listed(Vector, vectors), _listed(Task, tasks), keys).write(out)
         run = studies.run(study, study.parent, model=self, only=only, progress=self.progress)
@@ -248,6 +266,18 @@ def _listed(sort: type[T], given: T | Iterable[T]) -> list[T]:
         if not isinstance(each, sort):
             raise UserError(f"Give a reasonscope.{sort.__name__}, not a {type(each).__name__}.")
     return listed  # type: ignore[return-value]
+
+
+def _numbers(strengths: Any) -> list[float]:
+    """One strength or several. They are rounded, as a range's 0 may come out as 1e-17."""
+    try:
+        several = isinstance(strengths, Iterable) and getattr(strengths, "ndim", 1)
+        numbers = [round(float(each), 12) for each in (strengths if several else [strengths])]
+    except (TypeError, ValueError):
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise UserError(f"A strength must be a finite number, not {strengths!r}.")
+    return numbers
 
 
 def _messages(prompt: Any) -> Messages:

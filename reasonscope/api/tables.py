@@ -21,8 +21,8 @@ def as_json_lines(table: Table) -> bytes:
         raise UserError(
             f"Give a DataFrame, a list of rows or a dict of columns ({error})."
         ) from None
-    if any(name and name not in frame.columns for name in frame.index.names):
-        frame = frame.reset_index()
+    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(levels)
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise UserError(f"The table has two columns called {twice!r}. Rename one.")

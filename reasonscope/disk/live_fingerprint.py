@@ -96,6 +96,8 @@ class _Walk:
             return list(value)
         if type(value) in (dict, MappingProxyType):
             return list(value.items())
+        if is_ours(type(value).__module__) and hasattr(value, "fingerprint"):  # a loaded model
+            return [value.fingerprint()]
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -113,7 +115,13 @@ class _Walk:
         if (callable(value) and hasattr(value, "__wrapped__")) or isinstance(value, classmethod):
             return [type(value), value.__wrapped__, getattr(value, "__self__", None)]
         if torch and isinstance(value, torch.Tensor):  # its pickle would hold its address
-            raw = value.detach().cpu().contiguous().flatten().view(torch.uint8)
+            raw = (
+                (torch.empty(0) if value.is_meta else value.detach())
+                .cpu()
+                .contiguous()
+                .flatten()
+                .view(torch.uint8)
+            )
             return [str(value.dtype), tuple(value.shape), _hash(raw.numpy().tobytes())]
         return _state(value)
 

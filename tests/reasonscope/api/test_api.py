@@ -12,6 +12,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import peft
 import plain
 import planted
 import pytest
@@ -19,6 +20,7 @@ import torch
 import transformers
 
 import reasonscope as rs
+from reasonscope.backend.model.checksum import checksum
 from reasonscope.backend.rows import STEER_FROM, Edit, Row, Sampling
 
 PAIRS = pd.DataFrame(
@@ -200,6 +202,59 @@ def test_a_passed_in_model_that_is_then_edited_is_never_served_old_work(home, ta
     assert before > 0.8 and model.sweep(HELPS, task, [1], **QUICK)["score"].iloc[-1] < 0.2
 
 
+def test_every_change_to_a_model_in_memory_changes_its_checksum_and_a_call_does_not(talker):
+    network, tokenizer = from_disk(talker)
+    network = peft.get_peft_model(network, peft.LoraConfig(target_modules=["q_proj"]))
+    block, push = network.base_model.model.model.layers[1], torch.ones(48)
+    seen = [checksum(network, tokenizer)]
+    rs.load(network, tokenizer, progress=False).generate("Hi", max_new_tokens=2)
+    assert checksum(network, tokenizer) == seen[0]
+    for change in (
+        block.mlp.down_proj.weight.data.neg_,
+        lambda: block.mlp.down_proj.weight.data.mul_(0.5),
+        network.base_model.disable_adapter_layers,
+        lambda: block.register_forward_hook(lambda module, args, x: x + push),
+        push.neg_,
+        lambda: setattr(network.generation_config, "eos_token_id", 7),
+    ):
+        change()
+        seen.append(checksum(network, tokenizer))
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_hook_that_is_added_later_applies_and_is_told(talker, capsys):
+    network, tokenizer = from_disk(talker)
+    model, push = rs.load(network, tokenizer, memory_gb=0.25), 9 * torch.ones(48)
+    steered = model.generate("Hi", rs.Vector({1: push}), steer_from="prompt", max_new_tokens=6)
+    assert steered != model.generate("Hi", max_new_tokens=6)
+    network.model.layers[1].register_forward_hook(lambda module, args, x: x + push)
+    assert model.generate("Hi", max_new_tokens=6) == steered
+    assert "through plain hooks" in capsys.readouterr().out
+
+
+def test_a_scorer_may_use_the_model_that_it_scores(known, home):
+    @rs.scorer("repeats", behaviour=True)
+    def repeats(batch):
+        again = known.generate([each.item.weak for each in batch], max_new_tokens=12)
+        return [each.text == text for each, text in zip(batch, again, strict=True)]
+
+    task = rs.Task(home / "questions.csv", weak_prompt="{question}", scorer="repeats", test=20)
+    with torch.inference_mode():
+        scores = known.sweep(LEANS, task, torch.tensor([-1.0, 1]), **QUICK)["score"]
+        assert known.extract(PAIRS, 1).weights
+    assert scores[1] == 1 and scores[0] + scores[2] < 1.2
+
+
+def test_an_interrupt_inside_a_query_is_still_an_interrupt(known, task, monkeypatch):
+    def slow_query(self, *_):
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        self.value("SELECT sum(hash(range)) FROM range(100_000_000_000)")
+
+    monkeypatch.setattr("reasonscope.precompute.runtime.folder.Working.add", slow_query)
+    with pytest.raises(KeyboardInterrupt):
+        known.sweep(HELPS, task, 1)
+
+
 def test_an_interrupted_call_stops_at_once_and_the_same_call_then_finishes(known, task, tmp_path):
     engine, settings = known.engine, process_settings()
     start = engine.rows_run
@@ -235,6 +290,8 @@ def test_someones_own_study_is_never_replaced(known, task, tmp_path):
         (lambda m: m.generate("Hi", rs.Vector({1: np.ones(5)})), "needs width 48"),
         (lambda m: m.generate("Hi", HELPS, steer_from="start"), "steer_from is one of"),
         (lambda m: m.generate("Hi", max_new_tokens=0), "max_new_tokens"),
+        (lambda m: m.generate(PAIRS), "one column"),
+        (lambda m: m.generate("Hi", HELPS, "much"), "finite number"),
         (lambda m: m.generate(["Hi", 3]), "Prompt 2"),
         (lambda m: m.extract(PAIRS.drop(columns="negative")), "negative"),
         (lambda m: m.extract(PAIRS.assign(positive=["a", None, "c"])), "line 2, positive"),
