@@ -13,6 +13,7 @@ SELECT task, item_id, variant, sample, reply_id,
     score >= (scorer ->> 'success')::DOUBLE AS success,
     score < (scorer ->> 'failure')::DOUBLE AS failure
 FROM generations JOIN tasks USING (task) SEMI JOIN _activations USING (reply_id)
+WHERE score IS NOT NULL
 """
 
 _PAIRS = f"""

@@ -14,38 +14,75 @@ from reasonscope.vectors import UNSTEERED, Vector
 
 FIRST_TOKEN_SHARE = 0.5  # A note is left if more of the answers than this are in the first token.
 
-_ARM = "task, split, variant, arm, strength, decoding"
+_ARM = "task, split, variant, arm, strength"
 
-# A row for each arm, with lists over its items. Decimals make sums independent of row order.
-_NEW_ARMS = f"""
-WITH by_item AS (
-    SELECT {_ARM}, item_id, avg(score::DECIMAL(18, 12)) AS score, count(*) AS replies,
-        count(answer) AS parsed, count(*) FILTER (finish = 'length') AS cut
-    FROM generations WHERE task = ? AND split <> 'train' GROUP BY ALL
-), grown AS (
-    SELECT {_ARM}, count(*) AS items FROM by_item GROUP BY ALL
-    EXCEPT SELECT {_ARM}, items FROM effects
+
+def _new_arms(table: str, scored: str, kind: str, more: str = "") -> str:
+    """A query for the arms that have more scored items than `table` knows, with lists over those.
+
+    The column `kind` of the replies in `scored` tells an arm's rows apart. `more` adds columns.
+    """
+    arm = f"{_ARM}, {kind}"
+    # Decimals make sums independent of row order.
+    return f"""
+    WITH by_item AS (
+        SELECT {arm}, item_id, avg(score::DECIMAL(18, 12)) AS score, count(*) AS replies,
+            count(answer) AS parsed, count(*) FILTER (finish = 'length') AS cut
+        FROM {scored} WHERE task = ? AND split <> 'train' AND score IS NOT NULL GROUP BY ALL
+    ), grown AS (
+        SELECT {arm}, count(*) AS items FROM by_item GROUP BY ALL
+        EXCEPT SELECT {arm}, items FROM {table}
+    ), unsteered AS (
+        SELECT item_id, {kind}, variant AS compared, score AS baseline
+        FROM by_item WHERE arm = '{UNSTEERED}'
+    )
+    SELECT {arm}, {more}
+        list(score ORDER BY position) AS scores,
+        list(baseline ORDER BY position) AS baseline,
+        list(group_id ORDER BY position) AS groups
+    FROM (
+        SELECT *, replace(variant, 'strong', 'weak') AS compared
+        FROM by_item SEMI JOIN grown USING ({arm})
+    ) JOIN items USING (task, split, item_id) LEFT JOIN unsteered USING (item_id, {kind}, compared)
+    GROUP BY {arm} ORDER BY {arm}
+    """
+
+
+_MAIN = _new_arms(
+    "effects",
+    "generations",
+    "decoding",
+    """(task, arm, strength) IN (SELECT (task, arm, strength) FROM choices) AS chosen,
+    sum(parsed) / sum(replies) AS parse_rate, sum(cut) / sum(replies) AS cut_off,""",
 )
-SELECT a.task, a.split, a.variant, a.arm, a.strength, a.decoding,
-    (a.task, a.arm, a.strength) IN (SELECT task, arm, strength FROM choices) AS chosen,
-    sum(a.parsed) / sum(a.replies) AS parse_rate,
-    sum(a.cut) / sum(a.replies) AS cut_off,
-    list(a.score ORDER BY position) AS scores,
-    list(b.score ORDER BY position) AS baseline,
-    list(group_id ORDER BY position) AS groups
-FROM (FROM by_item SEMI JOIN grown USING ({_ARM})) a
-JOIN items USING (task, item_id)
-LEFT JOIN (FROM by_item WHERE arm = '{UNSTEERED}') b
-    ON (b.task, b.item_id, b.decoding) = (a.task, a.item_id, a.decoding)
-    AND b.variant = replace(a.variant, 'strong', 'weak')
-GROUP BY a.task, a.split, a.variant, a.arm, a.strength, a.decoding
-ORDER BY a.task, a.split, a.variant, a.arm, a.strength, a.decoding
-"""
+_OTHER = _new_arms(
+    "other_effects",
+    """(SELECT *, NULL AS answer FROM replies JOIN other_scores USING (reply_id)
+    WHERE sample = 0)""",
+    "name",
+)
+
+
+def effect_tables(results: Tables, task: str) -> dict[str, list[dict[str, Any]]]:
+    """Return the new rows of `effects` and `other_effects` for a task, by the table's name.
+
+    An arm gets a row when it has gained dev or test items. Replies without a score are left out.
+    """
+    others = [_effect(**arm) for arm in results.rows(_OTHER, [task])]
+    return {"effects": effect_rows(results, task), "other_effects": others}
 
 
 def effect_rows(results: Tables, task: str) -> list[dict[str, Any]]:
     """Rows of `effects` for a task's arms that have new dev or test items since they got theirs."""
-    return [_effect(**arm) for arm in results.rows(_NEW_ARMS, [task])]
+    rows = []
+    for arm in results.rows(_MAIN, [task]):
+        rows.append(row := _effect(**arm))
+        if row["parse_rate"]:
+            row["parsed_score"] = row["score"] / row["parse_rate"]
+        if "delta" in row:
+            change = np.array(arm["scores"], float) - np.array(arm["baseline"], float)
+            row |= {"fixed": int((change > 0).sum()), "broken": int((change < 0).sum())}
+    return rows
 
 
 def _effect(
@@ -54,14 +91,12 @@ def _effect(
     new, old = np.array(scores, float), np.array(baseline, float)
     mean = stats.mean(new, groups, stats.SHARE)
     arm |= {"items": len(new), "score": mean.value, "score_low": mean.low, "score_high": mean.high}
-    if arm["parse_rate"]:
-        arm["parsed_score"] = mean.value / arm["parse_rate"]
     is_baseline = arm["arm"] == UNSTEERED and arm["variant"] != "strong"
     if is_baseline or np.isnan(old).all():
         return arm
     delta = stats.difference(new, old, groups, stats.SHARE)
-    arm |= {"delta": delta.value, "delta_low": delta.low, "delta_high": delta.high, "p": delta.p()}
-    return arm | {"fixed": int((new > old).sum()), "broken": int((new < old).sum())}
+    arm |= {"delta": delta.value, "delta_low": delta.low, "delta_high": delta.high}
+    return arm | {"p": delta.p()}
 
 
 def first_token_notes(
