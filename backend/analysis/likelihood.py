@@ -2,47 +2,81 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine import Engine, turn
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels.transfer import upload
-from reasonscope.backend.rows import FINAL, Row, Span, Tokens
+from reasonscope.backend.rows import FINAL, Edit, Row, Span, Tokens
 
 _KL_ROWS = 64  # The hidden states of this many rows are held at once.
 
 
-class _Targets(Keep):
-    """Log-probabilities of chosen next tokens. A row's targets are [pos, choice]."""
+class Question(NamedTuple):
+    """Options that may follow a prompt and the start of a reply, and the edits of each arm."""
 
-    def __init__(self, engine: Engine, targets: Sequence[np.ndarray]) -> None:
-        super().__init__(FINAL)
-        self._engine, self._each = engine, targets
+    prompt: Tokens
+    reply: Tokens
+    options: Sequence[Tokens]
+    arms: Sequence[tuple[Edit, ...]]
+
+
+class _Targets:
+    """A tap that keeps the log-probabilities of chosen next tokens.
+
+    Each of `targets` is [pos, choice], and serves as many consecutive rows as `repeats` says.
+    """
+
+    site = FINAL
+
+    def __init__(self, engine: Engine, targets: Sequence[np.ndarray], repeats: list[int]) -> None:
+        self._engine = engine
+        lengths = np.array([len(each) for each in targets])
+        starts, by_row = lengths.cumsum() - lengths, lengths.repeat(repeats)
+        self._targets = np.zeros((lengths.sum(), max(t.shape[1] for t in targets)), np.int64)
+        for start, each in zip(starts, targets, strict=True):
+            self._targets[start : start + len(each), : each.shape[1]] = each
+        self._starts = np.stack([starts.repeat(repeats), by_row.cumsum() - by_row])  # [2, row]
+        self._sizes = lengths * repeats
+        self._shapes = [(n, len(t)) for n, t in zip(repeats, targets, strict=True)]
+        self._chunks: list[tuple[np.ndarray, Tensor]] = []
 
     def open(self, rows: Sequence[Row]) -> None:
-        super().open(rows)
-        starts = np.cumsum([0] + [len(each) for each in self._each])
-        padded = np.zeros((starts[-1], max(each.shape[1] for each in self._each)), np.int64)
-        for start, each in zip(starts, self._each, strict=False):
-            padded[start : start + len(each), : each.shape[1]] = each
-        self._targets = torch.from_numpy(padded)
-        self._origins = torch.from_numpy(starts[:-1] - [row.read.start for row in rows])
+        self._origins = self._starts - [row.read.start for row in rows]
 
-    def values(self, x: Tensor, row: Tensor, pos: Tensor) -> Tensor:
-        targets = upload(self._targets[self._origins[row] + pos], x.device)
-        return self._engine.logits(x).log_softmax(-1).gather(1, targets)
+    def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        source, place = self._origins[:, row.numpy()] + pos.numpy()
+        targets = upload(self._targets[source], x.device)
+        self._chunks.append((place, self._engine.logits(x).log_softmax(-1).gather(1, targets)))
+
+    def clear(self, row: int) -> None:
+        """A row that runs again writes over its earlier values."""
+
+    def take(self) -> list[np.ndarray]:
+        """For each of the targets, [row, pos, choice]. The last axis is padded to the widest."""
+        found = np.empty((self._sizes.sum(), self._targets.shape[1]), np.float32)
+        if self._chunks:
+            places, values = zip(*self._chunks, strict=True)
+            with turn(self._engine.device):
+                found[np.concatenate(places)] = torch.cat(values).cpu().numpy()
+        parts = zip(np.split(found, self._sizes.cumsum()[:-1]), self._shapes, strict=True)
+        return [part.reshape(*shape, found.shape[1]) for part, shape in parts]
 
 
-def _score(engine: Engine, rows: Sequence[Row], targets: Sequence[np.ndarray]) -> list[Tensor]:
-    if not rows:
+def _score(
+    engine: Engine, groups: Sequence[Sequence[Row]], targets: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """The log-probabilities of each group's targets, in each of its rows: [row, pos, choice]."""
+    if not groups:
         return []
-    tap = _Targets(engine, targets)
-    engine.run(rows, [tap])
-    return [tap.take(index) for index in range(len(rows))]
+    tap = _Targets(engine, targets, [len(group) for group in groups])
+    engine.run(list(chain(*groups)), [tap])
+    return tap.take()
 
 
 def _predicting(row: Row) -> Row:
@@ -53,7 +87,8 @@ def _predicting(row: Row) -> Row:
 def reply_logprobs(engine: Engine, rows: Sequence[Row]) -> list[Tensor]:
     """For each row, the log-probability of each token of its reply: [pos]."""
     targets = [np.array(row.reply).reshape(-1, 1) for row in rows]
-    return [each.flatten() for each in _score(engine, [_predicting(r) for r in rows], targets)]
+    found = _score(engine, [[_predicting(row)] for row in rows], targets)
+    return [torch.from_numpy(each.flatten()) for each in found]
 
 
 def token_shifts(engine: Engine, rows: Sequence[Row]) -> list[list[float]]:
@@ -72,31 +107,36 @@ def split_shared(texts: Sequence[Tokens]) -> tuple[list[int], list[Tokens]]:
 def option_logprobs(
     engine: Engine, rows: Sequence[Row], options: Sequence[Sequence[Tokens]]
 ) -> list[Tensor]:
-    """For each row, the log-probability that each whole option follows its reply: [option].
+    """For each row, the log-probability that each whole option follows its reply: [option]."""
+    asked = [Question(r.prompt, r.reply, o, [r.edits]) for r, o in zip(rows, options, strict=True)]
+    return [torch.from_numpy(each[0]) for each in arm_logprobs(engine, asked)]
+
+
+def arm_logprobs(engine: Engine, questions: Sequence[Question]) -> list[np.ndarray]:
+    """For each question, the log-probability of each whole option in each arm: [arm, option].
 
     An option's last token is never an input, so options of one token all share one forced row.
+    The arms of one text are neighbours, so that they share the layers under their edits.
     """
-    forced: list[Row] = []
+    groups: list[list[Row]] = []
     targets: list[np.ndarray] = []
     found: list[list[int]] = []
-    for row, choices in zip(rows, options, strict=True):
-        stems = [tuple(choice[:-1]) for choice in choices]
-        rows_of_stem: dict[tuple[int, ...], int] = {}
+    for prompt, reply, options, arms in questions:
+        stems, read = [tuple(option[:-1]) for option in options], Span(len(reply) - 1)
+        group_of_stem: dict[tuple[int, ...], int] = {}
         for stem in sorted(stems, key=len, reverse=True):
-            if stem in rows_of_stem:
+            if stem in group_of_stem:
                 continue
             for length in range(len(stem) + 1):
-                rows_of_stem.setdefault(stem[:length], len(forced))
-            read = Span(len(row.reply) - 1)
-            forced.append(replace(row, reply=(*row.reply, *stem), sampling=None, read=read))
-            depths = range(len(stem) + 1)
-            targets.append(np.array([[c[d] if d < len(c) else 0 for c in choices] for d in depths]))
-        found.append([rows_of_stem[stem] for stem in stems])
-    # NumPy indexes arrays this small more quickly than torch does.
-    scores = [each.numpy() for each in _score(engine, forced, targets)]
+                group_of_stem.setdefault(stem[:length], len(groups))
+            forced, depths = (*reply, *stem), range(len(stem) + 1)
+            groups.append([Row(prompt, forced, None, edits, read) for edits in arms])
+            targets.append(np.array([[o[d] if d < len(o) else 0 for o in options] for d in depths]))
+        found.append([group_of_stem[stem] for stem in stems])
+    scores = _score(engine, groups, targets)
     return [
-        torch.tensor([scores[at][: len(choices[n]), n].sum() for n, at in enumerate(places)])
-        for choices, places in zip(options, found, strict=True)
+        np.stack([scores[at][:, : len(q.options[n]), n].sum(1) for n, at in enumerate(places)], 1)
+        for q, places in zip(questions, found, strict=True)
     ]
 
 

@@ -89,4 +89,6 @@ def check_context(
 
 def reply_room(study: Study, task: str) -> int:
     """The most tokens that may follow a prompt of this task, with any thought."""
+    if study.tasks[task].readout == "likelihood":
+        return 1  # its options are measured when they are encoded
     return longest_reply(study, task) + (study.thinking.budget or 0)

@@ -152,15 +152,16 @@ def _cued(card: ModelCard, lead_in: str, options: tuple[str, ...]) -> tuple[Toke
 def exclusive(logprobs: Array, options: Sequence[Tokens]) -> Array:
     """The log-probabilities of options, each less that of the longer options that begin with it.
 
-    The probability of "1" includes that of "10", so "10" could otherwise never win.
+    They are [..., option]. The probability of "1" includes that of "10", so "10" could
+    otherwise never win.
     """
     logprobs = np.nan_to_num(logprobs, nan=IMPOSSIBLE, neginf=IMPOSSIBLE)
     for short in sorted(range(len(options)), key=lambda i: -len(options[i])):
         stem = options[short]
         longer = [i for i, o in enumerate(options) if len(o) > len(stem) and o[: len(stem)] == stem]
         if longer:
-            share = np.exp(logprobs[longer] - logprobs[short]).sum()
-            logprobs[short] += np.log(max(1 - share, 1e-7))
+            share = np.exp(logprobs[..., longer] - logprobs[..., [short]]).sum(-1)
+            logprobs[..., short] += np.log(np.maximum(1 - share, 1e-7))
     return logprobs
 
 

@@ -13,12 +13,15 @@ from itertools import chain, groupby, product
 from typing import Any
 
 from reasonscope.backend.rows import Sampling
+from reasonscope.errors import UserError
 from reasonscope.evidence.answers import Replies
 from reasonscope.evidence.claims import choose
 from reasonscope.evidence.rounds import CURVE_ITEMS
 from reasonscope.precompute.runtime.stage import Part, Plan, chunks, ready
 from reasonscope.precompute.sweep.checks import longest_reply
 from reasonscope.precompute.sweep.effects import effect_rows, first_token_notes
+from reasonscope.precompute.sweep.option_scores import OptionsRequest, items_a_part, score_options
+from reasonscope.precompute.sweep.option_tokens import as_question
 from reasonscope.precompute.sweep.readout import readout_parts
 from reasonscope.precompute.sweep.replies import Pooling, Request, write
 from reasonscope.precompute.sweep.scoring import score_parts
@@ -92,6 +95,19 @@ def dev_replies(study: Study, results: Tables, task: str) -> Replies:
     return Replies(results, task, ["dev"], study.tasks[task].direction)
 
 
+def without_dev(study: Study, trial: Trial) -> Trial:
+    """The trial at its one strength, for a task that has no dev items to choose among several."""
+    if trial.at is not None:
+        return trial
+    strengths = {float(s) for s in trial.strengths or study.strengths if s}
+    if len(strengths) != 1:
+        raise UserError(
+            f"Task {trial.task} has no dev items to choose a strength for {trial.vector.name}: "
+            "give it one strength, or give the task a dev split."
+        )
+    return replace(trial, at=strengths.pop())
+
+
 def asks_on_dev(
     study: Study, trials: Sequence[Trial], also: Sequence[Ask], lopsided: bool
 ) -> list[Ask]:
@@ -112,7 +128,7 @@ def asks_on_test(study: Study, trial: Trial, strength: float) -> list[Ask]:
         curve = trial.strengths or study.strengths
         asks += _with_baseline(replace(trial, items=CURVE_ITEMS), "test", curve)
     asks += _with_baseline(trial, "test", [strength])
-    if trial.sampled:
+    if trial.sampled and study.tasks[trial.task].readout == "generation":
         asks += _with_baseline(trial, "test", [strength], range(1, study.samples + 1))
     return asks if trial.test else []
 
@@ -120,10 +136,12 @@ def asks_on_test(study: Study, trial: Trial, strength: float) -> list[Ask]:
 def _sweep_task(
     study: Study, results: Tables, task: Task, trials: Sequence[Trial], also: Sequence[Ask]
 ) -> Plan:
-    replies = dev_replies(study, results, task.name)
-    yield _lanes(
-        study, results, task, asks_on_dev(study, trials, also, replies.asked.lopsided), Pooling()
-    )
+    replies = dev_replies(study, results, task.name) if task.split("dev") else None
+    if replies:
+        dev = asks_on_dev(study, trials, also, replies.asked.lopsided)
+        yield _lanes(study, results, task, dev, Pooling())
+    else:
+        trials = [without_dev(study, trial) for trial in trials]
 
     chosen = _choices(results)
     new = [trial for trial in trials if (trial.task, trial.vector.name) not in chosen]
@@ -134,17 +152,19 @@ def _sweep_task(
         strength = chosen[trial.task, trial.vector.name] if trial.at is None else trial.at
         test += asks_on_test(study, trial, strength)
     yield _lanes(study, results, task, test, Pooling())
-    notes = first_token_notes(study, results, task, [trial.vector for trial in trials])
+    # On a likelihood task, steering always reaches the first token.
+    tried = [trial.vector for trial in trials if task.readout == "generation"]
+    notes = first_token_notes(study, results, task, tried)
     yield [ready({"effects": effect_rows(results, task.name), "notes": notes})]
 
 
-def _choose(replies: Replies, trials: Sequence[Trial]) -> list[dict[str, Any]]:
+def _choose(replies: Replies | None, trials: Sequence[Trial]) -> list[dict[str, Any]]:
     """Rows of `choices`."""
-    arms = replies.read([UNSTEERED, *(trial.vector.name for trial in trials)])
+    arms = replies.read([UNSTEERED, *(trial.vector.name for trial in trials)]) if replies else {}
     rows = []
     for trial in trials:
         row = {"task": trial.task, "arm": trial.vector.name}
-        if trial.at is None:
+        if replies and trial.at is None:
             strength, measures = choose(arms[trial.vector.name], arms[UNSTEERED][0.0])
             main = measures.main
             value = abs(main.change.value) if replies.asked.behaviour else main.after.value
@@ -176,9 +196,11 @@ def _lanes(
         return []
     items = task.split(asks[0].split)
     items = items[: max(ask.items or len(items) for ask in asks)]
-    blocks = chunks(items, ITEMS_A_PART[asks[0].split])
+    scored = task.readout == "likelihood"
+    blocks = chunks(items, items_a_part(task) if scored else ITEMS_A_PART[asks[0].split])
     shares = chunks(blocks, max(1, math.ceil(len(blocks) / LANES)))
-    groups = _groups(asks, len(items), LANES // max(1, len(shares)))
+    # A likelihood task's arms stay in one lane, where they share the layers under their edits.
+    groups = _groups(asks, len(items), 1 if scored else LANES // max(1, len(shares)))
     return [_measure(study, results, task, *each, pooling) for each in product(shares, groups)]
 
 
@@ -204,7 +226,7 @@ def _measure(
 ) -> Plan:
     yield _reply_parts(study, results, task, blocks, asks, pooling)
     yield score_parts(study, results, task)
-    if asks[0].split != "train":
+    if asks[0].split != "train" and task.readout == "generation":
         arms = {ask.arm: ask.vector for ask in asks if ask.read}
         yield readout_parts(study, results, task, blocks, arms) if arms else []
 
@@ -231,6 +253,7 @@ def _reply_parts(
     greedy = Sampling(longest_reply(study, task.name))
     sampled = Sampling(greedy.max_tokens, study.temperature, study.seed, study.top_p)
     place = {item.id: n for n, item in enumerate(task.split(asks[0].split))}
+    scored, prefill = task.readout == "likelihood", study.tasks[task.name].prefill
     by_items: dict[str, list[Part]] = defaultdict(list)
     for ask, block in product(asks, blocks):
         items = [item for item in block if ask.items is None or place[item.id] < ask.items]
@@ -242,15 +265,24 @@ def _reply_parts(
                 for sample, item, strength in product(samples, prompts, strengths)
                 if (ask.variant, ask.arm, item, strength, sample) not in seen
             ]
-            if not cells:
+            if not cells or (scored and is_sampled):
                 continue
             seen.update((ask.variant, ask.arm, *cell) for cell in cells)
-            request = Request(
-                *(task.name, ask.split, ask.variant, ask.vector, prompts, cells),
-                *(sampled if is_sampled else greedy, study.chat_template, thinking, pooling),
-            )
             label = str((task.name, ask.variant, block[0].id))
+            about = task.name, ask.split, ask.variant, ask.vector
+            request: Request | OptionsRequest
+            if scored:
+                asked = {
+                    i.id: as_question(i, ask.variant, prefill) for i in items if i.id in prompts
+                }
+                request = OptionsRequest(*about, asked, cells, study.chat_template)
+            else:
+                sampling = sampled if is_sampled else greedy
+                request = Request(
+                    *about, prompts, cells, sampling, study.chat_template, thinking, pooling
+                )
+            work = score_options if scored else write
             by_items[label].append(
-                Part(write, request, study.model, len(cells), packed=True, together=label)
+                Part(work, request, study.model, len(cells), packed=True, together=label)
             )
     return list(chain(*by_items.values()))
