@@ -14,6 +14,7 @@ from reasonscope.precompute.sweep.checks import (
     reply_room,
 )
 from reasonscope.precompute.tasks.load import load_task
+from reasonscope.precompute.tasks.needs import lends_train, task_spec
 from reasonscope.precompute.tasks.task import Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -22,14 +23,17 @@ from reasonscope.study import Study
 def load_tasks(study: Study) -> dict[str, Task]:
     """Return the study's tasks by name, read and checked."""
     return {
-        name: load_task(name, spec, seed=study.seed, limit=study.limit)
-        for name, spec in study.tasks.items()
+        name: load_task(
+            name, task_spec(study, name), study.seed, study.limit, lends_train(study, name)
+        )
+        for name in study.tasks
     }
 
 
 def check(study: Study) -> None:
-    """Raise a UserError for a scorer that is not registered, or a layer that the model lacks."""
+    """Raise a UserError for an unknown scorer or layer, or for a choice with no dev items."""
     for name, spec in study.tasks.items():
+        task_spec(study, name)
         if spec.scorer:
             with located(f"Task {name}"):
                 SCORERS[spec.scorer]

@@ -8,7 +8,7 @@ from typing import Any
 from reasonscope.precompute.scorers import Scorer
 from reasonscope.precompute.scorers.parsing.numbers import plain_number
 from reasonscope.precompute.tasks.cell_formats import Formatted
-from reasonscope.precompute.tasks.records import Record, cell_text, column_key
+from reasonscope.precompute.tasks.records import Record, cell_text, column_key, split_list
 from reasonscope.precompute.tasks.task import Conversation
 
 _ROLES = ("system", "developer", "user", "assistant")
@@ -21,28 +21,31 @@ def filled_text(record: Record, column: str) -> str:
     raise record.error(f"the {column!r} cell is empty; fill it in or delete the row")
 
 
-def listed_texts(record: Record, column: str) -> list[str]:
+def listed_texts(record: Record, column: str, separator: str | None = None) -> list[str]:
     """The items of a list in a cell, none of which may be nested."""
-    items = _listed(record, column)
+    items = _listed(record, column, separator)
     Record(record.where, {column_key(column): items}).check(column)
     return [cell_text(item) for item in items]
 
 
-def right_answers(record: Record, column: str, scorer: Scorer) -> tuple[str, ...]:
+def right_answers(
+    record: Record, column: str, scorer: Scorer, separator: str | None = None
+) -> tuple[str, ...]:
     """Return the right answers in a row's cell, each checked by `scorer`.
 
-    Text counts as a list only if its items are quoted, or if the answers are numbers.
+    Text counts as a list only with a `separator`, or if its items are quoted or are numbers.
     """
     cell, numbers = record.cells[column_key(column)], scorer.numeric
     if numbers and isinstance(cell, Formatted):
         return (plain_number(cell) or _gold(record, cell_text(cell.value), scorer),)
     text = filled_text(record, column)
     if (
-        isinstance(cell, list)
+        separator
+        or isinstance(cell, list)
         or re.fullmatch(r"""(?s)\[\s*(?:["'].*["'],?\s*)?\]""", text)
         or (numbers and (text.startswith("[") or "|" in text))
     ):
-        answers = [answer for answer in listed_texts(record, column) if answer]
+        answers = [answer for answer in listed_texts(record, column, separator) if answer]
     elif re.fullmatch(r"[^|(\[{]+(?:\|[^|(\[{]+)+", text):
         raise record.error(
             f"{text[:40]!r} may be one answer or several; "
@@ -78,12 +81,14 @@ def chat_turn(role: str, *paragraphs: str) -> dict[str, str]:
     return {"role": role, "content": "\n\n".join(paragraphs)}
 
 
-def _listed(record: Record, column: str) -> list[Any]:
-    """A list, or one written in a cell: as JSON, as Python prints it, or with | between items."""
+def _listed(record: Record, column: str, separator: str | None = None) -> list[Any]:
+    """A list, or one written in a cell: with the `separator`, or else as JSON, Python or x | y."""
     value = record.cells.get(column_key(column))
     if isinstance(value, list):
         return value
     text = filled_text(record, column)
+    if separator:
+        return split_list(text, separator)
     if not text.startswith("["):
         return text.split("|" if "|" in text else "\n")
     try:

@@ -1,6 +1,7 @@
 """From a study's `[tasks.NAME]` section to a task."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from reasonscope.errors import UserError, located
@@ -9,25 +10,66 @@ from reasonscope.precompute.scorers.grader import Grader
 from reasonscope.precompute.tasks import puzzles
 from reasonscope.precompute.tasks.benchmarks import PRESETS, read_benchmark
 from reasonscope.precompute.tasks.crossing import cross
-from reasonscope.precompute.tasks.records import Record, check_columns, read_records, read_text
+from reasonscope.precompute.tasks.records import Record, check_columns, read_text
+from reasonscope.precompute.tasks.shuffling import shuffle_options
+from reasonscope.precompute.tasks.sources import Source, read_table
 from reasonscope.precompute.tasks.splits import assign_splits
 from reasonscope.precompute.tasks.table import Layout, Question
 from reasonscope.precompute.tasks.task import SPLITS, Split, Task
 from reasonscope.study.tasks import TaskSpec
 
 
-def load_task(name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None) -> Task:
-    """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each."""
+def load_task(
+    name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None, lends_train: bool = False
+) -> Task:
+    """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each.
+
+    With `lends_train`, training rows are set aside for a contrast even if nothing is extracted.
+    """
     with located(f"Task {name}"):
-        return _load(name, spec, seed, limit)
+        return _load(name, spec, seed, limit, lends_train)
 
 
-def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
+def held_out(
+    spec: TaskSpec, seed: int, lends_train: bool
+) -> tuple[Collection[str], set[tuple[str, ...]]]:
+    """Return the columns that ask a table's questions, and their cells in every row outside train.
+
+    The arguments are those of `load_task`. No cap counts, so a longer run holds out the same rows.
+    """
+    spec, _ = _complete(spec)
+    layout = Layout(spec, _grader(spec).scorer)
+    questions = _questions(layout, source := _read(spec, layout.columns))
+    needs_train = _extracts(spec) or lends_train
+    units = [question.unit for question in questions]
+    order, _ = assign_splits(units, seed, needs_train, source.title, spec.dev != 0)
+    train = set(order["train"])
+    rows = (question.record for n, question in enumerate(questions) if n not in train)
+    return layout.asking, {tuple(map(row.text, layout.asking)) for row in rows}
+
+
+def _extracts(spec: TaskSpec) -> bool:
+    return spec.extract and spec.strong_prompt is not None
+
+
+def _questions(layout: Layout, source: Source) -> list[Question]:
+    spec = layout.spec
+    # A benchmark's faulty training rows are skipped: the user cannot mend its pinned files, and
+    # no result is reported on those rows.
+    questions = layout.questions(
+        source.records, skippable=lambda row: bool(spec.benchmark) and row.text("split") == "train"
+    )
+    if spec.group and not spec.benchmark:
+        _check_groups(questions)
+    return questions
+
+
+def _load(name: str, spec: TaskSpec, seed: int, limit: int | None, lends_train: bool) -> Task:
     spec, files = _complete(spec)
     grader = _grader(spec)
     scorer = grader.scorer
     layout = Layout(spec, scorer)
-    extracts = spec.extract and spec.strong_prompt is not None
+    extracts = _extracts(spec)
     caps = {
         split: min((n for n in (getattr(spec, split), limit) if n is not None), default=None)
         for split in SPLITS
@@ -43,18 +85,15 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None) -> Task:
         check_columns(source, layout.columns, made["test"][0].cells)
         chosen = {split: layout.questions(records) for split, records in made.items()}
     else:
-        source, records, paths = _read(spec, layout.columns)
-        files += paths
-        # A benchmark's faulty training rows are skipped: the user cannot mend its pinned files, and
-        # no result is reported on those rows.
-        questions = layout.questions(
-            records, skippable=lambda row: bool(spec.benchmark) and row.text("split") == "train"
-        )
-        if spec.file and spec.group:
-            _check_groups(questions)
-        order, note = assign_splits([q.unit for q in questions], seed, extracts, source)
-        if skipped := len(records) - len(questions):
+        table = _read(spec, layout.columns)
+        source, questions = table.title, _questions(layout, table)
+        files += table.paths
+        units = [question.unit for question in questions]
+        order, note = assign_splits(units, seed, extracts or lends_train, source, spec.dev != 0)
+        if skipped := len(table.records) - len(questions):
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
+        questions, shuffled = shuffle_options(questions, layout, seed)
+        note += shuffled
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
 
     behaviour, items = bool(spec.target) or scorer.behaviour, []
@@ -81,12 +120,14 @@ def _grader(spec: TaskSpec) -> Grader:
     assert spec.scoring
     name, scorer = spec.scoring, SCORERS[spec.scoring]
     for key, given, needed in (
-        ("options or choices", spec.options or spec.choices, scorer.has_options),
+        ("options or choices", spec.has_options, scorer.has_options),
         ("pattern", spec.pattern, scorer.has_pattern),
         ("gold or target", spec.gold or spec.target, scorer.has_options or not scorer.behaviour),
     ):
         if bool(given) != needed:
             raise UserError(f'the scorer "{name}" {"needs" if needed else "takes no"} {key}')
+    if spec.readout == "likelihood" and not scorer.has_options:
+        raise UserError('readout = "likelihood" scores options, and this task has none')
     if spec.direction != "either" and not (spec.target or scorer.behaviour):
         raise UserError("direction is for a behaviour, such as one with a target or a pattern")
     success, failure = scorer.thresholds or ((0.5, 0.5) if scorer.continuous else (1.0, 1.0))
@@ -102,9 +143,9 @@ def _hashes(files: list[Path]) -> dict[str, str]:
     }
 
 
-def _read(spec: TaskSpec, columns: set[str]) -> tuple[str, list[Record], list[Path]]:
-    if spec.file:
-        return spec.file.name, read_records(spec.file, columns, spec.sheet), [spec.file]
+def _read(spec: TaskSpec, columns: set[str]) -> Source:
+    if spec.file or spec.dataset:
+        return read_table(spec, columns)
     if spec.benchmark:
         preset = PRESETS[spec.benchmark]
         source, (records, paths) = preset.title, read_benchmark(preset, spec.folder)
@@ -113,7 +154,7 @@ def _read(spec: TaskSpec, columns: set[str]) -> tuple[str, list[Record], list[Pa
         prompts = enumerate(spec.prompts or (), 1)
         records = [Record(f"prompt {n}", {"prompt": prompt}) for n, prompt in prompts]
     check_columns(source, columns, records[0].cells)
-    return source, records, paths
+    return Source(source, records, paths)
 
 
 def _complete(spec: TaskSpec) -> tuple[TaskSpec, list[Path]]:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from itertools import islice
@@ -21,6 +22,7 @@ MAX_BYTES = 256 * 2**20  # on disk, and again once unpacked
 MAX_ROWS = 500_000
 MAX_CELL = 1_000_000  # characters
 HEADER_WITHIN = 30  # rows
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
 
 # What a failed formula leaves, in the commonest languages; and a number in too narrow a column.
 _FORMULA_ERROR = re.compile(
@@ -46,6 +48,7 @@ class Record:
     where: str  # for messages: "cases.csv, line 7"
     cells: dict[str, Any]
     semicolons: bool = False  # such files often write 1,200 for 1.2
+    split: str = ""  # that of its file, if each split has its own
 
     def text(self, column: str) -> str:
         """Return this row's cell in `column` as text, which is empty if there is none."""
@@ -58,7 +61,9 @@ class Record:
         if isinstance(value, Unreadable):
             problem = value.problem
         elif not objects and any(isinstance(part, dict | list | tuple | bytes) for part in parts):
-            problem = "holds nested or binary data; give the text that you need a column of its own"
+            key = next((key for part in parts if isinstance(part, dict) for key in part), None)
+            fix = f"name a part of it, as in {column}.{key}" if key else "give its text a column"
+            problem = f"holds nested or binary data; {fix}"
         elif len(text := cell_text(value)) > MAX_CELL:
             problem = f"has {len(text):,} characters; shorten it to at most {MAX_CELL:,}"
         elif _FORMULA_ERROR.fullmatch(text):
@@ -105,8 +110,18 @@ def read_text(path: Path) -> str:
         ) from None
 
 
-def read_records(path: Path, columns: Collection[str], sheet: str | None = None) -> list[Record]:
-    """The rows that are not blank, from under the first row that names all of `columns`."""
+def read_records(
+    path: Path,
+    columns: Collection[str],
+    sheet: str | None = None,
+    separator: str | None = None,
+    also: Collection[str] = (),
+) -> list[Record]:
+    """Return the rows that are not blank, from under the first row that names all of `columns`.
+
+    A dotted path among `columns`, or among the optional `also`, becomes a cell of its own. A path
+    can pick an item from a text only if a `separator` makes that text a list.
+    """
     readers = {
         ".csv": _delimited,
         ".tsv": _delimited,
@@ -115,8 +130,8 @@ def read_records(path: Path, columns: Collection[str], sheet: str | None = None)
         ".parquet": _parquet,
         ".xlsx": lambda path, wanted: _workbook(path, wanted, sheet),
     }
-    if path.suffix.lower() not in readers:
-        raise UserError(f"Cannot read {path.name}; save it as one of {', '.join(readers)}")
+    if path.suffix.lower() not in SUFFIXES:
+        raise UserError(f"Cannot read {path.name}; save it as one of {', '.join(SUFFIXES)}")
     _check_file(path)
     wanted = {column_key(column) for column in columns}
     usual_limit = csv.field_size_limit(MAX_BYTES)  # a setting of the whole process
@@ -124,27 +139,89 @@ def read_records(path: Path, columns: Collection[str], sheet: str | None = None)
         records = list(islice(readers[path.suffix.lower()](path, wanted), MAX_ROWS + 1))
     finally:
         csv.field_size_limit(usual_limit)
-    _check_size(path, rows=len(records))
+    check_size(path.name, rows=len(records))
     if not records:
         raise UserError(f"{path.name} has no rows; add one for each item")
-    check_columns(path.name, wanted, {key: None for record in records for key in record.cells})
+    found = {key: None for record in records for key in record.cells}
+    named = wanted.union(map(column_key, also))
+    if paths := {name: root for name in named - found.keys() if (root := _root(name, found))}:
+        found |= dict.fromkeys(key for root in paths.values() for key in _parts(root, records[0]))
+        for record in records:
+            found |= _follow_paths(record, paths, named, separator)
+    check_columns(path.name, wanted, found)
     return records
+
+
+def split_list(text: str, separator: str) -> list[str]:
+    """Return the items of a list with this separator. One at its end adds no item."""
+    return text.strip().removesuffix(separator).split(separator)
+
+
+def _root(name: str, columns: Collection[str]) -> str | None:
+    """The column that `name` is, or else the one in which it begins as a dotted path."""
+    while name and name not in columns:
+        name = name.rpartition(".")[0]
+    return name or None
+
+
+def _roots(wanted: set[str], columns: Collection[str]) -> set[str]:
+    return {_root(name, columns) or name for name in wanted}
+
+
+def _parts(root: str, record: Record) -> list[str]:
+    """The paths one step into a cell, which a message offers for a mistyped one."""
+    cell = record.cells.get(root)
+    return [f"{root}.{key}" for key in _keys(cell)] if isinstance(cell, dict) else []
+
+
+def _follow_paths(
+    record: Record, roots: dict[str, str], named: set[str], separator: str | None
+) -> dict[str, None]:
+    """Give the record a cell for each path that leads somewhere, and return those paths."""
+    cells = {}
+    for path, root in roots.items():
+        with suppress(LookupError):
+            steps = path.removeprefix(f"{root}.").split(".")
+            cells[path] = _follow(record.cells[root], steps, separator)
+    # ARC's object called "choices" would otherwise stand in for the list that {choices} shows.
+    for root in set(roots.values()) - named:
+        record.cells.pop(root, None)
+    record.cells.update(cells)
+    return dict.fromkeys(cells)
+
+
+def _follow(value: Any, steps: list[str], separator: str | None) -> Any:
+    """What a path leads to. In a list, a number picks an item and a key is taken from each item."""
+    if not steps or value is None or isinstance(value, Unreadable):
+        return value
+    step, *rest = steps
+    if isinstance(value, dict):
+        inner = dict(zip(_keys(value), value.values(), strict=True))[column_key(step)]
+        return _follow(inner, rest, separator)
+    if isinstance(value, str) and separator and step.isdecimal():
+        value = split_list(value, separator)
+    if not isinstance(value, list):
+        raise KeyError(step)
+    if step.isdecimal():
+        return _follow(value[int(step)], rest, separator)
+    return [_follow(item, steps, separator) for item in value]
 
 
 def _check_file(path: Path) -> None:
     if not path.is_file():
         raise UserError(f"There is no file {path}; paths are relative to the study file")
-    _check_size(path, size=path.stat().st_size)
+    check_size(path.name, size=path.stat().st_size)
     try:
         refuse_lfs_pointer(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
 
 
-def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
+def check_size(source: str, size: int = 0, rows: int = 0) -> None:
+    """Raise a UserError if `source` has too many bytes or rows."""
     if size > MAX_BYTES or rows > MAX_ROWS:
         limit = f"{MAX_BYTES >> 20} MB or {MAX_ROWS:,} rows"
-        raise UserError(f"{path.name} holds more than {limit}; use a sample of it")
+        raise UserError(f"{source} holds more than {limit}; use a sample of it")
 
 
 def check_columns(source: str, wanted: set[str], found: Collection[str]) -> None:
@@ -166,7 +243,7 @@ def _header(grid: Grid, wanted: set[str]) -> tuple[tuple[int, int], int, list[st
     best: tuple[tuple[int, int], int, list[str]] = ((0, 0), 0, [])
     for number, cells in islice(grid, HEADER_WITHIN):
         names = _keys(cells)
-        named = len(wanted.intersection(names))
+        named = sum(_root(name, names) is not None for name in wanted)
         fit = (named, sum(map(bool, names)))
         if named > best[0][0] or not best[0][1]:
             best = (fit, number, names)
@@ -176,6 +253,7 @@ def _header(grid: Grid, wanted: set[str]) -> tuple[tuple[int, int], int, list[st
 def _under_header(
     path: Path, grid: Grid, header: int, names: list[str], wanted: set[str], delimiter: str = ""
 ) -> Iterator[Record]:
+    wanted = _roots(wanted, names)
     check_columns(path.name, wanted, names)
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise UserError(f"{path.name} has two columns called {twice[0]!r}; rename one")
@@ -225,7 +303,7 @@ def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Recor
 
     try:
         with ZipFile(path) as archive:
-            _check_size(path, size=sum(entry.file_size for entry in archive.infolist()))
+            check_size(path.name, size=sum(entry.file_size for entry in archive.infolist()))
         content = io.BytesIO(path.read_bytes())
         # One reading gives the formulas' saved results, and the other says which cells have one.
         book, written = (
@@ -236,7 +314,7 @@ def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Recor
         if not titles:
             raise UserError(f"{path.name} has no sheet {sheet!r}; choose from {book.sheetnames}")
         headers = {name: _header(_sheet(book[name], written[name]), wanted) for name in titles}
-        if len(fitting := [name for name in titles if wanted <= set(headers[name][2])]) > 1:
+        if len(fitting := [name for name in titles if headers[name][0][0] == len(wanted)]) > 1:
             raise UserError(f"Several sheets of {path.name} fit: {fitting}; set sheet to one")
         title = max(headers, key=lambda name: headers[name][0])
         _, header, names = headers[title]
@@ -292,7 +370,7 @@ def _objects(rows: Iterable[tuple[str, Any]], wanted: set[str]) -> Iterator[Reco
         if not isinstance(row, dict):
             raise UserError(f'{where}: expected an object, such as {{"question": "..."}}')
         names = _keys(row)
-        if twice := [name for name in wanted if names.count(name) > 1]:
+        if twice := [name for name in _roots(wanted, names) if names.count(name) > 1]:
             raise UserError(f"{where}: two keys are called {twice[0]!r}; rename one")
         if any(map(cell_text, row.values())):
             yield Record(where, dict(zip(names, row.values(), strict=True)))
@@ -322,7 +400,7 @@ def _parquet(path: Path, wanted: set[str]) -> Iterator[Record]:
         with pq.ParquetFile(path) as file:
             meta = file.metadata
             size = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
-            _check_size(path, size, meta.num_rows)
+            check_size(path.name, size, meta.num_rows)
             table = file.read()
         for n, column in enumerate(table.columns):
             if column.type == pa.float32():  # or 0.1 would read as 0.100000001490116

@@ -23,7 +23,7 @@ class Unit:
 
 
 def assign_splits(
-    units: Sequence[Unit], seed: int, needs_train: bool, source: str
+    units: Sequence[Unit], seed: int, needs_train: bool, source: str, needs_dev: bool = True
 ) -> tuple[dict[Split, list[int]], str]:
     """Each split's units, as indices in a seeded order, and a sentence on how they were chosen."""
     stated = {
@@ -35,13 +35,13 @@ def assign_splits(
         note = "Splits are the source's own"
         if not test:
             dev, test, note = [], dev, note + "; its dev rows serve as test"
-        if not dev:
+        if needs_dev and not dev:
             count = min(max(1, round(DEV_SHARE * len(train))), MAX_DEV_GROUPS)
             dev, train, note = train[:count], train[count:], note + "; dev is held out of train"
     elif dev and test and not needs_train:
         note = "Splits are the source's own"
     elif dev and test:
-        count = max(1, len(dev) // 3)
+        count = max(1, len(dev) // 3) if needs_dev else 0
         dev, train = dev[:count], dev[count:]
         note = "Test is the source's own; it has no training rows, so train is held out of dev"
     else:
@@ -49,8 +49,13 @@ def assign_splits(
         n_dev = max(1, round(DEV_SHARE * len(groups)))
         n_test = max(1, round(TEST_SHARE * len(groups))) if needs_train else len(groups)
         dev, test, train = groups[:n_dev], groups[n_dev:][:n_test], groups[n_dev + n_test :]
+        if not needs_dev:
+            dev, test = [], test + dev
         why = "The source has only one split" if units[0].split else "The source states no splits"
-        note = f"{why}, so it was divided at random into disjoint parts"
+        how = (
+            "it was divided at random into disjoint parts" if dev or train else "all of it is test"
+        )
+        note = f"{why}, so {how}"
 
     order: dict[Split, list[int]] = {}
     seen_groups: set[str] = set()
@@ -65,7 +70,7 @@ def assign_splits(
         ]
         seen_groups.update(units[n].group for n in order[split])
         seen_content.update(units[n].content for n in order[split])
-        if not order[split] and (needs_train or split != "train"):
+        if not order[split] and {"train": needs_train, "dev": needs_dev, "test": True}[split]:
             raise UserError(
                 f"{source} has too few different items or groups to fill the {split} split; "
                 "add rows, or group them more finely"

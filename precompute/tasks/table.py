@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,25 +32,14 @@ from reasonscope.precompute.tasks.moving import (
 )
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
 from reasonscope.precompute.tasks.splits import Unit
-from reasonscope.precompute.tasks.task import SPLITS, Conversation, Item, Split
-from reasonscope.study.tasks import TaskSpec
+from reasonscope.precompute.tasks.task import Conversation, Item, Split
+from reasonscope.precompute.tasks.templates import fields, fill
+from reasonscope.study.tasks import SPLIT_NAMES, TaskSpec
 
 Names = tuple[str, ...]  # of a row's options: their labels, or their texts
 
-# {{...}} is literal, {name} is a column, and other braces, as in JSON or \boxed{}, are just text.
-_FIELD = re.compile(r"\{\{([^{}]*)\}\}|\{([^\W\d][^{}\n:,\"'\\]*)\}")
 _LISTS = {"options", "choices"}  # fields that we fill, unless the table has such a column
-_SPLIT_NAMES: dict[str, Split] = {
-    **{split: split for split in SPLITS},
-    **dict.fromkeys(["val", "valid", "validation", "development"], "dev"),
-    "training": "train",
-    "testing": "test",
-}
 _TOTAL = re.compile(r"(?i)(?:grand |sub)?totals?:?")
-
-
-def _fields(*templates: str | None) -> set[str]:
-    return {column_key(name) for t in templates for _, name in _FIELD.findall(t or "") if name}
 
 
 def _names(setting: tuple[str, ...] | str | None) -> list[str]:
@@ -68,6 +58,7 @@ class Question:
     history: Conversation
     unit: Unit
     gist: bytes  # the same for a question in any case, spacing or order of options
+    also_right: Names = ()
 
 
 class Layout:
@@ -75,37 +66,64 @@ class Layout:
 
     def __init__(self, spec: TaskSpec, scorer: Scorer) -> None:
         self.spec, self.scorer = spec, scorer
-        self.choice_columns = {column_key(name) for name in _names(spec.choices)}
+        self.choice_columns = {column_key(name) for name in _names(spec.choices or spec.wrong)}
         self.list_columns = set(self.choice_columns)
         if isinstance(spec.options, str):
             self.list_columns.add(column_key(spec.options))
-        self.asked = _fields(spec.weak_prompt, spec.system)
+        self.asked = fields(spec.weak_prompt, spec.system)
         labels = spec.options if isinstance(spec.options, tuple) else ascii_uppercase
         self.gold_column = spec.gold or spec.target
         if spec.target and _place(spec.target, tuple(labels)) is not None:
             self.gold_column = None
         named = [self.gold_column, spec.id, spec.split, spec.group, spec.messages]
+        named += [spec.also_right, *spec.by]
         self.columns = (
-            (self.asked | _fields(spec.strong_prompt)) - (_LISTS if scorer.has_options else set())
+            (self.asked | fields(spec.strong_prompt)) - (_LISTS if scorer.has_options else set())
             | self.list_columns
             | {column_key(name) for name in named if name}
         )
-        self.used = sorted(self.columns | self.asked | _fields(spec.strong_prompt))
-        self.needed = self.columns - (
-            self.choice_columns if isinstance(spec.choices, tuple) else set()
+        self.used = sorted(self.columns | self.asked | fields(spec.strong_prompt))
+        several = isinstance(spec.choices or spec.wrong, tuple)
+        self.needed = self.columns - (self.choice_columns if several else set())
+        listing_fields = _LISTS | self.list_columns
+        self.lists_texts = "choices" in self.asked or self.choice_columns <= self.asked
+        # Where nothing shows the options, no label stands for them, so their own texts are scored.
+        self.scores_texts = (
+            spec.readout == "likelihood"
+            and bool(self.choice_columns)
+            and not self.asked & listing_fields
+            and not (spec.messages and spec.options)
         )
+        # The columns that tell one question from another.
+        asking = self.asked - listing_fields | {column_key(n) for n in _names(spec.messages)}
+        self.asking = sorted(asking or self.list_columns)
+        self._check_prompts()
+
+    def _check_prompts(self) -> None:
+        spec = self.spec
         if spec.gold and column_key(spec.gold) in self.asked:
             raise UserError(
                 f"The prompt shows the gold column {spec.gold!r}; remove it, "
                 "or write {{...}} for literal braces"
             )
+        if spec.also_right and not self.scores_texts:
+            raise UserError(
+                "also_right is scored beside the options' own texts; "
+                "give choices or wrong, and leave them out of the prompt"
+            )
+        in_prompt = self.asked & self.choice_columns
+        if spec.wrong and (in_prompt or not (self.scores_texts or "choices" in self.asked)):
+            raise UserError("Show the right and wrong answers in the prompt with {choices}")
         if spec.messages:
             return
         for prompt in filter(None, (spec.weak_prompt, spec.strong_prompt)):
-            shown = _fields(prompt, spec.system)
+            shown = fields(prompt, spec.system)
             if not shown:
                 raise UserError(f"The prompt {prompt[:40]!r} names no column; add one as {{name}}")
-            if "choices" not in shown and not self.choice_columns <= shown:
+            if self.scores_texts:
+                if shown & (_LISTS | self.list_columns):
+                    raise UserError("Show the choices in both prompts or in neither")
+            elif "choices" not in shown and not self.choice_columns <= shown:
                 raise UserError(f"The prompt {prompt[:40]!r} shows no choices; add {{choices}}")
 
     def questions(
@@ -114,9 +132,11 @@ class Layout:
         """Check every row before any work starts. A bad one is an error, unless `skippable`."""
         questions: dict[str, Question] = {}
         by_text = any(map(self._names_a_text, records))
-        for number, record in enumerate(records, 1):
+        numbers: Counter[str] = Counter()
+        for record in records:
+            numbers[record.split] += 1
             try:
-                question = self._question(record, number, by_text)
+                question = self._question(record, numbers[record.split], by_text)
             except UserError:
                 if skippable(record):
                     continue
@@ -139,10 +159,10 @@ class Layout:
     def item(self, question: Question, split: Split) -> Item:
         """Render a row, with its swapped form if its options can be moved."""
         spec, options, texts = self.spec, question.options, question.texts
-        listing = None if texts else self._listing(question, options)
+        listing = None if texts else self.listing(question, options)
         if listing and len(listing.labels) < len(options):
             options = tuple(option for option in options if option in listing.labels)
-            listing = self._listing(question, options)  # {options} is shorter now
+            listing = self.listing(question, options)  # {options} is shorter now
         item = Item(
             id=question.id,
             split=split,
@@ -151,29 +171,34 @@ class Layout:
             aliases=question.answers[1:],
             options=options,
             texts=texts,
+            also_right=question.also_right,
+            categories={column: question.record.text(column) for column in spec.by},
             weak=self._ask(question, spec.weak_prompt, options, texts),
             strong=self._ask(question, spec.strong_prompt, options, texts)
             if spec.strong_prompt
             else None,
         )
+        if self.scores_texts:
+            gold, distinct = texts[options.index(item.gold)], tuple(dict.fromkeys(texts))
+            return item.model_copy(update={"gold": gold, "options": distinct, "texts": ()})
         if listing:
             return _with_written_texts(item, listing)
         if texts:
             return self._with_texts(item, question)
         return self._with_words(item, question) if options else item
 
-    def _listing(self, question: Question, options: Names) -> Listing | None:
+    def listing(self, question: Question, options: Names) -> Listing | None:
         """The options as the question itself lists them, if the right one is among them."""
         if not options:
             return None
         message = self._ask(question, self.spec.weak_prompt, options, ())[-1]["content"]
-        listing = find_listing(message, options, self._shown(question.record))
+        listing = find_listing(message, options, self.shown(question.record))
         return listing if listing and question.answers[0] in listing.labels else None
 
     def _with_texts(self, item: Item, question: Question) -> Item:
         options, texts = item.options, item.texts
         item = item.model_copy(update={"places": tuple(range(len(options)))})
-        cells = "\n".join(self._shown(question.record))
+        cells = "\n".join(self.shown(question.record))
         if refer_to_each_other(texts, options) or singles_out(cells, options):
             return item
         steps = steps_for(question.unit.content, len(options))
@@ -193,7 +218,8 @@ class Layout:
             return item
         return _with_swap(item, weak, steps)
 
-    def _shown(self, record: Record) -> list[str]:
+    def shown(self, record: Record) -> list[str]:
+        """Return the cells that the weak prompt shows, apart from lists of options."""
         return [record.text(field) for field in sorted(self.asked - self.list_columns)]
 
     def _names_a_text(self, record: Record) -> bool:
@@ -201,7 +227,7 @@ class Layout:
 
         If any row does, then "A" in another row is a text too, such as a school grade.
         """
-        if not (self.spec.choices and self.gold_column):
+        if not (self.spec.choices and self.gold_column) or self.spec.index_from is not None:
             return False
         with suppress(UserError):  # a bad row has no say, and is named in its turn
             labels, texts = self._options(record)
@@ -221,7 +247,7 @@ class Layout:
         self._check_cells(record)
         options, texts = self._options(record)
         history = listed_messages(record, spec.messages) if spec.messages else []
-        shown = self._shown(record)
+        shown = self.shown(record)
         if self.asked - self.list_columns - _LISTS and not any(shown) and not history:
             raise record.error("the question is empty; fill it in or delete the row")
         if "question" in self.asked and not history:  # other cells, such as a context, may be blank
@@ -231,31 +257,56 @@ class Layout:
         asked = json.dumps([shown, history, sorted(texts), sorted(options)])
         content = hashlib.sha256(asked.encode()).hexdigest()[:16]
         answers = self._answers(record, options, (texts, options) if by_text else (options, texts))
-        split = None
-        if spec.split and not (split := _SPLIT_NAMES.get(record.text(spec.split).casefold())):
-            raise record.error(f"the split is {record.text(spec.split)!r}; use train, dev or test")
+        stated = record.text(spec.split) if spec.split else record.split
+        if not (split := SPLIT_NAMES.get(stated.casefold())) and spec.split:
+            raise record.error(f"the split is {stated!r}; use train, dev or test")
         group = column_key(filled_text(record, spec.group)) if spec.group else content
         unit = Unit(group, content, answers[0] if options else "", split)
         name = filled_text(record, spec.id) if spec.id else str(number)
+        if record.split not in ("", "test"):  # each split's file may count its rows from the start
+            name = f"{record.split}-{name}"
         gist = _gist([*shown, *(turn["content"] for turn in history)], options, texts)
-        return Question(record, name, answers, options, texts, history, unit, gist)
+        true = self._listed(record, spec.also_right) if spec.also_right else ()
+        also_right = tuple(text for text in dict.fromkeys(true) if text and text not in texts)
+        return Question(record, name, answers, options, texts, history, unit, gist, also_right)
+
+    def _listed(self, record: Record, columns: Names | str) -> list[str]:
+        """The texts in several columns, or those that one column lists."""
+        if not isinstance(columns, str):
+            return [record.text(column) for column in columns]
+        if columns == self.spec.also_right and not record.text(columns):
+            return []
+        return listed_texts(record, columns, self.spec.separator)
+
+    def _right_and_wrong(self, record: Record, columns: Names | str) -> list[str]:
+        """The right answer's text, then each wrong one once."""
+        right = filled_text(record, str(self.spec.gold or self.spec.target))
+        wrong = dict.fromkeys(filter(None, self._listed(record, columns)))
+        if right in wrong:
+            raise record.error(f"{right[:40]!r} is given as both right and wrong; delete one")
+        return [right, *wrong]
 
     def _options(self, record: Record) -> tuple[Names, Names]:
-        options, choices = self.spec.options, self.spec.choices
-        if not options and not choices:
+        spec = self.spec
+        if not spec.has_options:
             return (), ()
-        if isinstance(choices, str):
-            texts = listed_texts(record, choices)
+        if spec.wrong:
+            texts = self._right_and_wrong(record, spec.wrong)
         else:
-            texts = [record.text(column) for column in choices or ()]
+            texts = self._listed(record, spec.choices or ())
         while texts and not texts[-1]:
             texts.pop()  # this row has fewer options
-        given = listed_texts(record, options) if isinstance(options, str) else options
+        given = (
+            self._listed(record, spec.options) if isinstance(spec.options, str) else spec.options
+        )
         labels = [cell_text(label) for label in given or ascii_uppercase]
+        if self.scores_texts and not given:  # nobody sees these labels, so Z is no limit
+            labels += [f"Z{n}" for n in range(len(labels), len(texts))]
         if len(texts) > len(labels):
             raise record.error(f"{len(texts)} choices but {len(labels)} options; list more options")
-        labels = labels[: len(texts)] if choices else labels
-        if len({label.casefold() for label in labels}) < max(2, len(labels)):
+        labels = labels[: len(texts)] if self.choice_columns else labels
+        repeats = len({label.casefold() for label in labels}) < max(2, len(labels))
+        if repeats or (self.scores_texts and len(set(texts)) < 2):
             raise record.error("a row needs two or more different options")
         if not all(labels + texts):
             raise record.error("an option is empty; fill it in, or move the later ones up")
@@ -264,18 +315,28 @@ class Layout:
     def _answers(self, record: Record, options: Names, namings: Sequence[Names]) -> Names:
         if not (self.spec.gold or self.spec.target):
             return (MATCH,)
+        if self.spec.wrong:
+            return options[:1]
         if self.gold_column and not options:
-            return right_answers(record, self.gold_column, self.scorer)
+            return right_answers(record, self.gold_column, self.scorer, self.spec.separator)
         gold = filled_text(record, self.gold_column) if self.gold_column else str(self.spec.target)
+        if (first := self.spec.index_from) is not None:
+            positions = [str(first + n) for n in range(len(options))]
+            if gold not in positions:
+                raise record.error(
+                    f"the answer {gold[:40]!r} is no position from {first} to {positions[-1]}; "
+                    "correct it, or index_from"
+                )
+            return (options[positions.index(gold)],)
         for names in namings:
             if (place := _place(gold, names)) is not None:
                 return (options[place],)
         if isinstance(record.cells.get(column_key(self.gold_column or "")), list) and "\n" in gold:
             raise record.error("several options are given as right; keep one, or delete the row")
-        raise record.error(
-            f"the answer {gold[:40]!r} is not one of {', '.join(options)}; "
-            "correct it, or the task's options"
-        )
+        fix = "correct it, or the task's options"
+        if gold.isdecimal():
+            fix += "; if it is an option's position, set index_from to 0 or 1"
+        raise record.error(f"the answer {gold[:40]!r} is not one of {', '.join(options)}; {fix}")
 
     def _ask(self, q: Question, prompt: str | None, options: Names, texts: Names) -> Conversation:
         """A prompt beside a conversation is its next turn, or follows its last user message."""
@@ -290,19 +351,13 @@ class Layout:
                 if isinstance(column := getattr(self.spec, field), str):
                     cells[column_key(column)] = value
 
-        def fill(template: str) -> str:
-            return _FIELD.sub(
-                lambda m: cell_text(cells.get(column_key(m[2]))) if m[2] else f"{{{m[1]}}}",
-                template,
-            ).strip()
-
         turns = list(q.history)
         if self.spec.system:
             own = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
-            turns.insert(0, chat_turn("system", fill(self.spec.system), *own))
+            turns.insert(0, chat_turn("system", fill(self.spec.system, cells), *own))
         if prompt:
             last = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
-            turns.append(chat_turn("user", *last, fill(prompt)))
+            turns.append(chat_turn("user", *last, fill(prompt, cells)))
         elif turns[-1]["role"] != "user":
             raise q.record.error("the conversation must end with a user message, or add a prompt")
         return turns

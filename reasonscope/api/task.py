@@ -12,7 +12,7 @@ from reasonscope.study.tasks import TaskSpec
 class Task:
     """What a model is asked: a table or a file's path, with the keys of a study's `[tasks.NAME]`.
 
-    Generated puzzles and benchmarks need no table, as in `Task(puzzles="deductive")`. A vector is
+    Puzzles, benchmarks and data sets need no table, as in `Task(puzzles="deductive")`. A vector is
     extracted from the task's own strong and weak prompts only with `extract=True`.
     """
 
@@ -25,8 +25,10 @@ class Task:
         elif table is not None:
             self.rows, keys["file"] = as_json_lines(table), "task.jsonl"
         self.spec = validate(TaskSpec, {"extract": False} | keys, "Task")
-        source = self.spec.puzzles or self.spec.benchmark or Path(keys.get("file", "task")).stem
-        self.name = name or source
+        spec = self.spec
+        stem = spec.file.stem if isinstance(spec.file, Path) else "task"
+        dataset = spec.dataset and spec.dataset.rpartition("/")[2]
+        self.name = name or spec.puzzles or spec.benchmark or dataset or stem
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"

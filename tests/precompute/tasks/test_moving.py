@@ -133,7 +133,7 @@ def test_the_right_answer_lands_evenly_however_rows_and_options_are_listed(load,
         lines = "".join(f"\n{label}. {text}" for label, text in zip("ABCD", texts, strict=True))
         rows = [{"q": f"Q{n}?" + lines * written, "gold": "A", "c": texts} for n in numbers]
         listed = {} if written else {"choices": "c", "weak_prompt": "{q}\n{choices}"}
-        items = load(rows, options=list("ABCD"), **listed)
+        items = load(rows, options=list("ABCD"), shuffle=False, **listed)
         for swapped in (item.swapped for item in items):
             lines = prompt(swapped).split("\n")[1:]
             for label, text, place in zip(swapped.options, texts, swapped.places, strict=True):
