@@ -8,17 +8,18 @@ from reasonscope.store import Results
 from reasonscope.study import published
 from reasonscope.ui import shell, widgets
 from reasonscope.ui.features import details, feature_table, fetch_button, look_up
-from reasonscope.ui.selection import choose, select_once
-from reasonscope.views import features
+from reasonscope.ui.runs import has_rows
+from reasonscope.ui.selection import choose, choose_trial, select_once
+from reasonscope.views import features, spans
 
 
 @shell.panel
-def show_deltas(run: Results, sae: dict[str, Any], comparisons: dict[str, dict[str, str]]) -> None:
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        task = choose("task", "Task", comparisons, width=260)
-        changes = {new: f"{new.capitalize()} minus {old}" for new, old in comparisons[task].items()}
-        setting = choose("change", "Change", changes, describe=changes.get, buttons=True)
-    deltas = features.deltas(run, sae, task, setting)
+def show_deltas(run: Results) -> None:
+    task, vector, _ = choose_trial(spans.vectors(run))
+    if not (sae := features.sae_for_vector(run, task, vector)):
+        widgets.notice(features.why_none(run, task, vector), "warning")
+        return
+    deltas = features.deltas(run, sae, task, vector)
     listed = deltas.table["Feature"].tolist()
     known = features.meanings(run, sae["name"], listed)
     bar = widgets.show(features.as_bars(deltas, known))
@@ -27,7 +28,7 @@ def show_deltas(run: Results, sae: dict[str, Any], comparisons: dict[str, dict[s
         select_once(feature=bar["Feature"])
     feature = choose("feature", "Feature", listed, width=260)
     details(known, feature, "deltas")
-    if near := features.neighbours(run, task, feature):
+    if near := features.neighbours(run, task, vector, feature):
         feature_table(run, sae["name"], near)
 
 
@@ -41,12 +42,12 @@ def show_coactivation(run: Results, sae: dict[str, Any]) -> None:
 
 
 run = shell.start_without_run("Features", "Which SAE features does steering move?")
-sae = features.sae_of(run, "features") if run else None
 if run is not None:
-    if shell.require(run, "top_features", "features", stop=False) and sae:
-        if comparisons := features.comparisons(run):
-            show_deltas(run, sae, comparisons)
+    if shell.require(run, "judged_arms", "features", stop=False):
+        show_deltas(run)
+    if has_rows(run, "top_features") and (sae := features.sae_of(run, "features")):
         show_coactivation(run, sae)
     widgets.show(features.fit(run, "features"))
-with st.expander("Look up any Neuronpedia feature", expanded=sae is None, icon=":material/search:"):
+empty = run is None or not has_rows(run, "saes")
+with st.expander("Look up any Neuronpedia feature", expanded=empty, icon=":material/search:"):
     look_up()

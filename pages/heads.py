@@ -12,9 +12,12 @@ from reasonscope.views.generations import Arm
 from reasonscope.views.markup import md
 
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
-shell.require(run, "patched_replies", "heads")
+shell.require(run, "judged_arms", "heads")
 patched = spans.vectors(run, "patched_replies")
-task, vector, rest = choose_trial(patched)
+task, vector, rest = choose_trial(spans.vectors(run))
+if vector not in patched.get(task, ()):
+    widgets.notice(heads.why_none(run, task, vector), "warning")
+    st.stop()
 
 compared = heads.compared(run, task, vector, patched[task])
 about = {name: head_grids.about(run, task, name) for name in compared}

@@ -10,8 +10,11 @@ from reasonscope.views.generations import Arm
 REPLIES_SHOWN = 6
 
 run = shell.start("Spans", "Which words a vector makes likelier in the replies that it steers.")
-shell.require(run, "spans")
+shell.require(run, "judged_arms", "spans")
 task, vector, _ = selection.choose_trial(spans.vectors(run))
+if reason := spans.why_none(run, task, vector):
+    widgets.notice(reason, "warning")
+    st.stop()
 
 phrases, phrase = spans.phrases(run, task, vector), None
 if phrases.table.empty:

@@ -16,6 +16,7 @@ from reasonscope.backend.model.anatomy import anatomy_of
 from reasonscope.backend.rows import Row, Span, Tokens
 from reasonscope.evidence.head_grids import COSINE, LOGITS
 from reasonscope.precompute.runtime.stage import Output, Worker
+from reasonscope.precompute.sweep.option_tokens import encode
 from reasonscope.precompute.sweep.replay import StoredReply
 from reasonscope.precompute.sweep.tokens import tokens_before
 
@@ -55,7 +56,11 @@ def _up_to_answer(reply: StoredReply, scoring: str, engine: Engine) -> tuple[Row
     """A row that ends where the reply is about to answer, and the metric to read there."""
     card, item, tokens = engine.card, reply.item, reply.tokens
     if item.options:
-        kept, firsts = options_at(card, tokens, reply.answer_span, item.options, item.texts)
+        if reply.asked:  # The options keep the very tokens that they were scored on.
+            scored = encode(card, reply.asked, reply.chat_template).replies
+            kept, firsts = _parting(card, scored[: len(item.options)])
+        else:
+            kept, firsts = options_at(card, tokens, reply.answer_span, item.options, item.texts)
         return replace(reply.row(card), reply=kept), option_leads(engine, firsts)
     # Under the other scorers, the whole reply is the answer.
     kept = (
@@ -93,12 +98,17 @@ def options_at(
         if stated in map(case, options):
             options = [case(option) for option in options]
             break
-    # The stop token tells "1" from "10".
-    end = min(card.stop_tokens)
-    shared, rests = split_shared([[*card.encode(before + option), end] for option in options])
+    shared, firsts = _parting(card, [card.encode(before + option) for option in options])
     # Encoding a text may give other tokens than the model wrote, so its own are kept if they fit.
     own = tokens_before(card, tokens, len(stem := card.decode(shared)))
-    return own if card.decode(own) == stem else shared, [rest[0] for rest in rests]
+    return own if card.decode(own) == stem else shared, firsts
+
+
+def _parting(card: ModelCard, replies: Sequence[Tokens]) -> tuple[Tokens, list[int]]:
+    """The tokens that all these replies begin with, and the next token of each."""
+    # The stop token tells "1" from "10".
+    shared, rests = split_shared([[*reply, min(card.stop_tokens)] for reply in replies])
+    return shared, [rest[0] for rest in rests]
 
 
 def option_leads(engine: Engine, options: Sequence[int]) -> Metric:

@@ -21,11 +21,16 @@ def _batches(
 ) -> Iterator[tuple[str, list[StoredReply]]]:
     """A task's scoring and the steered replies to `size` items, up to the `most` for each task.
 
-    Replies must meet the SQL condition `usable`. Items that have the most of them come first.
+    Replies must meet the SQL condition `usable`. Items that have the most of them come first, so
+    that arms share their items. An arm that has none of those items gets its own.
     """
     for task in results.rows("SELECT task, scoring FROM tasks ORDER BY position"):
         items = by_item(stored_replies(study, results, f"{_STEERED} AND {usable}", [task["task"]]))
-        for batch in chunks(sorted(items, key=len, reverse=True)[:most], size):
+        items.sort(key=len, reverse=True)
+        kept = items[:most]
+        for arm in sorted({r.arm for r in chain(*items)} - {r.arm for r in chain(*kept)}):
+            kept += [[reply] for reply in chain(*items) if reply.arm == arm][:most]
+        for batch in chunks(kept, size):
             yield task["scoring"], list(chain(*batch))
 
 

@@ -1,12 +1,13 @@
 """Stored replies as forced rows, to run again under their arms with any taps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, GENERATED, Row, Span
 from reasonscope.backend.steering import part_of_reply, steering_edits
+from reasonscope.precompute.sweep.option_tokens import Asked, as_question, likelihood_row
 from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.sweep.variants import as_asked, conversation
 from reasonscope.precompute.tasks.stored import read_task
@@ -34,7 +35,7 @@ class StoredReply:
     tokens: list[int]
     thought_tokens: int | None
     finish: str
-    score: float
+    score: float | None
     answer: str | None
     answer_span: list[int]  # the characters at which its answer starts and stops
     item: Item  # as it was asked, so with its options moved in the swapped variant
@@ -43,6 +44,7 @@ class StoredReply:
     chat_template: dict[str, Any]
     steered_part: str
     pooled: Span  # the positions that the probes pooled, which taps read again
+    asked: Asked | None  # on a likelihood task, the question whose options were scored
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -51,6 +53,10 @@ class StoredReply:
 
     def row(self, card: ModelCard) -> Row:
         """A row that forces this reply, under the steering that it was written with."""
+        if self.asked:
+            steering = self.vector, self.strength
+            row = likelihood_row(card, self.asked, self.chat_template, self.tokens, *steering)
+            return replace(row, read=FROM_LAST_PROMPT_TOKEN)
         edits = steering_edits(self.vector, self.strength, self.steered_part, self.thought_tokens)
         prompt = prompt_tokens(card, self.messages, self.chat_template)
         return Row(prompt, self.tokens, edits=edits, read=self.pooled)
@@ -76,6 +82,7 @@ def stored_replies(
     tasks = {row["task"] for row in rows}
     items = {(task, item.id): item for task in tasks for item in read_task(results, task).items}
     vectors, span = results.vectors(), pooled_span(study)
+    prefills = {name: t.prefill for name, t in study.tasks.items() if t.readout == "likelihood"}
     return [
         StoredReply(
             **row,
@@ -85,6 +92,9 @@ def stored_replies(
             chat_template=study.chat_template,
             steered_part=study.thinking.steer,
             pooled=part_of_reply(span, study.thinking.pool, row["thought_tokens"]) or Span(0, 0),
+            asked=as_question(item, row["variant"], prefills[row["task"]])
+            if row["task"] in prefills
+            else None,
         )
         for row in rows
     ]

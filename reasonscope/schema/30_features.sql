@@ -9,7 +9,7 @@ CREATE TABLE saes (
     config VARCHAR NOT NULL
 );
 COMMENT ON TABLE saes IS 'The sparse autoencoders used. Weights that are not published lie in the run''s files folder.';
-COMMENT ON COLUMN saes.role IS 'What it serves: subspace, features or bias.';
+COMMENT ON COLUMN saes.role IS 'What it serves: subspace, features, higher (the features of vectors that act above the other''s layer) or bias.';
 COMMENT ON COLUMN saes.name IS 'release:id if published, else a hash of its contents.';
 COMMENT ON COLUMN saes.layer IS 'The block whose output it reads.';
 COMMENT ON COLUMN saes.width IS 'Number of features.';
@@ -159,7 +159,7 @@ CREATE TABLE feature_contexts (
 COMMENT ON TABLE feature_contexts IS 'Where in this run''s replies the listed features fire most.';
 COMMENT ON COLUMN feature_contexts.sae IS 'Name of the SAE.';
 COMMENT ON COLUMN feature_contexts.feature IS 'Index of the feature.';
-COMMENT ON COLUMN feature_contexts.reply_id IS 'The reply.';
+COMMENT ON COLUMN feature_contexts.reply_id IS 'The reply. On a likelihood task, the text is that of the item''s unsteered reply.';
 COMMENT ON COLUMN feature_contexts.activation IS 'Activation at the token.';
 COMMENT ON COLUMN feature_contexts.before IS 'Text before the token.';
 COMMENT ON COLUMN feature_contexts.token IS 'The token.';

@@ -71,8 +71,8 @@ class RefineSettings(Section):
 class FeatureSettings(Section):
     """Which SAE features steering moves."""
 
-    enabled: bool = Field(True, description="Run the feature analysis.")
+    enabled: bool = Field(True, description="Run the feature analysis, which may train an SAE.")
     layer: int | None = Field(
-        None, ge=0, description="The layer analysed. Default: the one after the steered layer."
+        None, ge=0, description="The layer analysed. Default: one above where the vectors act."
     )
     items: int = Field(1000, ge=1, description="At most this many test items of each task.")

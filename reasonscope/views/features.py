@@ -12,10 +12,12 @@ from reasonscope.clients.neuronpedia import MISMATCH, Feature, FeatureId, Listin
 from reasonscope.store import Results
 from reasonscope.study import published
 from reasonscope.study.published import SETTINGS, short_name
+from reasonscope.vectors import UNSTEERED
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
 from reasonscope.views.refinement import confound
+from reasonscope.views.spans import judged
 from reasonscope.views.wording import extent
 
 CONTEXTS = 5  # shown for each feature
@@ -25,6 +27,12 @@ _FITTED_ON = {
     "subspace": "On the replies of each task's training pairs.",
     "features": "On test replies. Steering pushes activations away from what the SAE has seen: the "
     "less it explains of an arm, the less its features say about that arm.",
+}
+_READ = {
+    "generation": "over the tokens of each arm's own test replies. They include the effect of the "
+    "text having changed.",
+    "likelihood": "over the same tokens in both: each test prompt's last, any prefill, and the "
+    "option that the unsteered model prefers.",
 }
 _ORDER = f"list_position({list(SETTINGS)}, setting)"
 
@@ -120,38 +128,43 @@ def fit(run: Results, role: str) -> Exhibit | None:
     return Exhibit(f"sae-fit-{role}", title, _FITTED_ON[role], table, note=note, formats=formats)
 
 
-def comparisons(run: Results) -> dict[str, dict[str, str]]:
-    """Returns, by task, each setting that has deltas, with the setting that is its baseline."""
-    found: dict[str, dict[str, str]] = {}
-    for row in run.rows(
-        f"""SELECT DISTINCT task, setting, baseline, position
-        FROM feature_deltas JOIN tasks USING (task) ORDER BY position, {_ORDER}"""
-    ):
-        found.setdefault(row["task"], {})[row["setting"]] = row["baseline"]
-    return found
+def sae_for_vector(run: Results, task: str, vector: str) -> dict[str, Any] | None:
+    """Returns the row of `saes` that a vector's features on a task belong to, if it has any."""
+    sql = "FROM saes WHERE name IN (SELECT sae FROM feature_changes WHERE task = ? AND arm = ?)"
+    return next(iter(run.rows(f"{sql} ORDER BY role <> 'features'", [task, vector])), None)
 
 
-def deltas(run: Results, sae: dict[str, Any], task: str, setting: str) -> Exhibit:
-    """Returns the features of this SAE that a setting raises and lowers most on a task."""
+def why_none(run: Results, task: str, vector: str) -> str:
+    """Returns why a judged vector has no features on a task."""
+    noted = "SELECT message FROM notes WHERE (kind, task, arm) = ('no_features', ?, ?)"
+    older = "An earlier version of Reasonscope made this run. Run its study again to measure them."
+    reason = run.missing("features") or older
+    return run.value(noted, [task, vector]) or f"{vector} has no features on {task}. {reason}"
+
+
+def deltas(run: Results, sae: dict[str, Any], task: str, vector: str) -> Exhibit:
+    """Returns the features of this SAE that a vector raises and lowers most on a task."""
+    rows = "FROM feature_changes JOIN tasks USING (task) WHERE task = ? AND arm = ?"
     table = run.frame(
         f"""SELECT feature AS "Feature", after - before AS "{_CHANGE}", before AS "Before",
-            after AS "After"
-        FROM feature_deltas WHERE task = ? AND setting = ? ORDER BY 2 DESC, 1""",
-        [task, setting],
+            after AS "After" {rows} ORDER BY 2 DESC, 1""",
+        [task, vector],
     )
-    sql = "SELECT explained_variance FROM sae_fit WHERE (role, task, setting) = ('features', ?, ?)"
-    explained = cell(run.value(sql, [task, setting]), ".0%")
+    about = run.rows(f"SELECT baseline, explained_variance, readout {rows}", [task, vector])[0]
     top, verb = (table.iloc[0], "raises") if table[_CHANGE][0] > 0 else (table.iloc[-1], "lowers")
-    cause, caveat = ("Steering", "") if setting == "naive" else ("Refinement", confound(run, task))
+    if about["baseline"] == UNSTEERED:
+        cause, caveat = "Steering" + f" with {vector}" * (vector != task), ""
+    else:
+        cause, caveat = "Refinement", confound(run, task)
     return Exhibit(
         "feature-deltas",
         f"{cause} {verb} feature {top['Feature']:.0f} most on {task}: its mean activation goes "
         f"from {top['Before']:.2f} to {top['After']:.2f}",
-        "The largest rises and falls, over the tokens of each arm's own test replies at its chosen "
-        "strength. They include the effect of the text having changed. Click a bar.",
+        f"The largest rises and falls from {about['baseline']} to {vector} at its chosen strength, "
+        f"{_READ[about['readout']]} Click a bar.",
         table,
-        note=f"{sae_sentence(run, sae)} It explains {explained} of the variance under {setting} "
-        f"steering. {caveat}",
+        note=f"{sae_sentence(run, sae)} It explains {cell(about['explained_variance'], '.0%')} of "
+        f"the variance under {vector}. {caveat}",
     )
 
 
@@ -163,14 +176,15 @@ def as_bars(deltas: Exhibit, known: Meanings) -> Exhibit:
     return replace(deltas, table=table, chart=chart)
 
 
-def neighbours(run: Results, task: str, feature: int) -> Exhibit | None:
-    """Returns the features of other tasks that are most like one of this task's."""
+def neighbours(run: Results, task: str, vector: str, feature: int) -> Exhibit | None:
+    """Returns the other tasks' features that are most like one which a task's own vector raised."""
     table = run.frame(
         """SELECT other_task AS "Task", measure AS "Nearest by", neighbour AS "Feature",
             similarity AS "Similarity"
         FROM feature_neighbours n JOIN tasks t ON t.task = other_task
-        WHERE n.task = ? AND feature = ? ORDER BY position, measure <> 'decoder'""",
-        [task, feature],
+        WHERE n.task = ? AND feature = ? AND (n.task, ?) IN (SELECT task, name FROM judged_vectors)
+        ORDER BY position, measure <> 'decoder'""",
+        [task, feature, vector],
     ).replace({"Nearest by": MEASURES})
     if table.empty:
         return None
@@ -250,12 +264,18 @@ def shared(run: Results, first: str, second: str) -> Exhibit:
 
 
 def sentences(run: Results) -> list[str]:
-    """Returns the titles of the main exhibits, for a report."""
-    sae, found, fitted = sae_of(run, "features"), comparisons(run), fit(run, "features")
-    if not (sae and found and fitted):
+    """Returns, for a report, what each judged vector does to features, or why it has none."""
+    if run.missing("features"):
         return []
-    lines = [f"{fitted.note} {fitted.title}."]
-    lines += [f"{deltas(run, sae, task, each).title}." for task in found for each in found[task]]
+    fitted = fit(run, "features")
+    lines = [f"{fitted.note} {fitted.title}."] if fitted else []
+    for task, vector in judged(run):
+        if not (sae := sae_for_vector(run, task, vector)):
+            lines.append(why_none(run, task, vector))
+            continue
+        exhibit = deltas(run, sae, task, vector)
+        told = fitted and sae == sae_of(run, "features")
+        lines.append(f"{exhibit.title}. {'' if told else exhibit.note}".strip())
     if between_tasks(run):
         lines.append(f"{coactivation(run).title}. {confound(run)}".strip())
     return lines

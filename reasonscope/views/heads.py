@@ -228,6 +228,18 @@ def unpatched(about: dict[str, Any], vector: str) -> str:
     )
 
 
+def why_none(run: Results, task: str, vector: str) -> str:
+    """Returns why none of a judged vector's replies on a task was patched."""
+    headless = run.value("SELECT message FROM notes WHERE kind = 'no_heads'")
+    answered = run.value(
+        """SELECT 1 FROM generations JOIN judged_arms USING (task, arm, strength)
+        WHERE (task, arm, split, variant, sample) = (?, ?, 'test', 'weak', 0) AND answer NOTNULL""",
+        [task, vector],
+    )
+    found = headless if answered else "None of its test replies gives an answer."
+    return f"{vector} has no heads patched on {task}. {run.missing('heads') or found or ''}".strip()
+
+
 def _told(run: Results, task: str, vector: str) -> str:
     """Returns both questions' findings, beginning with the one that the verdict raises."""
     if not (about := head_grids.about(run, task, vector))["gridded"]:
@@ -363,8 +375,10 @@ def _refined(run: Results, task: str, pair: list[str]) -> list[str]:
 
 def sentences(run: Results) -> list[str]:
     """Returns what was found for each patched vector, then the warnings, for a report."""
-    lines, lacking = [], defaultdict(list)
-    for task, vectors in spans.vectors(run, "patched_replies").items():
+    lacking, patched = defaultdict(list), spans.vectors(run, "patched_replies")
+    judged = [] if run.missing("heads") else spans.judged(run)
+    lines = [why_none(run, task, arm) for task, arm in judged if arm not in patched.get(task, ())]
+    for task, vectors in patched.items():
         lines += [_told(run, task, vector) for vector in vectors]
         if len(pair := compared(run, task, task, vectors)) == 2:
             lines += _refined(run, task, pair)

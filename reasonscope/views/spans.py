@@ -16,7 +16,7 @@ HOW = (
 )
 
 
-def vectors(run: Results, table: str = "spans") -> dict[str, list[str]]:
+def vectors(run: Results, table: str = "judged_arms") -> dict[str, list[str]]:
     """Returns, by task, the vectors that a table has rows for, with the task's own first."""
     rows = run.rows(
         """SELECT task, list(arm ORDER BY coalesce(parent, arm) <> task, arm) AS arms
@@ -26,6 +26,18 @@ def vectors(run: Results, table: str = "spans") -> dict[str, list[str]]:
         [table],
     )
     return {row["task"]: row["arms"] for row in rows}
+
+
+def judged(run: Results) -> list[tuple[str, str]]:
+    """Returns each judged vector on each of its tasks, as the task and the vector's name."""
+    return [(task, vector) for task, own in vectors(run).items() for vector in own]
+
+
+def why_none(run: Results, task: str, vector: str) -> str | None:
+    """Returns why a judged vector has no spans on a task, or None if it has some."""
+    if vector in vectors(run, "spans").get(task, ()):
+        return None
+    return f"{vector} has no spans on {task}. {run.missing('spans') or 'Its replies are empty.'}"
 
 
 def phrases(run: Results, task: str, vector: str) -> Exhibit:
@@ -65,6 +77,6 @@ def replies(run: Results, task: str, vector: str, phrase: str | None, most: int)
 
 
 def sentences(run: Results) -> list[str]:
-    """Returns the title of each vector's phrases, for a report."""
-    found = vectors(run)
-    return [f"{phrases(run, task, vector).title}." for task in found for vector in found[task]]
+    """Returns, for a report, the title of each vector's phrases, or why it has none."""
+    arms = [] if run.missing("spans") else judged(run)
+    return [why_none(run, *arm) or f"{phrases(run, *arm).title}." for arm in arms]

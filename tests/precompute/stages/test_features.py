@@ -75,7 +75,8 @@ def test_deltas_are_the_largest_changes_in_mean_activation(results, means):
     ):
         change = means[task, setting] - means[task, baseline]
         sae = feature_views.sae_of(results, "features")
-        table = feature_views.deltas(results, sae, task, setting).table
+        vector = task if setting == "naive" else f"{task}/{setting}"
+        table = feature_views.deltas(results, sae, task, vector).table
         ours = table["Change in mean activation"]
         np.testing.assert_allclose(ours, change[table["Feature"]], atol=1e-3)
         np.testing.assert_allclose(ours, np.sort(change)[::-1][np.r_[:10, -10:0]], atol=1e-3)
@@ -247,7 +248,10 @@ def test_an_sae_that_does_not_fit_is_not_refined_on(listed):
         assert run.value("SELECT max(explained_variance) FROM sae_fit WHERE role = 'subspace'") < 0
         assert not run.vectors(kind=["complementary", "variant"])
         assert run.value("SELECT count(*) FROM notes WHERE kind = 'sae_misfit'") == 3
-        assert feature_views.comparisons(run) == {task: {"naive": "unsteered"} for task in TASKS}
+        compared = run.rows("SELECT DISTINCT task, setting, baseline FROM feature_deltas")
+        assert {tuple(row.values()) for row in compared} == {
+            (task, "naive", "unsteered") for task in TASKS
+        }
         assert "come from the base model, someone/talk" in feature_views.sentences(run)[0]
 
 
@@ -349,8 +353,8 @@ def test_a_change_of_strength_is_not_put_down_to_refinement(study_run, show, tmp
     with store.Results(tmp_path) as run:
         assert warning in feature_views.sentences(run)[-1]
         assert not refinement.confound(run, "deductive")
-    for change, count in (("naive", 1), ("complementary", 2)):
-        app = show("features", [tmp_path], task="inductive", change=change)
+    for vector, count in (("inductive", 1), ("inductive/complementary", 2)):
+        app = show("features", [tmp_path], task="inductive", vector=vector)
         assert text_of(app).count(warning) == count
 
 
