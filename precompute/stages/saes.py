@@ -1,4 +1,4 @@
-"""The SAEs of the tasks' own vectors: found or trained once, then handed to the parts that need them."""
+"""The SAEs of the tasks' own vectors: found or trained once, for all the parts that need them."""
 
 from reasonscope.backend.sae.sources import find, try_loading
 from reasonscope.precompute.inside.saes import (

@@ -58,6 +58,7 @@ strengths = [1]
 [vectors.removed]
 file = "planted.safetensors"
 mode = "ablate"
+steer_from = "prompt"
 [vectors.head]
 file = "head.safetensors"
 strengths = [1]
