@@ -87,7 +87,9 @@ def _shifts(study: Study, results: Tables, sae: SaeInfo, arms: Arms) -> Plan:
     yield parts
     listed = """SELECT feature FROM feature_shifts WHERE sae = $1
         EXCEPT SELECT feature FROM feature_explanations WHERE sae = $1 ORDER BY 1"""
-    if lacking := results.column(listed, [sae.name]):
+    # Neuronpedia is not waited for again if it has just failed.
+    failed = results.rows("FROM notes WHERE kind = 'neuronpedia'")
+    if not failed and (lacking := results.column(listed, [sae.name])):
         yield [ready(explanations.explain(sae, lacking))]
 
 

@@ -212,6 +212,7 @@ def test_one_sae_is_trained_without_pairs_and_a_failure_is_told_and_retried(
         ('[sae]\nfolder = "sae"\n', 8, "under the 25% required"),
         ('[sae]\nfolder = "absent"\n', 8, "Cannot read the SAE"),
     ],
+    ids=["below", "misfit", "absent"],
 )
 def test_the_report_and_a_link_say_why_a_vector_has_none(
     home, card, sae, show, more, lacking, reason
@@ -233,7 +234,7 @@ def test_a_vector_without_replies_is_named_under_heads_and_spans(altered, show):
         app = show(page, [folder], task="deductive", vector="tone")
         assert reason in browser.plain(app.warning)
         with Results(folder) as results:
-            assert sum(reason in line for line in view.sentences(results)) == 1
+            assert any(s.startswith("tone") and reason in s for s in view.sentences(results))
 
 
 def test_a_vector_above_the_tasks_sae_gets_one_of_its_own(home, card, sae):
