@@ -23,6 +23,7 @@ from reasonscope.precompute.stages import (
     items,
     layers,
     mechanism,
+    ranking,
     refine,
     saes,
     subspace,
@@ -51,6 +52,9 @@ STAGES = (
     # Is a gain reasoning, bias, format or noise?
     controls.STAGE,
     verdicts.STAGE,
+    # Which vector does best, and on which items?
+    ranking.STAGE,
+    ranking.CATEGORIES,
     # What do they change inside the model?
     features.STAGE,
     circuits.HEADS,

@@ -31,6 +31,7 @@ _ASKED_BY = {  # what a study needs for a stage that is not in every study with 
     "bias-features": "a layer in bias.mechanism.sae_layers",
     "steer-bias": "a model, a vector, bias.strengths and a steered set in bias.sets",
 }
+_SINCE = {"ranking": 2}  # the format that first held a stage's results
 _THREADS = 2  # under a memory limit, as each thread holds blocks of its own
 _ROWS_A_BYTE = 10  # a run has under one; a billion copies of a row pack into a few megabytes
 # DuckDB's functions, then our views, then the file: so none of the file's macros or views is run.
@@ -245,6 +246,11 @@ class Results(Tables):
     def missing(self, stage: str) -> str | None:
         """Why a stage's results are absent or partial, and what makes them. None if it is done."""
         row = next(iter(self.rows("FROM stages WHERE stage = ?", [stage])), None)
+        if self.run["format"] < _SINCE.get(stage, 0):
+            return (
+                f"This run was made by an earlier Reasonscope, which had no {stage} stage. "
+                f"To add it, run the study again: {self.run['command']}"
+            )
         if row is None:
             return (
                 f"This run's study does not ask for the {stage} stage, which takes "
