@@ -5,7 +5,12 @@ import streamlit as st
 from reasonscope.ui import shell
 
 PAGES = {
-    "Does it work?": {"overview": "summarize", "strength": "tune", "examples": "forum"},
+    "Does it work?": {
+        "overview": "summarize",
+        "ranking": "leaderboard",
+        "strength": "tune",
+        "examples": "forum",
+    },
     "What is the vector?": {"vectors": "north_east", "refinement": "join_inner"},
     "What changes inside?": {
         "features": "hub",

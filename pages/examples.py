@@ -10,9 +10,9 @@ import streamlit as st
 from reasonscope.ui import shell, widgets
 from reasonscope.ui.replies import cards
 from reasonscope.ui.selection import choose, selected
-from reasonscope.views import generations
+from reasonscope.views import generations, scores
 from reasonscope.views.formats import cell
-from reasonscope.views.generations import OUTCOMES, Arm
+from reasonscope.views.generations import Arm
 
 ITEMS_A_PAGE = 5
 PROMPTS = {
@@ -44,7 +44,8 @@ variant = narrow("variant", "Prompt", describe=PROMPTS.get)
 strengths = sorted({0.0, *arms["strength"]})
 chosen = next(iter(arms["strength"][arms["chosen"]]), None)
 strength = narrow("strength", "Strength", default=chosen, describe=partial(cell, spec="g"))
-sample = narrow("sample", "Decoding", describe=lambda k: f"Sample {k}" if k else "Greedy")
+first = "Likelihood" if scores.by_likelihood(run, task) else "Greedy"
+sample = narrow("sample", "Decoding", describe=lambda k: f"Sample {k}" if k else first)
 arm = Arm(task, split, vector, strength, variant, sample)
 
 outcomes, search_box = st.columns([5, 3])
@@ -56,12 +57,13 @@ search = search_box.text_input(
     max_chars=200,
 )
 found = generations.find(run, arm, search.strip())
-counts = {name: f"{name.capitalize()} ({found[name].sum():,})" for name in OUTCOMES}
+possible = generations.outcomes(run, task, found)
+counts = {name: f"{name.capitalize()} ({found[name].sum():,})" for name in possible}
 outcome = choose("outcome", "Outcome", counts, describe=counts.get, buttons=True, within=outcomes)
 matches = found["item_id"][found[outcome]]
 
 widgets.heading(
-    generations.summary(arm, found) + ", among the search's matches" * bool(search.strip())
+    generations.summary(run, arm, found) + ", among the search's matches" * bool(search.strip())
     if len(found)
     else "No item matches the search",
     "Fixed and broken replies score higher and lower than the unsteered one beside them. "

@@ -63,7 +63,9 @@ def show_verdicts() -> None:
 def show_scores() -> None:
     widgets.show(scores.changes(scores.chosen_changes(run), colour="Task"))
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        over = choose("over", "Score over", SCORED_OVER, describe=SCORED_OVER.get, buttons=True)
+        over = "all"
+        if "generation" in run.column("SELECT readout FROM tasks"):
+            over = choose("over", "Score over", SCORED_OVER, describe=SCORED_OVER.get, buttons=True)
         beside = widgets.choose_published(run.run["model"], published.MODELS)
     widgets.show(scores.table_one(run, over == "parsed", beside))
 

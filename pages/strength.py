@@ -5,7 +5,7 @@ import streamlit as st
 from reasonscope.ui import shell, widgets
 from reasonscope.ui.replies import cards
 from reasonscope.ui.selection import choose, choose_trial, go, select_once
-from reasonscope.views import generations, scores
+from reasonscope.views import further_scores, generations, scores
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import Arm
 
@@ -32,6 +32,8 @@ point = widgets.show(scores.by_strength(run, curves[split], task, vector, split)
 if point is not None:
     select_once(vector=point["Vector"], strength=point["Strength"])
 
+widgets.show(further_scores.by_strength(run, task, vector, split))
+
 chosen = next(iter(curve["Strength"][curve["Chosen on dev"]]), None)
 with st.container(horizontal=True, vertical_alignment="bottom"):
     labels = {strength: cell(strength, "g") for strength in curve["Strength"]}
@@ -42,9 +44,12 @@ with st.container(horizontal=True, vertical_alignment="bottom"):
         go("examples", task=task, vector=vector, strength=strength, split=split)
 arm = Arm(task, split, vector, strength) if strength else Arm(task, split)
 found = generations.find(run, arm)
-widgets.heading(generations.summary(arm, found), "Fixed and broken items come first, in turn.")
+widgets.heading(generations.summary(run, arm, found), "Fixed and broken items come first, in turn.")
 cards(run, arm, generations.telling(found, ITEMS_SHOWN))
 
+if scores.by_likelihood(run, task):
+    widgets.show(scores.strengths(curve))
+    st.stop()
 table, chart = scores.answers_found(curve)
 widgets.show(table)
 with st.expander("Answers found and replies cut off, as a chart", on_change="rerun") as drawn:

@@ -3,6 +3,7 @@
 import streamlit as st
 
 from reasonscope.ui import shell, widgets
+from reasonscope.ui.selection import choose_trial
 from reasonscope.views import vectors
 
 run = shell.start("Vectors", "How the vectors relate to each other, and what their probes learnt.")
@@ -13,4 +14,8 @@ with st.grid(max(1, len(maps))):
     widgets.show_all(maps)
 if shell.require(run, "probes", "vectors", stop=False):
     widgets.show(vectors.probes(run))
-widgets.show_all([vectors.layers(run), vectors.inventory(run)])
+widgets.show(vectors.layers(run))
+if mapped := vectors.mapped(run):
+    task, vector, _ = choose_trial(mapped)
+    widgets.show(vectors.layer_map(run, task, vector))
+widgets.show(vectors.inventory(run))

@@ -23,8 +23,13 @@ class Run(Results):
         return verdict_table(self)
 
     def curves(self, split: str = "test") -> "pd.DataFrame":
-        """Each judged vector's greedy score at each strength, with its change from strength 0."""
-        return self.frame(
+        """Each judged vector's greedy score at each strength, with its change from strength 0.
+
+        Each further score or likelihood metric adds the columns NAME_score and NAME_change.
+        """
+        from reasonscope.views import further_scores
+
+        curves = self.frame(
             """SELECT a.arm AS vector, a.task, e.strength, chosen, items, score, score_low,
                 score_high, delta AS change, delta_low AS change_low, delta_high AS change_high,
                 parse_rate AS answered
@@ -32,6 +37,35 @@ class Run(Results):
             WHERE split = ? AND variant = 'weak' AND decoding = 'greedy' ORDER BY ALL""",
             [split],
         )
+        return further_scores.beside(self, curves, split)
+
+    def layer_map(self) -> "pd.DataFrame":
+        """What each vector did on dev at each layer and strength that dev chose among."""
+        return self.frame("FROM layer_map ORDER BY task, vector, layer, strength")
+
+    def ranking(self) -> "pd.DataFrame":
+        """Each task's vectors, strong prompt and baseline in order. docs/ranking.md explains it."""
+        from reasonscope.views import ranking
+
+        return ranking.frame(self)
+
+    def ranking_tests(self) -> "pd.DataFrame":
+        """The paired test of each two rows of each task's ranking."""
+        from reasonscope.views import ranking
+
+        return self.frame(ranking.TESTS)
+
+    def ranking_table(self, task: str | None = None, latex: bool = False) -> str:
+        """A task's ranking as a Markdown or LaTeX table. Name the task if several are ranked."""
+        from reasonscope.views import ranking
+
+        return ranking.written(self, task, latex)
+
+    def categories(self) -> "pd.DataFrame":
+        """Each vector's test score, baseline and paired change for each value of a `by` column."""
+        from reasonscope.views import categories
+
+        return self.frame(categories.ROWS)
 
     def notes(self) -> list[str]:
         """What a reader should know about this run, such as a task that gave no vector."""

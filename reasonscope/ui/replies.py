@@ -9,7 +9,8 @@ import streamlit as st
 
 from reasonscope.store import Results
 from reasonscope.ui import selection
-from reasonscope.views import generations, markup
+from reasonscope.views import further_scores, generations, markup
+from reasonscope.views.formats import cell
 from reasonscope.views.generations import Arm, ScoredReply
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
 
@@ -75,7 +76,9 @@ def _texts(messages: list[dict[str, str]], replies: list[ScoredReply], task: dic
 
 def _tags(reply: ScoredReply, task: dict[str, Any]) -> dict[str, str | None]:
     tags: dict[str, str | None]
-    if reply.answer is None:
+    if reply.score is None:
+        tags = {"Not scored": ORANGE}
+    elif reply.answer is None:
         tags = {"No answer found": ORANGE}
     elif task["continuous"]:
         tags = {f"{task['score_name']} {reply.score:.1%}": GREY}
@@ -85,6 +88,9 @@ def _tags(reply: ScoredReply, task: dict[str, Any]) -> dict[str, str | None]:
         tags = {"Right": GREEN} if reply.score else {"Wrong": RED}
     if reply.truncated:
         tags["Cut off"] = ORANGE
-    if reply.answer is not None and not (task["continuous"] or task["open_behaviour"]):
+    parsed = task["readout"] == "generation" and not (task["continuous"] or task["open_behaviour"])
+    if reply.answer is not None and parsed:
         tags[f"Read as: {reply.answer}"] = None
+    for name, score in reply.further.items():
+        tags[f"{further_scores.label(name)}: {cell(score, '.0%')}"] = None
     return tags

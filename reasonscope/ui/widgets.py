@@ -16,7 +16,7 @@ from reasonscope.study import published
 from reasonscope.ui import selection
 from reasonscope.views import charts, markup, svg
 from reasonscope.views.exhibit import Exhibit
-from reasonscope.views.formats import cell, to_csv, to_latex
+from reasonscope.views.formats import cell, to_csv
 from reasonscope.views.formats import heading as column_heading
 from reasonscope.views.markup import md
 
@@ -55,7 +55,7 @@ def show(exhibit: Exhibit | None) -> pd.Series | None:
         return None
     data, note, chart, rows = exhibit.table, exhibit.note, exhibit.draw(), []
     downloads: dict[str, Callable[[], str | bytes]]
-    downloads = {"csv": partial(to_csv, data), "tex": partial(to_latex, data, exhibit.formats)}
+    downloads = {"csv": partial(to_csv, data), "tex": exhibit.latex}
     with st.container(border=True):
         heading(exhibit.title, exhibit.how)
         if chart is not None:

@@ -100,13 +100,14 @@ def heatmap(
     limit: float | None = None,
     chance: float = 0.0,
     star: str | None = None,
+    cross: str | None = None,
     value_format: str = ".2f",
     pick: bool = False,
 ) -> Chart:
     """Cells in the frame's order, from orange through clear to blue, or blue alone if unsigned.
 
     Give maps that are compared the same `limit`, the size at which colour is deepest. Sizes
-    up to `chance` stay clear. Cells where the column `star` is true are starred.
+    up to `chance` stay clear. Cells where the column `star` or `cross` is true get that mark.
     """
     base, field, tooltip = _base(data, {value: value_format})
     limit = limit or float(data[value].abs().fillna(0).max()) or 1.0
@@ -144,17 +145,19 @@ def heatmap(
     )
     layers = [cells.add_params(PICK) if pick else cells]
     numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
+    texts = [""] * len(data)
     if len(xs) <= 12 and len(ys) <= 14:
         # Written here, as in the tables: Vega would round 62.5% the other way.
         unit = " pts" if value_format.startswith("+") else "%"
         texts = [cell(number, value_format).replace("%", unit) for number in data[value]]
-        if star:
-            texts = [text + " ★" * bool(on) for text, on in zip(texts, data[star], strict=True)]
-        data = data.assign(_text=texts)
-        numbers = numbers.transform_filter(f"isValid(datum.{field[value]})")
-        layers.append(numbers.encode(alt.Text(f"{_fields(data)['_text']}:N")))
-    elif star:
-        layers.append(numbers.transform_filter(alt.datum[field[star]]).encode(alt.TextValue("★")))
+    for column, mark in ((star, " ★"), (cross, " ×")):
+        if column:
+            texts = [text + mark * bool(on) for text, on in zip(texts, data[column], strict=True)]
+    if any(texts):
+        data = data.assign(_text=[text.strip() for text in texts])
+        text = _fields(data)["_text"]
+        numbers = numbers.transform_filter(f"isValid(datum.{field[value]}) && datum.{text}")
+        layers.append(numbers.encode(alt.Text(f"{text}:N")))
     step = max(13, min(48, 330 // max(1, len(ys))))
     return _finish(data, layers, alt.Step(step))
 

@@ -7,7 +7,7 @@ import pandas as pd
 from altair.utils.schemapi import debug_mode
 
 from reasonscope.views import charts
-from reasonscope.views.formats import Formats
+from reasonscope.views.formats import Formats, to_latex
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Exhibit:
     note: str = ""
     formats: Formats = field(default_factory=dict)
     pick: bool = False  # whether a row of the table can be selected
+    narrow: bool = False  # whether its LaTeX is fitted to the width of a page
+
+    def latex(self) -> str:
+        """Returns the table as LaTeX."""
+        return to_latex(self.table, self.formats, self.narrow)
 
     def draw(self) -> charts.Chart | None:
         """Returns the chart, or None if there is none."""

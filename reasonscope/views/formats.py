@@ -2,6 +2,7 @@
 
 import csv
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,11 @@ import pandas as pd
 Formats = Mapping[str, str]  # column -> format spec, such as ".1%"
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NARROW = 12  # characters in a line of a narrow table's cell, unless one word is longer
+_FIT = r"""% Needs \usepackage{booktabs,graphicx}.
+\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+\small\setlength{\tabcolsep}{3pt}%
+"""
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "#$%&_{}"}
     | {char: "{" + char + "}" for char in "[*"}  # after \\ they would be its arguments
@@ -71,14 +77,36 @@ def to_csv(data: pd.DataFrame) -> bytes:
     return safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
 
 
-def to_latex(data: pd.DataFrame, formats: Formats | None = None) -> str:
-    """A booktabs `tabular`, with the values as the page shows them."""
+def to_text(data: pd.DataFrame, formats: Formats | None = None) -> str:
+    """Returns a table in aligned columns, which is Markdown too."""
+    rows = [[heading(column) for column in data.columns], *cells(data, formats)]
+    rows = [[" ".join(text.split()).replace("|", r"\|") for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    pads = [str.rjust if is_numeric(column) else str.ljust for _, column in data.items()]
+    padded = (zip(pads, row, widths, strict=True) for row in rows)
+    return "\n".join(f"| {' | '.join(pad(*cell) for pad, *cell in row)} |" for row in padded)
+
+
+def to_latex(data: pd.DataFrame, formats: Formats | None = None, narrow: bool = False) -> str:
+    """A booktabs `tabular`, with the values as the page shows them.
+
+    If `narrow`, long cells take several lines, and a table that is still too wide is scaled down.
+    """
+    align = "".join("r" if is_numeric(column) else "l" for _, column in data.items())
+
+    def entry(text: str, side: str) -> str:
+        whole = " ".join(text.split())
+        lines = [line.translate(_LATEX) for line in (_wrapped(whole) if narrow else [whole])]
+        stacked = r"\\".join(lines)
+        if len(lines) > 1:
+            return rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}"
+        return stacked
 
     def line(row: list[str]) -> str:
-        return " & ".join(" ".join(text.split()).translate(_LATEX) for text in row) + r" \\"
+        return " & ".join(map(entry, row, align)) + r" \\"
 
-    align = "".join("r" if is_numeric(column) else "l" for _, column in data.items())
-    return "\n".join(
+    table = "\n".join(
         [
             rf"\begin{{tabular}}{{{align}}}",
             r"\toprule",
@@ -86,6 +114,14 @@ def to_latex(data: pd.DataFrame, formats: Formats | None = None) -> str:
             r"\midrule",
             *map(line, cells(data, formats)),
             r"\bottomrule",
-            "\\end{tabular}\n",
+            r"\end{tabular}",
         ]
     )
+    return f"{_FIT}{table}}}\n" if narrow else f"{table}\n"
+
+
+def _wrapped(text: str) -> list[str]:
+    """Returns a cell's lines. An interval stays whole, under its figure."""
+    words, bracket, interval = text.partition(" [")
+    lines = textwrap.wrap(words, _NARROW, break_long_words=False)
+    return [*lines, f"[{interval}"] if bracket else lines

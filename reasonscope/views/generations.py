@@ -9,14 +9,16 @@ import pandas as pd
 from reasonscope.store import Results
 from reasonscope.vectors import UNSTEERED
 from reasonscope.views.formats import cell
+from reasonscope.views.scores import by_likelihood
 
 # `a` is the reply and `b` its baseline: the same item and sample without steering.
 OUTCOMES = {
     "all": "true",
     "fixed": "a.score > b.score",
     "broken": "a.score < b.score",
-    "unparsed": "a.answer IS NULL",
+    "unparsed": "a.answer IS NULL AND a.score IS NOT NULL",
     "truncated": "a.finish = 'length'",
+    "unscored": "a.score IS NULL",
 }
 _VARIANTS = {
     "weak": "",
@@ -57,9 +59,10 @@ class ScoredReply:
     arm: Arm
     text: str
     answer: str | None
-    score: float
+    score: float | None  # None where a judge gave none
     marks: list[tuple[int, int]]  # where the answer is in the text
     truncated: bool
+    further: dict[str, float | None]  # by name
 
 
 def arms(run: Results) -> pd.DataFrame:
@@ -156,15 +159,20 @@ def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, l
     among, values = _among(wanted, item_id=item_ids)
     rows = run.rows(
         f"""SELECT item_id, task, split, arm, strength, variant, sample, text, finish, answer,
-            score, answer_start, answer_stop FROM generations WHERE {among}""",
+            score, answer_start, answer_stop, reply_id FROM generations WHERE {among}""",
         values,
     )
+    further: dict[int, dict[str, float | None]] = {row["reply_id"]: {} for row in rows}
+    sql = "FROM other_scores WHERE reply_id IN ? ORDER BY name"
+    for row in run.rows(sql, [list(further)]):
+        further[row["reply_id"]][row["name"]] = row["score"]
     found = {}
     for row in rows:
         arm = Arm(*(row[key] for key in Arm.__dataclass_fields__))
         marks = [] if row["answer_start"] is None else [(row["answer_start"], row["answer_stop"])]
+        cut, others = row["finish"] == "length", further[row["reply_id"]]
         found[row["item_id"], arm] = ScoredReply(
-            arm, row["text"], row["answer"], row["score"], marks, row["finish"] == "length"
+            arm, row["text"], row["answer"], row["score"], marks, cut, others
         )
     return {
         item: [found[item, arm] for arm in dict.fromkeys(wanted) if (item, arm) in found]
@@ -172,10 +180,21 @@ def replies(run: Results, wanted: list[Arm], item_ids: list[str]) -> dict[str, l
     }
 
 
-def summary(arm: Arm, found: pd.DataFrame) -> str:
+def outcomes(run: Results, task: str, found: pd.DataFrame) -> list[str]:
+    """Returns those of `OUTCOMES` that can befall a task's replies, given a frame from `find`."""
+    possible = dict.fromkeys(["unparsed", "truncated"], not by_likelihood(run, task))
+    possible["unscored"] = bool(found["unscored"].any())
+    return [name for name in OUTCOMES if possible.get(name, True)]
+
+
+def summary(run: Results, arm: Arm, found: pd.DataFrame) -> str:
     """Returns a title that counts the outcomes in a frame from `find`."""
     count = found[list(OUTCOMES)].sum()
     unread = f"{count['unparsed']:,} of {count['all']:,} replies have no answer"
+    if count["unscored"]:
+        unread = f"{count['unscored']:,} of {count['all']:,} replies have no score"
+    if arm == arm.baseline and by_likelihood(run, arm.task):
+        return f"The most probable option of {count['all']:,} {arm.split} items, without steering"
     if arm == arm.baseline:
         return f"Without steering, {unread} and {count['truncated']:,} were cut off"
     if not count["fixed"] + count["broken"]:

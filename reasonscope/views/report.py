@@ -11,7 +11,16 @@ from pathlib import Path
 from reasonscope.disk import writing
 from reasonscope.errors import UserError
 from reasonscope.store import Results
-from reasonscope.views import charts, findings, markup, scores
+from reasonscope.views import (
+    categories,
+    charts,
+    findings,
+    formats,
+    markup,
+    ranking,
+    scores,
+    vectors,
+)
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.findings import BRACKETS, NOTES
 from reasonscope.views.verdicts import evidence, summary
@@ -62,6 +71,9 @@ def to_text(results: Results) -> str:
     blocks = [f"{_title(results)}\n{BRACKETS}"]
     for finding in findings.verdicts(results):
         blocks.append(f"{finding.title}\n{wrap(' '.join([finding.sentence, *finding.caveats]))}")
+    for shown in _comparisons(results):
+        table = formats.to_text(shown.table, shown.formats)
+        blocks.append(f"{shown.title}\n{wrap(f'{shown.how} {shown.note}')}\n\n{table}")
     for heading, lines in _lists(results).items():
         blocks.append("\n".join([heading, *("-" + wrap(line)[1:] for line in lines)]))
     return _CONTROL_CHARACTERS.sub(" ", "\n\n".join(blocks))
@@ -78,6 +90,9 @@ def to_json(results: Results) -> str:
         verdicts.append(asdict(finding) | rows.pop("verdicts")[0] | rows)
     about = {key: results.run[key] for key in ("name", "model", "revision", "random_weights")}
     report = {"run": about, "verdicts": verdicts, "analyses": findings.analyses(results)}
+    report |= {"ranking": ranking.rows(results), "ranking_tests": results.rows(ranking.TESTS)}
+    report |= {"layer_map": results.rows("FROM layer_map ORDER BY ALL")}
+    report |= {"categories": results.rows(categories.ROWS)}
     return json.dumps(report | {"notes": findings.notes(results)}, indent=2)
 
 
@@ -91,7 +106,12 @@ def to_html(results: Results) -> str:
         body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
         for exhibit in evidence(results, finding.task, finding.vector):
             body.append(picture(exhibit) + markup.table(exhibit.table, exhibit.formats))
+        if layers := vectors.layer_map(results, finding.task, finding.vector):
+            body.append(picture(layers))
         body.append("</details></section>")
+    for exhibit in _comparisons(results):
+        body += [picture(exhibit), markup.table(exhibit.table, exhibit.formats)]
+        body.append(_aside([exhibit.note]))
     if shown := scores.table_one(results):
         body += [_tag("h2", "Test scores"), markup.table(shown.table, shown.formats)]
     for heading, lines in _lists(results).items():
@@ -102,6 +122,14 @@ def to_html(results: Results) -> str:
 def _title(results: Results) -> str:
     name, model = results.run["name"], results.run["model"]
     return f"{_TITLE}{name}" + f" on {model}" * bool(model)
+
+
+def _comparisons(results: Results) -> list[Exhibit]:
+    """Returns each task's ranking, and then its results by category."""
+    tables = [ranking.table(results, task) for task in ranking.tasks(results)]
+    for task, columns in categories.columns(results).items():
+        tables += [categories.table(results, task, column) for column in columns]
+    return tables
 
 
 def _lists(results: Results) -> dict[str, list[str]]:

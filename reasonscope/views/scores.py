@@ -1,5 +1,6 @@
 """What steering did to the scores: the exhibits of Overview, Strength and Compare."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ _FORMATS = {
     "Raw coefficient": "+.4g",
 }
 _CHANGE = ["Change", "Change from", "Change to"]
+_UNSCORED = "SELECT 1 FROM generations WHERE task = ? AND score IS NULL LIMIT 1"
 _BENCHMARKS = {"JustLogic": "deductive", "DEER": "inductive", "ART": "abductive"}
 _STEERED = {"naive": "Mono", "complementary": "Complementary"}
 
@@ -29,6 +31,16 @@ def score_name(run: Results, task: str) -> str:
     (about,) = run.rows("FROM scored_tasks WHERE task = ?", [task])
     name = about["score_name"]
     return "Behaviour rate" if about["behaviour"] else name[0].upper() + name[1:]
+
+
+def by_likelihood(run: Results, task: str) -> bool:
+    """Returns whether a task only scores its options, so that the model writes no reply."""
+    return run.value("SELECT readout FROM tasks WHERE task = ?", [task]) == "likelihood"
+
+
+def in_sentence(name: str) -> str:
+    """Returns a score's name as it stands inside a sentence."""
+    return name if name.isupper() else name.lower()
 
 
 def points(change: float, low: float | None, high: float | None) -> str:
@@ -68,7 +80,7 @@ def changes(table: pd.DataFrame, colour: str) -> Exhibit | None:
         "be bias or format. Click a point to read its replies.",
         table,
         partial(charts.intervals, table, "Trial", *_CHANGE, **style),
-        "Greedy decoding; paired 95% intervals, not corrected for their number.",
+        "Paired 95% intervals, not corrected for their number. Sampled replies are left out.",
     )
 
 
@@ -115,7 +127,8 @@ def _by_setting(run: Results, effects: list[Any], parsed_only: bool, beside: str
     for effect in effects:
         task, decoding = effect["task"], effect["decoding"]
         name = task + " (METEOR)" * (score_name(run, task) == "METEOR")
-        row = rows.setdefault((task, decoding), {"Task": name, "Decoding": decodings[decoding]})
+        how = "Likelihood" if by_likelihood(run, task) else decodings[decoding]
+        row = rows.setdefault((task, decoding), {"Task": name, "Decoding": how})
         plain = "Strong prompt" if effect["variant"] == "strong" else "Unsteered"
         column = _STEERED.get(effect["kind"], plain)
         row[column] = effect["parsed_score" if parsed_only else "score"]
@@ -195,6 +208,11 @@ def by_strength(run: Results, family: pd.DataFrame, task: str, vector: str, spli
     table = family.rename(columns={"Score": measure})
     unsteered = next(iter(curve["Score"][curve["Strength"] == 0]), None)
     lines = partial(charts.curve, table, "Strength", measure, "Score from", "Score to", pick=True)
+    read = "greedy decoding. A reply without an answer scores 0."
+    if by_likelihood(run, task):
+        read = "by likelihood: the answer is the most probable option."
+    elif run.value(_UNSCORED, [task]):
+        read = "greedy decoding. A reply that the judge gave no score is left out."
     return Exhibit(
         "strength",
         curve_title(curve, measure, split),
@@ -202,8 +220,7 @@ def by_strength(run: Results, family: pd.DataFrame, task: str, vector: str, spli
         "chosen on dev. Click a point to read its replies.",
         table,
         partial(lines, colour="Vector", baseline=unsteered, ring="Chosen on dev", y_format=".0%"),
-        f"{run.run['model']}, {extent(curve['Items'], ',')} {split} items, greedy decoding. A "
-        "reply without an answer scores 0."
+        f"{run.run['model']}, {extent(curve['Items'], ',')} {split} items, {read}"
         + (f" A reply with no content scores {floor:.0%}." if floor else ""),
     )
 
@@ -221,8 +238,24 @@ def curve_title(curve: pd.DataFrame, measure: str, split: str) -> str:
     change = points(*point[_CHANGE])
     return (
         f"With {point['Vector']} at its chosen strength, {strength}, "
-        f"{measure if measure.isupper() else measure.lower()} "
+        f"{in_sentence(measure)} "
         f"{way or 'shows no clear change'} on test: {change} points"
+    )
+
+
+def strengths(curve: pd.DataFrame) -> Exhibit:
+    """Returns a table of one vector's score and its change at each strength."""
+    table = curve[["Strength", "Raw coefficient", "Score"]].copy()
+    texts = [None if pd.isna(row[0]) else points(*row) for row in curve[_CHANGE].to_numpy()]
+    table["Change in points (paired 95% interval)"] = texts
+    return Exhibit(
+        "strengths",
+        f"Across the strengths, the score is {extent(curve['Score'], '.1%')}",
+        "Changes are from no steering.",
+        table,
+        note="What is added is the raw coefficient times the stored weights. For an extracted "
+        "vector, its length is the strength times the median residual norm.",
+        formats=_FORMATS,
     )
 
 
@@ -233,18 +266,13 @@ def answers_found(curve: pd.DataFrame) -> tuple[Exhibit, Exhibit]:
     title = f"An answer is found in {found.min():.0%} to {found.max():.0%} of replies, {where}"
     if found.min() == found.max():
         title = f"An answer is found in {found.min():.0%} of replies at every strength"
-    table = curve[["Strength", "Raw coefficient", "Score", "Answer found", "Cut off"]].copy()
-    texts = [None if pd.isna(row[0]) else points(*row) for row in curve[_CHANGE].to_numpy()]
-    table.insert(3, "Change in points (paired 95% interval)", texts)
+    plain = strengths(curve)
+    table = plain.table.join(curve[["Answer found", "Cut off"]])
     how = "A score that moves with the last two columns may reflect format, not reasoning."
-    note = (
-        "What is added is the raw coefficient times the stored weights. For an extracted vector, "
-        "its length is the strength times the median residual norm."
-    )
     shares = curve.melt("Strength", ["Answer found", "Cut off"], "Replies", "Share of replies")
     chart = partial(charts.share_curve, shares, "Strength", "Share of replies", colour="Replies")
     return (
-        Exhibit("strengths", title, how, table, note=note, formats=_FORMATS),
+        replace(plain, title=title, how=how, table=table),
         Exhibit(
             "replies", title, "A reply is cut off when it hits the token limit.", shares, chart
         ),

@@ -7,6 +7,7 @@ from reasonscope.store import Results
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
+from reasonscope.views.scores import in_sentence, score_name
 from reasonscope.views.wording import extent
 
 _AUC = "Right against wrong (AUC)"
@@ -94,7 +95,7 @@ def inventory(run: Results) -> Exhibit:
             steer_from AS "Steers", residual_norm AS "Median residual norm"
         FROM vectors SEMI JOIN judged_vectors USING (name) GROUP BY ALL ORDER BY name"""
     )
-    swept = run.value("SELECT count(*) FROM layer_choice")
+    swept = run.value("SELECT count(*) FROM layer_choice") or mapped(run)
     return Exhibit(
         "vectors",
         f"Vectors in this run: {len(table)}, without controls and ablations",
@@ -124,4 +125,44 @@ def layers(run: Results) -> Exhibit | None:
         table,
         partial(charts.curve, table, *axes, baseline=0, ring="Chosen", y_format="+.2f"),
         "A task whose text collapsed at every strength counts as −1.",
+    )
+
+
+def mapped(run: Results) -> dict[str, list[str]]:
+    """Returns, by task, the vectors whose layer dev chose."""
+    rows = run.rows(
+        """SELECT task, list(DISTINCT vector ORDER BY vector) AS vectors
+        FROM layer_map JOIN tasks USING (task) GROUP BY task, position ORDER BY position"""
+    )
+    return {row["task"]: row["vectors"] for row in rows}
+
+
+def layer_map(run: Results, task: str, vector: str) -> Exhibit | None:
+    """Returns what a vector did on dev at each layer and strength, if dev chose its layer."""
+    table = run.frame(
+        """SELECT layer AS "Layer", strength AS "Strength", change AS "Change",
+            change_low AS "Change from", change_high AS "Change to", score AS "Score",
+            items AS "Items", chosen AS "Chosen", NOT usable AS "Passed over", criterion
+        FROM layer_map WHERE task = ? AND vector = ? ORDER BY layer, strength""",
+        [task, vector],
+    )
+    if table.empty:
+        return None
+    is_auc = table.pop("criterion")[0] == "discrimination"
+    measure = "discrimination (AUC)" if is_auc else in_sentence(score_name(run, task))
+    title = f"{vector} on {task}, by layer and strength"
+    for row in table[table["Chosen"]].itertuples():
+        at = f"layer {row.Layer} at strength {cell(row.Strength, '+g')}"
+        title = f"For {vector} on {task}, dev chose {at}"
+    drawn = table.assign(Strength=[cell(strength, "+g") for strength in table["Strength"]])
+    style = {"star": "Chosen", "cross": "Passed over", "value_format": "+.2f" if is_auc else "+.0%"}
+    return Exhibit(
+        "layer-map",
+        title,
+        f"The change of {measure} on dev. The star marks the cell that test judges. Dev passes "
+        "over a cell with a cross, where the text, the answers or a further score break down.",
+        table,
+        partial(charts.heatmap, drawn, "Strength", "Layer", "Change", **style),
+        f"{extent(table['Items'], ',')} dev items. The best of many cells is too high by chance. "
+        "Dev also weighs each cell's error and takes preferences out, so it may pick another.",
     )
