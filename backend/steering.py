@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import torch
 
@@ -10,7 +11,14 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import STEER_FROM, Edit, Row, Span, Tokens
 from reasonscope.errors import UserError
 from reasonscope.thoughts import MARKERS, Markers
-from reasonscope.vectors import Vector
+from reasonscope.vectors import Mode, Vector
+
+# Clamping removes the projection on a direction, and then adds the one that is wanted.
+_OPERATIONS: dict[Mode, tuple[Literal["add", "ablate"], ...]] = {
+    "add": ("add",),
+    "ablate": ("ablate",),
+    "clamp": ("ablate", "add"),
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,13 +88,14 @@ def part_of_reply(whole: Span, part: str, thought: int | None) -> Span | None:
 def steering_edits(
     vector: Vector | None, strength: float, part: str = "both", thought: int | None = None
 ) -> tuple[Edit, ...]:
-    """An edit for each layer of a vector at `strength`, at the vector's own site and head.
+    """The edits for each layer of a vector at `strength`, at the vector's own site and head.
 
     `part` and `thought` are as in `part_of_reply`. No vector, or a strength of 0, gives no edits.
     """
     if vector is None or not (at := part_of_reply(STEER_FROM[vector.steer_from], part, thought)):
         return ()
     return tuple(
-        Edit((vector.site, layer), torch.from_numpy(value), vector.mode, at, vector.head)
+        Edit((vector.site, layer), torch.from_numpy(value), op, at, vector.head)
         for layer, value in vector.at(strength).items()
+        for op in _OPERATIONS[vector.mode]
     )

@@ -79,6 +79,61 @@ class Mean:
         return self._sums[row] / self._counts[row]
 
 
+class Groups:
+    """Sets of positions, of which each row may have several, numbered in the order given."""
+
+    def __init__(self, by_row: Sequence[Sequence[Sequence[int]]]) -> None:
+        groups = [(row, np.asarray(each)) for row, own in enumerate(by_row) for each in own]
+        self.rows = torch.tensor([row for row, _ in groups])
+        self.sizes = torch.tensor([len(each) for _, each in groups])
+        keys = np.concatenate([self._key(row, each) for row, each in groups])
+        order = keys.argsort(kind="stable")
+        self._keys, self._groups = keys[order], spread(self.sizes.numpy())[0][order]
+
+    @staticmethod
+    def _key(row: int | np.ndarray, pos: np.ndarray) -> np.ndarray:
+        return row * 2**32 + pos.astype(np.int64)
+
+    def find(self, row: Tensor, pos: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each time that a group holds one of these tokens: its index among them, the group,
+        and a serial number that is the same in every pass."""
+        keys = self._key(row.numpy(), pos.numpy())
+        first = self._keys.searchsorted(keys)
+        token, step = spread(self._keys.searchsorted(keys, "right") - first)
+        return token, self._groups[first[token] + step], first[token] + step
+
+
+class GroupMeans:
+    """A tap that keeps each group's mean in float32, and the norm of every `stride`-th token."""
+
+    def __init__(self, site: Site, groups: Groups, stride: int = 1) -> None:
+        self.site, self._groups, self._stride = site, groups, stride
+
+    def open(self, rows: Sequence[Row]) -> None:
+        self._sums = self._norms = torch.empty(0)
+
+    def update(self, x: Tensor, row: Tensor, pos: Tensor) -> None:
+        if not len(self._sums):
+            sizes = self._groups.sizes
+            self._sums = x.new_zeros(len(sizes), x.shape[1], dtype=torch.float32)
+            self._norms = self._sums.new_zeros(-(-int(sizes.sum()) // self._stride) + 1)
+        token, group, serial = self._groups.find(row, pos)
+        slot = np.where(serial % self._stride, len(self._norms) - 1, serial // self._stride)
+        sent = upload(np.stack([token, group, slot]), x.device)
+        values = x.index_select(0, sent[0]).float()
+        self._sums.index_add_(0, sent[1], values)
+        self._norms[sent[2]] = values.norm(dim=-1)  # the last slot takes those that are not kept
+
+    def clear(self, row: int) -> None:
+        if len(self._sums):
+            self._sums[self._groups.rows == row] = 0
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        """The means, [group, width], and the norms that were kept, both on the CPU."""
+        with turn(self._sums.device):
+            return self._sums.cpu() / self._groups.sizes[:, None], self._norms[:-1].cpu()
+
+
 class Keep:
     """A tap that keeps `fn(x)` at every position read.
 

@@ -1,67 +1,71 @@
-"""Vectors from two lists of contrasting texts, such as a tone."""
+"""Vectors from contrasting replies, prompts or spans: one for each method, at each layer listed."""
 
-from typing import Any
-
-from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import Row
-from reasonscope.errors import UserError, located
-from reasonscope.precompute.methods import METHODS, Extractor
+from reasonscope.backend.sae.sources import try_loading
+from reasonscope.errors import UserError
+from reasonscope.precompute.contrasts.activations import tokenise
+from reasonscope.precompute.contrasts.fitting import Recipe, extract, notes, prepare
+from reasonscope.precompute.contrasts.held_out import HeldOut
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
-from reasonscope.precompute.sweep.checks import check_layer
-from reasonscope.precompute.sweep.pairs import read_pairs, reply_row
+from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.study.core import Contrast
 from reasonscope.vectors import vector_rows
 
 
-def _rows(
-    card: ModelCard, name: str, contrast: Contrast, template: dict[str, Any]
-) -> list[list[Row]]:
-    """The rows of the positive texts, and those of the negative. One that does not fit is named."""
-    with located(f"contrasts.{name}.prompt"):
-        card.prompt([{"role": "user", "content": contrast.prompt}], **template)
-    sides: list[list[Row]] = [[], []]
-    for rows, side in zip(sides, ("positive", "negative"), strict=True):
-        for number, text in enumerate(getattr(contrast, side), 1):
-            with located(f"{side.title()} text {number} in contrasts.{name}"):
-                rows.append(reply_row(card, contrast.prompt, text, template))
-    return sides
+def recipes(study: Study) -> dict[str, Recipe]:
+    """Each of the study's contrasts by name, read and checked."""
+    asking = [name for name, each in study.contrasts.items() if each.file or each.positive_prompt]
+    tasks = load_tasks(study) if any(study.contrasts[name].tasks for name in asking) else {}
+    found = {}
+    for name, contrast in study.contrasts.items():
+        held_out = HeldOut(tasks[task] for task in contrast.tasks if name in asking)
+        found[name] = recipe = prepare(study, name, card_of(study), held_out)
+        if len(recipe.placements) > 1 and not contrast.tasks:
+            raise UserError(
+                f"contrasts.{name}.layer lists several, but it has no tasks to choose one on. "
+                "Add tasks, or write layers to act at all of them."
+            )
+    return found
 
 
 def check(study: Study) -> None:
-    card = card_of(study)
-    for name, contrast in study.contrasts.items():
-        if contrast.layer is None:
-            check_layer(card, study.layers[0])
-        else:
-            check_layer(card, contrast.layer, f"contrasts.{name}.layer")
-        if sorted(contrast.positive) == sorted(contrast.negative):
-            raise UserError(f"contrasts.{name} has the same texts on both sides. Change one list.")
-        METHODS[contrast.method]
-        _rows(card, name, contrast, study.chat_template)
+    """Refuse a contrast that does not suit the model, or whose vectors' names are taken."""
+    made = [each for name, contrast in study.contrasts.items() for each in contrast.methods(name)]
+    names = [*made, *study.tasks, *study.vectors]
+    for name in (name for name in made if names.count(name) > 1):
+        raise UserError(f'The name "{name}" is taken by a contrast\'s vector. Rename that section.')
+    for recipe in recipes(study).values():
+        tokenise(card_of(study), recipe.examples, recipe.pool, recipe.template)
 
 
-def extract(
-    inputs: tuple[str, Contrast, Extractor, int, str, dict[str, Any]], worker: Worker
-) -> Output:
-    name, contrast, extractor, layer, steer_from, template = inputs
-    positive, negative = _rows(worker.card, name, contrast, template)
-    pairs = read_pairs(worker.engine, positive, negative, layer)
-    vector = extractor(pairs, worker, name=name, kind="contrast", steer_from=steer_from)
-    return {"vectors": vector_rows([vector])}
+def fetch(study: Study) -> None:
+    """Download an SAE for each contrast that uses published ones, to prove access."""
+    for recipe in recipes(study).values():
+        if recipe.sae and recipe.saes:
+            try_loading(recipe.sae, card_of(study), recipe.saes[0].layer, explained=False)
+
+
+def store_vectors(inputs: tuple[str, Recipe], worker: Worker) -> Output:
+    """A contrast's rows of `vectors` and `contrast_checks`. Several layers give candidates."""
+    name, recipe = inputs
+    vectors = extract(recipe, worker)
+    checks = [{"contrast": name, "vector": v.name, **(v.checks or {})} for v in vectors]
+    if len(recipe.placements) > 1:
+        vectors = [vector.candidate() for vector in vectors]
+    return {"vectors": vector_rows(vectors), "contrast_checks": checks}
 
 
 def plan(study: Study, results: Tables) -> Plan:
+    """Yield one round, with a part that makes all of each contrast's vectors."""
     parts = []
-    for name, contrast in study.contrasts.items():
-        layer = study.layers[0] if contrast.layer is None else contrast.layer
-        texts = Contrast(**contrast.model_dump(include={"positive", "negative", "prompt"}))
-        extractor = Extractor.named(contrast.method, study.extraction.model_dump())
-        inputs = name, texts, extractor, layer, study.steer_from, study.chat_template
-        examples = [{"vector": name, "prompt": prompt} for prompt in contrast.examples]
-        parts += [Part(extract, inputs, study.model), ready({"example_prompts": examples})]
+    for name, recipe in recipes(study).items():
+        prompts = study.contrasts[name].examples
+        examples = [{"vector": each, "prompt": p} for each in recipe.extractors for p in prompts]
+        left_out = [{"kind": kind, "message": text} for kind, text in notes(name, recipe.examples)]
+        size = len(recipe.examples.positive) + len(recipe.examples.negative)
+        parts.append(Part(store_vectors, (name, recipe), study.model, size))
+        parts.append(ready({"example_prompts": examples, "notes": left_out}))
     yield parts
 
 
-STAGE = Stage("contrasts", plan, wanted=lambda study: study.contrasts, check=check)
+STAGE = Stage("contrasts", plan, wanted=lambda study: study.contrasts, check=check, fetch=fetch)

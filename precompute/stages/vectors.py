@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from reasonscope.errors import UserError
 from reasonscope.evidence import stats
-from reasonscope.precompute.methods import METHODS, Extractor, Pairs
+from reasonscope.precompute.methods import Extractor, Pairs
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, ready
 from reasonscope.precompute.stages.generate import POOLED
 from reasonscope.precompute.sweep.pairs import matrix, steering_layer, training_pairs
@@ -151,9 +152,19 @@ def plan(study: Study, results: Tables) -> Plan:
     yield [ready({"cosines": cosine_rows(results.vectors(kind=["naive", "contrast"]).values())})]
 
 
+def check(study: Study) -> None:
+    """Refuse a method that is unknown, or that needs more than the replies' pooled residuals."""
+    extractor = Extractor.named(study.extraction.method)
+    if extractor.site != "resid" or extractor.needs_sae:
+        raise UserError(
+            f"extraction.method cannot be {extractor.name}, which needs more than the train "
+            "replies' residuals. Use it in a [contrasts.NAME] section."
+        )
+
+
 STAGE = Stage(
     "vectors",
     plan,
     needs=("contrasts", "generate", "layers"),
-    check=lambda study: METHODS[study.extraction.method],
+    check=check,
 )

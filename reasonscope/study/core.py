@@ -1,12 +1,15 @@
 """The sections that say how vectors are made and how the model is asked."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
-from reasonscope.study.base import Layers, Name, Section, Strengths
+from reasonscope.study.base import Layers, Name, Section, SteerFrom, Strengths, StudyPath
+from reasonscope.vectors import Mode
 
 ReplyPart = Literal["thought", "answer", "both"]
+Pool = Literal["answer", "mean", "last", "last_prompt_token"]
+Texts = str | Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class Thinking(Section):
@@ -28,7 +31,7 @@ class Extraction(Section):
     """How a task's vector is made."""
 
     method: Name = Field(
-        "probe", description="probe (logistic), mean_difference, or a method of your own."
+        "probe", description="probe (logistic), mean_difference, pca, or a method of your own."
     )
     samples: int = Field(
         0, ge=0, description="Sampled replies to each prompt, beside the greedy one, to find pairs."
@@ -38,21 +41,64 @@ class Extraction(Section):
     learning_rate: float = Field(1e-3, gt=0, description="Adam's learning rate.")
 
 
-class Contrast(Section):
-    """A vector from two lists of texts, which leads from the residuals of one to the other's."""
+class Placement(Section):
+    """Where and how a contrast's or a file's vector acts."""
 
-    positive: tuple[str, ...] = Field(min_length=1, description="What positive strengths favour.")
-    negative: tuple[str, ...] = Field(min_length=1, description="What they move away from.")
-    prompt: str = Field(
-        "Tell me something.", description="The user message to which each text is the reply."
-    )
-    method: Name | tuple[Name, ...] = Field(
-        "mean_difference", description="How the sides become a vector; a list makes one for each."
-    )
     layer: NonNegativeInt | Layers | None = Field(
-        None, description='Its layer, or a list or "all" for dev to choose among.'
+        None, description='Its one layer, or a list or "all" for dev to choose among.'
+    )
+    layers: Layers | None = Field(None, description='Layers at which it acts at once, or "all".')
+    mode: Mode | None = Field(
+        None,
+        description="add (the default); ablate to project the direction out; or clamp to set the "
+        "projection on it to what would have been added.",
     )
     examples: tuple[str, ...] = Field((), description="Prompts that the Live page offers.")
+
+    @model_validator(mode="after")
+    def _one_placement(self) -> Self:
+        if self.layer is not None and self.layers is not None:
+            raise ValueError("give layer (to choose among) or layers (to act at once), not both")
+        return self
+
+
+class Contrast(Placement):
+    """A vector that leads from the activations of negative examples to those of positive ones.
+
+    With a `file`, each text is a template in which {name} stands for that column's cell.
+    """
+
+    file: StudyPath | None = Field(None, description="A table, in any format that a task takes.")
+    sheet: str | None = Field(None, description="The sheet to read, if a workbook has several.")
+    prompt: str | None = Field(
+        None, description='The user message. By default a prompt column, or "Tell me something."'
+    )
+    positive: Texts | None = Field(None, description="The replies that positive strengths favour.")
+    negative: Texts | None = Field(None, description="The replies that they move away from.")
+    positive_prompt: Texts | None = Field(None, description="The prompts that they favour.")
+    negative_prompt: Texts | None = Field(None, description="The prompts that they move away from.")
+    reply: Texts | None = Field(None, description="The reply that both sides share.")
+    spans: str | None = Field(
+        None,
+        description="A column that lists labelled spans of the reply. positive is then a label, "
+        "and negative is another or, by default, the rest of the reply.",
+    )
+    separator: str | None = Field(
+        None, min_length=1, description="What stands between several replies in one cell."
+    )
+    max_pairs: int = Field(1000, ge=1, description="At most this many pairs from a table.")
+    pool: Pool | None = Field(None, description="The tokens that are read. It follows the data.")
+    balance: bool = Field(True, description="Take the answer's letter out of the activations.")
+    method: Name | Annotated[tuple[Name, ...], Field(min_length=1)] = Field(
+        "mean_difference", description="How the sides become a vector; a list makes one for each."
+    )
+    feature: NonNegativeInt | None = Field(
+        None, description="For sae_feature: the feature. By default, the one that best separates."
+    )
+    heads: int | None = Field(None, ge=1, description="For iti: how many heads are shifted.")
+    steer_from: SteerFrom | None = Field(
+        None, description="The first position steered: the study's, or the prompt for ablation."
+    )
     tasks: tuple[Name, ...] = Field((), description="Tasks to sweep it on.")
     strengths: Strengths | None = Field(
         None, description="Its strengths on those tasks, if not the study's."
@@ -63,3 +109,47 @@ class Contrast(Section):
         if isinstance(self.method, str):
             return {name: self.method}
         return {f"{name}.{method}": method for method in self.method}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ablation_has_one_strength(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and given.get("mode") == "ablate"):
+            return given
+        if given.get("strengths") not in (None, [1], (1,)):
+            raise ValueError("ablation removes the whole direction; remove strengths")
+        return given | {"strengths": [1.0]}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        def given(*keys: str) -> list[str]:
+            return [key for key in keys if getattr(self, key) is not None]
+
+        replies = given("positive", "negative")
+        prompts = given("positive_prompt", "negative_prompt")
+        if self.file is None:
+            for key in given("sheet", "spans", "separator"):
+                raise ValueError(f"{key} applies to a table; add file, or remove it")
+            if not (replies or prompts):
+                raise ValueError("give a file, or lists of positive and negative texts")
+        for key in [*replies, *prompts, *given("reply")]:
+            if self.file and not isinstance(getattr(self, key), str):
+                raise ValueError(f'with a file, {key} is one template, such as "{{answer}}"')
+            if not self.file and key in replies and isinstance(getattr(self, key), str):
+                raise ValueError(f"{key} is a list of texts; for a template, add file")
+        if self.spans:
+            if not (self.reply and self.positive) or self.positive == self.negative:
+                raise ValueError("spans needs reply, and in positive a label that negative lacks")
+            if prompts or self.separator or self.pool not in (None, "mean", "last"):
+                raise ValueError("spans takes one prompt, no separator, and pool mean or last")
+            return self
+        for sides in (replies, prompts):
+            if len(sides) == 1:
+                other = "negative" if "positive" in sides[0] else "positive"
+                raise ValueError(f"{other}{sides[0][len(other) :]} is missing; give both sides")
+        if prompts and self.prompt is not None:
+            raise ValueError("give prompt, or positive_prompt and negative_prompt, not both")
+        if self.reply is not None and (replies or not prompts):
+            raise ValueError(
+                "reply follows positive_prompt and negative_prompt, or goes with spans"
+            )
+        return self

@@ -2,9 +2,10 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, model_validator
 
-from reasonscope.study.base import Layers, Name, Section, SteerFrom, Strengths, StudyPath
+from reasonscope.study.base import Name, Section, SteerFrom, Strengths, StudyPath
+from reasonscope.study.core import Placement
 
 OWN_STRENGTHS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0)
 
@@ -38,21 +39,10 @@ class VerdictSettings(Section):
         return max(self.random_directions, self.confirm_directions)
 
 
-class VectorFile(Section):
+class VectorFile(Placement):
     """Your own vector. It is judged like any other, and nothing is extracted for it."""
 
-    file: StudyPath = Field(description="A .safetensors, .npy or .gguf file.")
-    layers: tuple[NonNegativeInt, ...] | Literal["all"] | None = Field(
-        None,
-        description='Which layers of the file to use; for a bare vector, where it acts, or "all".',
-    )
-    layer: NonNegativeInt | Layers | None = Field(
-        None,
-        description='Its one layer, or a list or "all" for dev to choose among.',
-    )
-    mode: Literal["add", "ablate"] | None = Field(
-        None, description="add (the default), or ablate to project the direction out."
-    )
+    file: StudyPath = Field(description="A .safetensors, .npy, .pt or .gguf file.")
     scale: Literal["own", "residual"] = Field(
         "own",
         description="own: strength multiplies the file's values. residual: it is a share of the "
@@ -70,12 +60,9 @@ class VectorFile(Section):
     tasks: tuple[Name, ...] | None = Field(
         None, description="Tasks to judge it on; by default all."
     )
-    examples: tuple[str, ...] = Field((), description="Prompts that the Live page offers.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.layers == ():
-            raise ValueError("layers is empty; list at least one, or remove it")
         if self.mode == "ablate" and (self.strengths or self.scale != "own"):
             raise ValueError("ablation removes the whole direction; remove strengths and scale")
         return self

@@ -1,0 +1,232 @@
+"""A contrast's examples, from lists of texts or from the rows of a table."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reasonscope.errors import UserError
+from reasonscope.precompute.contrasts.held_out import HeldOut
+from reasonscope.precompute.tasks.cells import _listed as listed_cell
+from reasonscope.precompute.tasks.cells import chat_turn, listed_messages
+from reasonscope.precompute.tasks.records import Record, cell_text, column_key, read_records
+from reasonscope.precompute.tasks.table import _FIELD, _fields
+from reasonscope.precompute.tasks.task import Conversation
+from reasonscope.study.core import Contrast
+
+PROMPT = "Tell me something."
+SIDES = ("positive", "negative")
+_WRITTEN_MESSAGES = re.compile(r"""(?s)\[\s*\{.*["']role["']\s*:""")
+
+Spans = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt and the reply that the model is made to give, on one side of a contrast."""
+
+    where: str  # for messages
+    row: int  # examples from one row are resampled together
+    messages: Conversation
+    reply: str | None  # None where only the prompt is read
+    spans: Spans | None = None  # the reply's characters that are read; None for all
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Both sides. If they are equally long, they pair up in order."""
+
+    positive: list[Example]
+    negative: list[Example]
+    held_out: int = 0  # rows left out as dev or test questions
+    unlabelled: int = 0  # rows left out as their spans mark only one side
+    capped: bool = False
+
+
+def read_examples(name: str, contrast: Contrast, held_out: HeldOut, seed: int) -> Examples:
+    """The examples of a contrast, without the questions that are `held_out`.
+
+    `name` is for messages, and `seed` draws the rows of a table that has too many.
+    """
+    if contrast.file:
+        examples = _from_table(contrast, held_out, seed)
+    else:
+        examples = _from_lists(name, contrast, held_out)
+    if not (examples.positive and examples.negative):
+        raise UserError(
+            f"All rows of {name} are dev or test questions of its tasks. Set dev and test in the "
+            "task, so that some rows are left to make the vector from."
+            if examples.held_out
+            else f"No reply in {name} has spans for both sides. Check the labels."
+        )
+    positive, negative = (
+        sorted(repr((e.messages, e.reply, e.spans)) for e in side)
+        for side in (examples.positive, examples.negative)
+    )
+    if positive == negative:
+        raise UserError(f"{name} has the same texts on both sides. Change one of them.")
+    return examples
+
+
+def _from_lists(name: str, contrast: Contrast, held_out: HeldOut) -> Examples:
+    sides = []
+    for side in SIDES:
+        prompts = _listed(getattr(contrast, f"{side}_prompt") or contrast.prompt or PROMPT)
+        replies = _listed(getattr(contrast, side) or contrast.reply)
+        if len({len(prompts), len(replies)} - {1}) > 1:
+            raise UserError(f"{name} has {len(prompts)} {side} prompts for {len(replies)} replies.")
+        sides.append(
+            [
+                Example(f"{side.title()} text {n + 1} in {name}", n, [chat_turn("user", p)], reply)
+                for n, (p, reply) in enumerate(_cycled(prompts, replies))
+            ]
+        )
+    asked = [e for side in sides for e in side] if contrast.positive_prompt else []
+    leaked = {e.row for e in asked if e.messages[-1]["content"] in held_out}
+    positive, negative = ([e for e in side if e.row not in leaked] for side in sides)
+    return Examples(positive, negative, len(leaked))
+
+
+def _listed(texts: Any) -> Sequence[Any]:
+    return texts if isinstance(texts, tuple) else [texts]
+
+
+def _cycled(*lists: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """As `zip`, but the shorter lists start again until the longest ends."""
+    for n in range(max(map(len, lists), default=1)):
+        yield tuple(each[n % len(each)] for each in lists)
+
+
+def _from_table(contrast: Contrast, held_out: HeldOut, seed: int) -> Examples:
+    assert contrast.file
+    prompts = [getattr(contrast, f"{side}_prompt") or contrast.prompt for side in SIDES]
+    replies: list[Any] = [contrast.reply] * 2
+    if not contrast.spans and (contrast.positive or not contrast.positive_prompt):
+        replies = [getattr(contrast, side) or f"{{{side}}}" for side in SIDES]
+    columns = _fields(*prompts, *replies) | {*filter(None, [contrast.spans])}
+    if not columns:
+        raise UserError(f"No text names a column of {contrast.file.name}; add one as {{name}}.")
+    records = read_records(contrast.file, columns, contrast.sheet)
+    usual = "{prompt}" if any("prompt" in record.cells for record in records) else PROMPT
+    prompts = [prompt or usual for prompt in prompts]
+    questions = [_question_column(records, prompt) for prompt in prompts]
+
+    rows, leaked = [], 0
+    for n, record in enumerate(records):
+        sides = [
+            list(_side(record, n, *each, contrast))
+            for each in zip(SIDES, prompts, replies, strict=True)
+        ]
+        asked = [_question(record, *each) for each in zip(questions, sides, strict=True)]
+        if any(question in held_out for question in asked):
+            leaked += 1
+        else:
+            rows.append(list(_cycled(*sides)))
+    labelled = [row for row in rows if all(example.spans != () for example in row[0])]
+    # Whole rows are drawn at random, as a file is often sorted by topic or by answer.
+    drawn = [pair for row in random.Random(seed).sample(labelled, len(labelled)) for pair in row]
+    pairs = sorted(drawn[: contrast.max_pairs], key=lambda pair: pair[0].row)
+    positive, negative = ([pair[side] for pair in pairs] for side in (0, 1))
+    return Examples(positive, negative, leaked, len(rows) - len(labelled), len(drawn) > len(pairs))
+
+
+def _question_column(records: Iterable[Record], prompt: str) -> str | None:
+    """Of the columns that a prompt shows, the one that best tells the rows apart."""
+
+    def variety(column: str) -> tuple[int, int]:
+        texts = {record.text(column) for record in records}
+        return len(texts), sum(map(len, texts))
+
+    return max(sorted(_fields(prompt)), key=variety, default=None)
+
+
+def _question(record: Record, column: str | None, side: list[Example]) -> str:
+    """What a row asks: its cell, without the template's words, or its last user message."""
+    last = side[0].messages[-1]["content"]
+    return record.text(column) if column and record.text(column) in last else last
+
+
+def _side(
+    record: Record, row: int, side: str, prompt: str, reply: str | None, contrast: Contrast
+) -> Iterator[Example]:
+    """An example for each reply that the row lists on one side."""
+    texts: Sequence[str | None] = [None]
+    messages = []
+    if reply is not None and (messages := _conversation(record, reply)):
+        if (last := messages.pop())["role"] != "assistant":
+            raise record.error(f"the {side} conversation must end with the assistant's reply")
+        texts = [last["content"]]
+    elif reply is not None:
+        texts = _replies(record, reply, contrast)
+    if not any(turn["role"] == "user" for turn in messages):
+        asked = _conversation(record, prompt) or [chat_turn("user", _filled(record, prompt))]
+        messages = asked + messages
+    if messages[-1]["role"] == "assistant" or not messages[-1]["content"]:
+        raise record.error(f"the {side} prompt must end with a user message that is not empty")
+    for text in texts:
+        spans = _spans(record, text or "", side, contrast) if contrast.spans else None
+        yield Example(f"{record.where}, {side}", row, messages, text, spans)
+
+
+def _conversation(record: Record, template: str) -> Conversation:
+    """The chat messages in the cell that a template names; none if its cells hold text."""
+    for column in sorted(_fields(template)):
+        cell = record.cells.get(column)
+        listed = isinstance(cell, list) and any(isinstance(part, dict) for part in cell)
+        if listed or _WRITTEN_MESSAGES.match(record.text(column)):
+            if not _FIELD.fullmatch(template.strip()):
+                raise record.error(f"{column!r} holds messages, so its template must be only that")
+            return listed_messages(record, column)
+        if column not in record.cells:
+            raise record.error(f"the key {column!r} is missing; add it or delete the row")
+        record.check(column)
+    return []
+
+
+def _replies(record: Record, template: str, contrast: Contrast) -> list[str]:
+    """The template, filled with each of the answers that its cells list."""
+    answers = {}
+    for column in sorted(_fields(template)):
+        cell = record.cells[column]
+        if contrast.spans and isinstance(cell, str) and _FIELD.fullmatch(template):
+            return [cell]  # tidying the text would move it under the spans' offsets
+        if not isinstance(cell, list):
+            cell = cell_text(cell).split(contrast.separator) if contrast.separator else [cell]
+        answers[column] = list(filter(None, map(cell_text, cell))) or [""]
+    rows = (dict(zip(answers, each, strict=True)) for each in _cycled(*answers.values()))
+    return [_filled(Record(record.where, cells), template) for cells in rows]
+
+
+def _filled(record: Record, template: str) -> str:
+    return _FIELD.sub(lambda m: record.text(m[2]) if m[2] else f"{{{m[1]}}}", template).strip()
+
+
+def _spans(record: Record, reply: str, side: str, contrast: Contrast) -> Spans:
+    """The characters of a reply that are labelled for one side, as starts and stops."""
+    assert contrast.spans
+    label, found, cursor = getattr(contrast, side), [], 0
+    for span in listed_cell(record, contrast.spans) if record.text(contrast.spans) else ():
+        span = span if isinstance(span, dict) else {}
+        start, stop, text = span.get("start"), span.get("end"), span.get("text")
+        if start is None and isinstance(text, str):
+            # A text that recurs is looked for after the span before it.
+            start = reply.find(text, cursor) if text in reply[cursor:] else reply.find(text)
+            stop = start + len(text)
+        whole = isinstance(start, int) and isinstance(stop, int)
+        if not ("label" in span and whole and 0 <= start < stop <= len(reply)):
+            raise record.error(
+                f'each span in {contrast.spans!r} needs a "label", and a "text" that is in the '
+                'reply or a "start" and an "end" within it'
+            )
+        cursor = stop
+        if column_key(cell_text(span["label"])) == column_key(label or str(contrast.positive)):
+            found.append((start, stop))
+    if label:
+        return tuple(found)
+    rest, cursor = [], 0
+    for start, stop in [*sorted(found), (len(reply), len(reply))]:
+        if reply[cursor:start].strip():
+            rest.append((cursor, start))
+        cursor = max(cursor, stop)
+    return tuple(rest)
