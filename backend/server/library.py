@@ -31,8 +31,11 @@ def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
     """The nonzero strengths at which the study steers with a vector."""
     if vector.mode == "ablate":
         return [1.0]
+    contrasts = study.get("contrasts", {})
     settings = {
-        "contrast": study.get("contrasts", {}).get(vector.name),
+        # A contrast with several methods names each vector CONTRAST.METHOD.
+        "contrast": contrasts.get(vector.name)
+        or contrasts.get(vector.name.removesuffix(f".{vector.method}")),
         "imported": study.get("vectors", {}).get(vector.name),
         "generalisation": study.get("bias"),
     }.get(vector.kind) or {}

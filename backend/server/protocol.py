@@ -16,6 +16,7 @@ from pydantic import (
 from reasonscope.backend.server.errors import ApiError
 from reasonscope.study.base import SteerFrom
 from reasonscope.study.core import ReplyPart
+from reasonscope.vectors import Mode
 
 MAX_BODY_BYTES = 2**23
 MAX_CHARACTERS = 2**20  # of all messages or prompts
@@ -121,7 +122,7 @@ class Steering(Strict):
     layer: int | None = Field(None, ge=0)
     site: Literal["resid", "z"] = "resid"
     head: int | None = Field(None, ge=0)
-    mode: Literal["add", "ablate"] = "add"
+    mode: Mode = "add"
     steer_from: SteerFrom = "generated"
     part: ReplyPart = "both"
     strength: Strength = 1.0

@@ -103,9 +103,9 @@ class Service:
             message = f"this model needs {width} values, not {len(entry.values)}"
             raise ApiError(400, message, f"{param}.values")
         values = np.array(entry.values)
+        if entry.mode != "add" and not values.any():
+            raise ApiError(400, f"zeros give no direction to {entry.mode}", f"{param}.values")
         if entry.mode == "ablate":
-            if not values.any():
-                raise ApiError(400, "zeros give no direction to ablate", f"{param}.values")
             values /= np.abs(values).max()  # tiny values would vanish in float32
         how = entry.model_dump(include={"site", "head", "mode", "steer_from"})
         vector = Vector({entry.layer: values.astype(np.float32)}, param, **how)

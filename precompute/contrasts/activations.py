@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -71,8 +70,10 @@ def tokenise(
     return readings
 
 
-def _shared_length(sequences: Sequence[Any]) -> int:
-    return len(commonprefix(sequences))
+def _shared_length(sequences: Sequence[Tokens]) -> int:
+    """How many tokens all the sequences begin with, which the first and last in order decide."""
+    first, last = min(sequences), max(sequences)
+    return next((n for n, token in enumerate(first) if token != last[n]), len(first))
 
 
 def _in_spans(card: ModelCard, example: Example, n_tokens: int) -> list[int]:

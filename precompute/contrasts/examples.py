@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reasonscope.errors import UserError
+from reasonscope.errors import UserError, located
 from reasonscope.precompute.contrasts.held_out import HeldOut
 from reasonscope.precompute.tasks.cells import _listed as listed_cell
 from reasonscope.precompute.tasks.cells import chat_turn, listed_messages
-from reasonscope.precompute.tasks.records import Record, cell_text, column_key, read_records
-from reasonscope.precompute.tasks.table import _FIELD, _fields
+from reasonscope.precompute.tasks.needs import training_records
+from reasonscope.precompute.tasks.records import Record, cell_text, column_key, split_list
 from reasonscope.precompute.tasks.task import Conversation
+from reasonscope.precompute.tasks.templates import fields, fill
+from reasonscope.study import Study
 from reasonscope.study.core import Contrast
 
 PROMPT = "Tell me something."
@@ -44,19 +46,17 @@ class Examples:
     capped: bool = False
 
 
-def read_examples(name: str, contrast: Contrast, held_out: HeldOut, seed: int) -> Examples:
-    """The examples of a contrast, without the questions that are `held_out`.
-
-    `name` is for messages, and `seed` draws the rows of a table that has too many.
-    """
-    if contrast.file:
-        examples = _from_table(contrast, held_out, seed)
+def read_examples(study: Study, contrast_name: str, held_out: HeldOut) -> Examples:
+    """The examples of one of the study's contrasts, without the questions that are `held_out`."""
+    contrast, name = study.contrasts[contrast_name], f"contrasts.{contrast_name}"
+    if contrast.has_table:
+        with located(name):
+            examples = _from_table(study, contrast, held_out)
     else:
         examples = _from_lists(name, contrast, held_out)
     if not (examples.positive and examples.negative):
         raise UserError(
-            f"All rows of {name} are dev or test questions of its tasks. Set dev and test in the "
-            "task, so that some rows are left to make the vector from."
+            f"Every row of {name} is a dev or test question of its tasks. Give it other rows."
             if examples.held_out
             else f"No reply in {name} has spans for both sides. Check the labels."
         )
@@ -98,26 +98,30 @@ def _cycled(*lists: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         yield tuple(each[n % len(each)] for each in lists)
 
 
-def _from_table(contrast: Contrast, held_out: HeldOut, seed: int) -> Examples:
-    assert contrast.file
+def _from_table(study: Study, contrast: Contrast, held_out: HeldOut) -> Examples:
     prompts = [getattr(contrast, f"{side}_prompt") or contrast.prompt for side in SIDES]
     replies: list[Any] = [contrast.reply] * 2
     if not contrast.spans and (contrast.positive or not contrast.positive_prompt):
         replies = [getattr(contrast, side) or f"{{{side}}}" for side in SIDES]
-    columns = _fields(*prompts, *replies) | {*filter(None, [contrast.spans])}
+    columns = fields(*prompts, *replies) | {*filter(None, [contrast.spans])}
     if not columns:
-        raise UserError(f"No text names a column of {contrast.file.name}; add one as {{name}}.")
-    records = read_records(contrast.file, columns, contrast.sheet)
+        raise UserError("No text names a column of the table; add one as {name}.")
+    records = training_records(study, contrast, columns, ())
+    leaked = len(records)
+    if contrast.tasks:
+        records = training_records(study, contrast, columns, contrast.tasks)
+    leaked -= len(records)
     usual = "{prompt}" if any("prompt" in record.cells for record in records) else PROMPT
     prompts = [prompt or usual for prompt in prompts]
     questions = [_question_column(records, prompt) for prompt in prompts]
 
-    rows, leaked = [], 0
+    rows = []
     for n, record in enumerate(records):
         sides = [
             list(_side(record, n, *each, contrast))
             for each in zip(SIDES, prompts, replies, strict=True)
         ]
+        # The task may hold the same question in another column, spelling or order of options.
         asked = [_question(record, *each) for each in zip(questions, sides, strict=True)]
         if any(question in held_out for question in asked):
             leaked += 1
@@ -125,7 +129,8 @@ def _from_table(contrast: Contrast, held_out: HeldOut, seed: int) -> Examples:
             rows.append(list(_cycled(*sides)))
     labelled = [row for row in rows if all(example.spans != () for example in row[0])]
     # Whole rows are drawn at random, as a file is often sorted by topic or by answer.
-    drawn = [pair for row in random.Random(seed).sample(labelled, len(labelled)) for pair in row]
+    random.Random(study.seed).shuffle(labelled)
+    drawn = [pair for row in labelled for pair in row]
     pairs = sorted(drawn[: contrast.max_pairs], key=lambda pair: pair[0].row)
     positive, negative = ([pair[side] for pair in pairs] for side in (0, 1))
     return Examples(positive, negative, leaked, len(rows) - len(labelled), len(drawn) > len(pairs))
@@ -138,7 +143,7 @@ def _question_column(records: Iterable[Record], prompt: str) -> str | None:
         texts = {record.text(column) for record in records}
         return len(texts), sum(map(len, texts))
 
-    return max(sorted(_fields(prompt)), key=variety, default=None)
+    return max(sorted(fields(prompt)), key=variety, default=None)
 
 
 def _question(record: Record, column: str | None, side: list[Example]) -> str:
@@ -160,7 +165,7 @@ def _side(
     elif reply is not None:
         texts = _replies(record, reply, contrast)
     if not any(turn["role"] == "user" for turn in messages):
-        asked = _conversation(record, prompt) or [chat_turn("user", _filled(record, prompt))]
+        asked = _conversation(record, prompt) or [chat_turn("user", fill(prompt, record.cells))]
         messages = asked + messages
     if messages[-1]["role"] == "assistant" or not messages[-1]["content"]:
         raise record.error(f"the {side} prompt must end with a user message that is not empty")
@@ -171,11 +176,11 @@ def _side(
 
 def _conversation(record: Record, template: str) -> Conversation:
     """The chat messages in the cell that a template names; none if its cells hold text."""
-    for column in sorted(_fields(template)):
+    for column in sorted(fields(template)):
         cell = record.cells.get(column)
         listed = isinstance(cell, list) and any(isinstance(part, dict) for part in cell)
         if listed or _WRITTEN_MESSAGES.match(record.text(column)):
-            if not _FIELD.fullmatch(template.strip()):
+            if not _is_one_field(template):
                 raise record.error(f"{column!r} holds messages, so its template must be only that")
             return listed_messages(record, column)
         if column not in record.cells:
@@ -187,19 +192,19 @@ def _conversation(record: Record, template: str) -> Conversation:
 def _replies(record: Record, template: str, contrast: Contrast) -> list[str]:
     """The template, filled with each of the answers that its cells list."""
     answers = {}
-    for column in sorted(_fields(template)):
+    for column in sorted(fields(template)):
         cell = record.cells[column]
-        if contrast.spans and isinstance(cell, str) and _FIELD.fullmatch(template):
+        if contrast.spans and isinstance(cell, str) and _is_one_field(template):
             return [cell]  # tidying the text would move it under the spans' offsets
         if not isinstance(cell, list):
-            cell = cell_text(cell).split(contrast.separator) if contrast.separator else [cell]
+            cell = split_list(cell_text(cell), contrast.separator) if contrast.separator else [cell]
         answers[column] = list(filter(None, map(cell_text, cell))) or [""]
     rows = (dict(zip(answers, each, strict=True)) for each in _cycled(*answers.values()))
-    return [_filled(Record(record.where, cells), template) for cells in rows]
+    return [fill(template, cells) for cells in rows]
 
 
-def _filled(record: Record, template: str) -> str:
-    return _FIELD.sub(lambda m: record.text(m[2]) if m[2] else f"{{{m[1]}}}", template).strip()
+def _is_one_field(template: str) -> bool:
+    return {column_key(template.strip()[1:-1])} == fields(template)
 
 
 def _spans(record: Record, reply: str, side: str, contrast: Contrast) -> Spans:

@@ -57,10 +57,10 @@ class Recipe:
 def prepare(study: Study, name: str, card: ModelCard, held_out: HeldOut) -> Recipe:
     """Read the study's contrast of this name, and check it against the model without weights."""
     contrast, key = study.contrasts[name], f"contrasts.{name}"
-    if contrast.prompt and not contrast.file:
+    if contrast.prompt and not contrast.has_table:
         with located(f"{key}.prompt"):
             card.prompt([{"role": "user", "content": contrast.prompt}], **study.chat_template)
-    examples = read_examples(key, contrast, held_out, study.seed)
+    examples = read_examples(study, name, held_out)
 
     given = contrast.layers or contrast.layer
     layers = listed_layers(study.layers[0] if given is None else given, card.n_layers)
@@ -95,7 +95,7 @@ def prepare(study: Study, name: str, card: ModelCard, held_out: HeldOut) -> Reci
             raise UserError(f"{key}.feature is too high: the SAE has {saes[0].width:,}, from 0.")
 
     # Two lists of replies are the user's own choice of texts, so they are taken as they are.
-    letters = Letters.of(examples) if contrast.file or contrast.positive_prompt else None
+    letters = Letters.of(examples) if contrast.has_table or contrast.positive_prompt else None
     if letters and contrast.balance and not letters.separable:
         raise UserError(
             f"In {key}, each letter always stands on one side, so the vector would only pick a "
@@ -160,10 +160,8 @@ def extract(recipe: Recipe, model: Model) -> list[Vector]:
                 "details": vector.details,
             } | checks
             about = {"name": name, "mode": recipe.mode, "steer_from": recipe.steer_from}
-            norms = _norms(recipe, vector, pairs, engine)
-            vectors.append(
-                replace(vector, kind="contrast", residual_norm=norms, checks=checks, **about)
-            )
+            vector = replace(vector, kind="contrast", checks=checks, **about)
+            vectors.append(_scaled(recipe, vector, pairs, engine))
     return vectors
 
 
@@ -239,19 +237,16 @@ def _cosine(a: Vector, b: Vector) -> float:
     return cosine(x, y) or 0.0
 
 
-def _norms(recipe: Recipe, vector: Vector, layers: list[Pairs], engine: Engine) -> dict[int, float]:
-    """The length that a strength of 1 adds at each layer.
-
-    Whatever the method, the shares of the residual norm that its layers add sum to the strength.
-    """
+def _scaled(recipe: Recipe, vector: Vector, layers: list[Pairs], engine: Engine) -> Vector:
+    """The vector, so scaled that its layers' shares of the residual norm sum to the strength."""
     read = {pairs.layer: pairs.residual_norm for pairs in layers}
     norms = {layer: read.get(layer, layers[0].residual_norm) for layer in vector.weights}
     if vector.site == "resid":
-        # Clamping twice does not add up, so there each layer takes the whole strength.
-        count = len(norms) if recipe.mode == "add" else 1
-        return {layer: norm / count for layer, norm in norms.items()}
+        return vector.scaled_by(norms)
+    # One factor serves all layers, so that the heads' shifts keep their proportions.
     share = sum(_moved(recipe, vector, layer, engine) / norm for layer, norm in norms.items())
-    return {layer: float(np.linalg.norm(w)) / share for layer, w in vector.weights.items()}
+    lengths = {layer: float(np.linalg.norm(w)) / share for layer, w in vector.weights.items()}
+    return replace(vector, residual_norm=lengths)
 
 
 def _moved(recipe: Recipe, vector: Vector, layer: int, engine: Engine) -> float:

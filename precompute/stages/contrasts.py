@@ -1,5 +1,6 @@
 """Vectors from contrasting replies, prompts or spans: one for each method, at each layer listed."""
 
+from reasonscope.backend.model import ModelCard
 from reasonscope.backend.sae.sources import try_loading
 from reasonscope.errors import UserError
 from reasonscope.precompute.contrasts.activations import tokenise
@@ -12,14 +13,16 @@ from reasonscope.study import Study
 from reasonscope.vectors import vector_rows
 
 
-def recipes(study: Study) -> dict[str, Recipe]:
-    """Each of the study's contrasts by name, read and checked."""
-    asking = [name for name, each in study.contrasts.items() if each.file or each.positive_prompt]
+def recipes(study: Study, card: ModelCard) -> dict[str, Recipe]:
+    """Each of the study's contrasts by name, read and checked against the model."""
+    asking = [
+        name for name, each in study.contrasts.items() if each.has_table or each.positive_prompt
+    ]
     tasks = load_tasks(study) if any(study.contrasts[name].tasks for name in asking) else {}
     found = {}
     for name, contrast in study.contrasts.items():
         held_out = HeldOut(tasks[task] for task in contrast.tasks if name in asking)
-        found[name] = recipe = prepare(study, name, card_of(study), held_out)
+        found[name] = recipe = prepare(study, name, card, held_out)
         if len(recipe.placements) > 1 and not contrast.tasks:
             raise UserError(
                 f"contrasts.{name}.layer lists several, but it has no tasks to choose one on. "
@@ -34,13 +37,13 @@ def check(study: Study) -> None:
     names = [*made, *study.tasks, *study.vectors]
     for name in (name for name in made if names.count(name) > 1):
         raise UserError(f'The name "{name}" is taken by a contrast\'s vector. Rename that section.')
-    for recipe in recipes(study).values():
+    for recipe in recipes(study, card_of(study)).values():
         tokenise(card_of(study), recipe.examples, recipe.pool, recipe.template)
 
 
 def fetch(study: Study) -> None:
     """Download an SAE for each contrast that uses published ones, to prove access."""
-    for recipe in recipes(study).values():
+    for recipe in recipes(study, card_of(study)).values():
         if recipe.sae and recipe.saes:
             try_loading(recipe.sae, card_of(study), recipe.saes[0].layer, explained=False)
 
@@ -58,7 +61,7 @@ def store_vectors(inputs: tuple[str, Recipe], worker: Worker) -> Output:
 def plan(study: Study, results: Tables) -> Plan:
     """Yield one round, with a part that makes all of each contrast's vectors."""
     parts = []
-    for name, recipe in recipes(study).items():
+    for name, recipe in recipes(study, card_of(study)).items():
         prompts = study.contrasts[name].examples
         examples = [{"vector": each, "prompt": p} for each in recipe.extractors for p in prompts]
         left_out = [{"kind": kind, "message": text} for kind, text in notes(name, recipe.examples)]

@@ -16,9 +16,9 @@ from reasonscope.vectors.files import read_metadata
 
 
 def load(study: Study, name: str) -> Vector:
-    """At the file's own scale, checked against the model."""
+    """At the file's own scale, checked against the model, with every layer that it may use."""
     spec, card, key = study.vectors[name], card_of(study), f"vectors.{name}"
-    layers = range(card.n_layers) if spec.layers == "all" else spec.layers
+    layers = spec.layers or spec.layer
     vector = Vector.load(spec.file, layers, card.n_layers)
     for layer, values in vector.weights.items():
         check_layer(card, layer, f"{key}: layer")
@@ -28,8 +28,8 @@ def load(study: Study, name: str) -> Vector:
                 f"{key}: {spec.file.name} has width {len(values)}, but {card.name} has "
                 f"{width}. Use the model that the vector was made for."
             )
-    if spec.scale == "residual" and len(vector.weights) > 1:
-        raise UserError(f'{key}: scale = "residual" takes one layer. Set layers, or remove scale.')
+    if spec.scale == "residual" and vector.site != "resid":
+        raise UserError(f"{key}: {spec.file.name} acts on {vector.place}, so remove scale.")
     mode = spec.mode or vector.mode
     everywhere = mode == "ablate" or spec.file.suffix.lower() == ".gguf"
     start = spec.steer_from or read_metadata(spec.file).get("steer_from")
@@ -41,33 +41,48 @@ def load(study: Study, name: str) -> Vector:
     )
 
 
-def rescale(inputs: tuple[Vector, dict[str, Any]], worker: Worker) -> Output:
-    """Such a vector has no training replies, so the residual norm comes from neutral text."""
-    vector, template = inputs
+def rescale(inputs: tuple[list[Vector], dict[str, Any]], worker: Worker) -> Output:
+    """Such vectors have no training replies, so the residual norms come from neutral text."""
+    vectors, template = inputs
     rows = neutral_rows(worker.card, template)
-    _, norms = pooling_taps(next(iter(vector.weights)))
-    worker.engine.run(rows, [norms])
-    return {"vectors": vector_rows([replace(vector, residual_norm=median(norms, len(rows)))])}
+    taps = {layer: pooling_taps(layer)[1] for vector in vectors for layer in vector.weights}
+    worker.engine.run(rows, list(taps.values()))
+    norms = {layer: median(tap, len(rows)) for layer, tap in taps.items()}
+    return {"vectors": vector_rows(vector.scaled_by(norms) for vector in vectors)}
 
 
 def check(study: Study) -> None:
-    for name in study.vectors:
-        load(study, name)
+    """Refuse a file that does not suit the model, or layers that no task can choose among."""
+    for name, spec in study.vectors.items():
+        if len(_stored(study, name)) > 1 and not (study.tasks and spec.tasks != ()):
+            raise UserError(
+                f"vectors.{name}.layer lists several, but it has no tasks to choose one on. "
+                "Add tasks, or write layers to act at all of them."
+            )
+
+
+def _stored(study: Study, name: str) -> list[Vector]:
+    """The vector itself or, if dev is to choose its layer, a candidate for each."""
+    vector = load(study, name)
+    if study.vectors[name].layer is None or len(vector.weights) == 1:
+        return [vector]
+    return [replace(vector, weights={n: w}).candidate() for n, w in vector.weights.items()]
 
 
 def plan(study: Study, results: Tables) -> Plan:
+    """Yield one round, which stores each file's vector or its candidates."""
     parts = []
     for name, spec in study.vectors.items():
-        vector = load(study, name)
+        vectors = _stored(study, name)
         if spec.scale == "residual":
-            parts.append(Part(rescale, (vector, study.chat_template), study.model))
+            parts.append(Part(rescale, (vectors, study.chat_template), study.model))
         else:
-            parts.append(ready({"vectors": vector_rows([vector])}))
+            parts.append(ready({"vectors": vector_rows(vectors)}))
         parts.append(
             ready({"example_prompts": [{"vector": name, "prompt": p} for p in spec.examples]})
         )
-        if len(study.layers) > 1:
-            parts.append(ready({"notes": [_own_layers_note(vector)]}))
+        if len(study.layers) > 1 and len(vectors) == 1:
+            parts.append(ready({"notes": [_own_layers_note(vectors[0])]}))
     yield parts
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from reasonscope.study.base import Layers, Name, Section, SteerFrom, Strengths, StudyPath
+from reasonscope.study.base import Layers, Name, Section, SteerFrom, Strengths
+from reasonscope.study.tasks import TableKeys
 from reasonscope.vectors import Mode
 
 ReplyPart = Literal["thought", "answer", "both"]
@@ -62,14 +63,12 @@ class Placement(Section):
         return self
 
 
-class Contrast(Placement):
+class Contrast(Placement, TableKeys):
     """A vector that leads from the activations of negative examples to those of positive ones.
 
     With a `file`, each text is a template in which {name} stands for that column's cell.
     """
 
-    file: StudyPath | None = Field(None, description="A table, in any format that a task takes.")
-    sheet: str | None = Field(None, description="The sheet to read, if a workbook has several.")
     prompt: str | None = Field(
         None, description='The user message. By default a prompt column, or "Tell me something."'
     )
@@ -82,9 +81,6 @@ class Contrast(Placement):
         None,
         description="A column that lists labelled spans of the reply. positive is then a label, "
         "and negative is another or, by default, the rest of the reply.",
-    )
-    separator: str | None = Field(
-        None, min_length=1, description="What stands between several replies in one cell."
     )
     max_pairs: int = Field(1000, ge=1, description="At most this many pairs from a table.")
     pool: Pool | None = Field(None, description="The tokens that are read. It follows the data.")
@@ -104,6 +100,11 @@ class Contrast(Placement):
         None, description="Its strengths on those tasks, if not the study's."
     )
 
+    @property
+    def has_table(self) -> bool:
+        """Whether its texts are templates for the rows of a table."""
+        return bool(self.file or self.dataset)
+
     def methods(self, name: str) -> dict[str, str]:
         """The method of each vector that the contrast of this name gives, by the vector's name."""
         if isinstance(self.method, str):
@@ -121,20 +122,17 @@ class Contrast(Placement):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        def given(*keys: str) -> list[str]:
-            return [key for key in keys if getattr(self, key) is not None]
-
-        replies = given("positive", "negative")
-        prompts = given("positive_prompt", "negative_prompt")
-        if self.file is None:
-            for key in given("sheet", "spans", "separator"):
+        replies = self._given("positive", "negative")
+        prompts = self._given("positive_prompt", "negative_prompt")
+        if not self.has_table:
+            for key in self._given("sheet", "spans", "separator", "folder"):
                 raise ValueError(f"{key} applies to a table; add file, or remove it")
             if not (replies or prompts):
                 raise ValueError("give a file, or lists of positive and negative texts")
-        for key in [*replies, *prompts, *given("reply")]:
-            if self.file and not isinstance(getattr(self, key), str):
+        for key in [*replies, *prompts, *self._given("reply")]:
+            if self.has_table and not isinstance(getattr(self, key), str):
                 raise ValueError(f'with a file, {key} is one template, such as "{{answer}}"')
-            if not self.file and key in replies and isinstance(getattr(self, key), str):
+            if not self.has_table and key in replies and isinstance(getattr(self, key), str):
                 raise ValueError(f"{key} is a list of texts; for a template, add file")
         if self.spans:
             if not (self.reply and self.positive) or self.positive == self.negative:

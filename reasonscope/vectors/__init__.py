@@ -101,6 +101,14 @@ class Vector:
         norms = self.residual_norm
         return norms[layer] if isinstance(norms, Mapping) else norms
 
+    def scaled_by(self, norms: Mapping[int, float]) -> Self:
+        """This vector with its strength as a share of these residual norms, given by layer.
+
+        Layers that add divide the strength among them, so that several push as hard as one.
+        """
+        count = len(self.weights) if self.mode == "add" else 1
+        return replace(self, residual_norm={n: norms[n] / count for n in self.weights})
+
     def candidate(self) -> Self:
         """This vector at one layer, as one of those among which dev chooses its layer."""
         name = f"{self.name}/layer-{min(self.weights)}"
@@ -130,17 +138,21 @@ class Vector:
     def load(
         cls,
         path: str | Path,
-        layers: int | Iterable[int] | None = None,
+        layers: int | Iterable[int] | Literal["all"] | None = None,
         n_layers: int | None = None,
     ) -> Self:
         """Read a .safetensors, .npy, .pt or .gguf file, at its own scale.
 
         `layers` keeps only those layers, or says where a bare vector acts. With the model's
-        `n_layers`, a file that counts the embeddings as layer 0 is refused.
+        `n_layers`, "all" puts a bare vector at every layer, and a file that counts the embeddings
+        as layer 0 is refused.
         """
         path = Path(path).expanduser()
-        listed = None if layers is None else layer_numbers(layers)
-        weights = files.read_vectors(path, listed or None, n_layers)
+        if isinstance(layers, str) and layers == "all":
+            weights = files.read_vectors(path, None, n_layers, bare=range(n_layers or 0))
+        else:
+            listed = None if layers is None else layer_numbers(layers)
+            weights = files.read_vectors(path, listed or None, n_layers)
         recorded = files.read_metadata(path)
         try:
             about: dict[str, Any] = {

@@ -28,10 +28,9 @@ def export_vector(
     if not (strength and math.isfinite(strength)):
         raise UserError(f"--strength {strength:g} would steer nothing. Give a number other than 0.")
     gguf = out.suffix.lower() == ".gguf"
-    if gguf and vector.mode == "ablate":
-        raise UserError(
-            f"llama.cpp only adds vectors, and {name} is projected out. Use .safetensors."
-        )
+    if gguf and vector.mode != "add":
+        done = "projected out" if vector.mode == "ablate" else "clamped"
+        raise UserError(f"llama.cpp only adds vectors, and {name} is {done}. Use .safetensors.")
 
     if gguf and vector.site != "resid":
         raise UserError(f"llama.cpp cannot steer {vector.place}. Use .safetensors.")
@@ -41,9 +40,11 @@ def export_vector(
     about |= {"mode": vector.mode, "steer_from": vector.steer_from, "site": vector.site}
     about |= {} if vector.head is None else {"head": str(vector.head)}
     write_vectors(out, values, run["model_type"], about, force)
-    how = (
-        "to project out" if vector.mode == "ablate" else f"already scaled to strength {strength:g}"
-    )
+    how = {
+        "add": f"already scaled to strength {strength:g}",
+        "ablate": "to project out",
+        "clamp": f"to project out and then add, already scaled to strength {strength:g}",
+    }[vector.mode]
     lines = [
         f"Wrote {out}: {name} at {vector.place}, {how}.",
         f"This run steered {_STARTS[vector.steer_from]}"

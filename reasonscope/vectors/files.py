@@ -1,8 +1,12 @@
 """Steering vectors in other tools' files. Layer L is block L's output, as in llama.cpp."""
 
+import pickle
 import re
+import struct
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +25,22 @@ _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
 def read_vectors(
-    path: Path, layers: Sequence[int] | None = None, n_layers: int | None = None
+    path: Path,
+    layers: Sequence[int] | None = None,
+    n_layers: int | None = None,
+    bare: Sequence[int] = (),
 ) -> dict[int, np.ndarray]:
     """A float32 [d_model] for each layer that the file steers, at the file's own scale.
 
     Tensors name their layers ("direction.13", "layers.13", "13"), or one matrix has a row for
-    each layer from 0; `layers` keeps only some. One bare vector is repeated at each of `layers`.
+    each layer from 0; `layers` keeps only some. One bare vector is repeated at each of `layers`,
+    or else of `bare`.
     """
     with _reading(path) as suffix:
         tensors = _READERS[suffix](path)
-    vectors = _by_layer(path, {name: tensor.squeeze() for name, tensor in tensors.items()}, layers)
+    vectors = _by_layer(
+        path, {name: tensor.squeeze() for name, tensor in tensors.items()}, layers or bare
+    )
     if n_layers and max(vectors, default=0) == n_layers and n_layers not in (layers or ()):
         # Keeping only some layers would hide that all are off by one.
         raise UserError(
@@ -71,7 +81,7 @@ def _reading(path: Path) -> Iterator[str]:
     if suffix not in _READERS:
         raise UserError(
             f"Cannot read {path.name}: save the vector as {', '.join(_READERS)}. "
-            "Pickles (.pt, .pkl) can run code, so they are never opened."
+            "Pickles (.pkl) can run code, so they are never opened."
         )
     if not path.is_file():
         raise UserError(f"There is no vector file {path}; paths are relative to the study file.")
@@ -140,7 +150,39 @@ def _read_gguf(path: Path) -> dict[str, np.ndarray]:
     return {tensor.name: tensor.data for tensor in tensors}
 
 
-_READERS = {".safetensors": _read_safetensors, ".npy": _read_npy, ".gguf": _read_gguf}
+def _read_torch(path: Path) -> dict[str, np.ndarray]:
+    torch = import_module("torch")  # only this format needs it, and reading results must not
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+                raise ValueError(f"it unpacks to over {MAX_BYTES >> 20} MB")
+    advice = "save a tensor, or a dict of tensors by layer, with torch.save"
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path.name} is damaged or holds Python objects, which could run code; {advice}."
+        ) from None
+    except (RuntimeError, struct.error) as error:
+        raise ValueError(error) from None
+    tensors = saved if isinstance(saved, dict) else {"vector": saved}
+    for tensor in tensors.values():
+        if not (torch.is_tensor(tensor) and tensor.is_floating_point()):
+            held = tensor.dtype if torch.is_tensor(tensor) else type(tensor).__name__
+            raise UserError(f"{path.name} holds {held} where float values belong; {advice}.")
+    # A small file may describe a huge tensor, as a view that repeats its values.
+    if sum(tensor.numel() for tensor in tensors.values()) > MAX_BYTES // 2:
+        raise UserError(f"{path.name} is over {MAX_BYTES >> 20} MB; give a vector, not a model.")
+    return {str(name): t.detach().to_dense().float().numpy() for name, t in tensors.items()}
+
+
+_READERS = {
+    ".safetensors": _read_safetensors,
+    ".npy": _read_npy,
+    ".pt": _read_torch,
+    ".pth": _read_torch,
+    ".gguf": _read_gguf,
+}
 
 
 def write_vectors(
