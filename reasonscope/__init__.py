@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from reasonscope.api.studies import check as check
     from reasonscope.api.studies import dry_run as dry_run
     from reasonscope.api.studies import init as init
+    from reasonscope.api.studies import rescore as rescore
     from reasonscope.api.studies import run as run
     from reasonscope.api.task import Task as Task
     from reasonscope.errors import UserError as UserError
@@ -29,7 +30,7 @@ _MODULES = {
     "api.model": ("Model", "load"),
     "api.results": ("Run", "open"),
     "api.serving": ("serve",),
-    "api.studies": ("check", "dry_run", "init", "run"),
+    "api.studies": ("check", "dry_run", "init", "rescore", "run"),
     "api.task": ("Task",),
     "errors": ("UserError",),
     "precompute.methods": ("method",),

@@ -23,6 +23,9 @@ RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's folder or its 
 Out = Annotated[Path | None, Option(help="The run's folder. By default, runs/STUDY.")]
 Host = Annotated[str, Option(help="Off loopback, set REASONSCOPE_TOKEN.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The port to listen on.")]
+Plugins = Annotated[
+    list[Path] | None, Option(help="A Python file that registers methods or scorers.")
+]
 Force = Annotated[bool, Option("--force", help="Replace a file that this command did not write.")]
 
 
@@ -35,9 +38,7 @@ def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the study, show prompts and estimate the cost.")
     ] = False,
-    plugin: Annotated[
-        list[Path] | None, Option(help="A Python file that registers methods or scorers.")
-    ] = None,
+    plugin: Plugins = None,
     ray: Annotated[str | None, Option(help="A Ray address, local, or local:WORKERS.")] = None,
     prune: Annotated[
         bool, Option("--prune", help="At the end, delete work kept from other settings.")
@@ -71,6 +72,20 @@ def run(
             print(f"Note: {note}")
     browse = shlex.join(["reasonscope", "dashboard", str(results.path.parent)])
     print(f"Wrote {results.path}. Browse it with: {browse}")
+
+
+@app.command()
+def rescore(
+    folder: RunFolder,
+    study: StudyName,
+    out: Annotated[Path, Option(help="The new results file, which must not exist yet.")],
+    plugin: Plugins = None,
+) -> None:
+    """Score a run's stored replies with a study's scorers, into a new file. Needs no model."""
+    with rs.rescore(folder, study, out, plugin or ()) as results:
+        for note in results.notes():
+            print(f"Note: {note}")
+    print(f"Wrote {results.path}. The new scores are in other_scores and other_effects.")
 
 
 @app.command()

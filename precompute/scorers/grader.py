@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from reasonscope.errors import UserError, located
 from reasonscope.precompute.scorers import SCORERS, Grade, Response, Scorer
+from reasonscope.precompute.scorers.judge import Judged, JudgedBehaviour
+from reasonscope.study.scorers import Judge
 from reasonscope.thoughts import split_thought
 
 if TYPE_CHECKING:
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Grader:
-    """The scorer that is registered as `kind`, with one task's settings.
+    """The scorer that is registered as `kind`, or the `judge` of that name, with one task's settings.
 
     It holds the scorer's code, so a part's key follows that code, and Ray's workers receive it.
     """
@@ -24,10 +26,21 @@ class Grader:
     cue: str = "Answer:"  # followed by a space and an option
     success: float = 1.0  # a pair's strong reply scores at least this
     failure: float = 1.0  # and its weak reply scores below this
+    judge: Judge | None = None
     code: type[Scorer] = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "code", SCORERS[self.kind])
+        if self.judge:  # It is a dict when it comes from stored settings.
+            object.__setattr__(self, "judge", judge := Judge.model_validate(self.judge))
+            code: type[Scorer] = Judged if "reference" in judge.fields else JudgedBehaviour
+        else:
+            code = SCORERS[self.kind]
+        object.__setattr__(self, "code", code)
+
+    @property
+    def better(self) -> str | None:
+        """As a further score: "higher" or "lower", or None if it is only reported."""
+        return (self.judge or self.code).better
 
     @property
     def scorer(self) -> Scorer:
@@ -38,7 +51,8 @@ class Grader:
 
     def settings(self) -> dict[str, Any]:
         """Return the plain data from which the same grader can be made again."""
-        return {key: value for key, value in vars(self).items() if key != "code"}
+        plain = {key: value for key, value in vars(self).items() if key not in ("code", "judge")}
+        return plain | ({"judge": self.judge.model_dump()} if self.judge else {})
 
     def lead_in(self, kept: str, thinking: bool = False) -> str:
         """Return what to append to the start of a reply so that an answer comes next."""
@@ -86,11 +100,14 @@ def _checked_grades(scorer: Scorer, batch: Sequence[Response]) -> list[Grade]:
     for response, result in zip(batch, results, strict=True):
         item = response.item
         grade = result if isinstance(result, Grade) else Grade(response.text.strip(), score=result)
+        if grade.score is None and scorer.settings.judge:
+            grades.append(grade)
+            continue
         if not isinstance(grade.score, SupportsFloat) or not 0 <= float(grade.score) <= 1:
             raise UserError(f"it gave item {item.id} the score {grade.score!r}; use 0 to 1")
         if grade.score not in (0, 1) and not scorer.continuous:
             raise UserError(f"it gave the score {grade.score}; register it with continuous=True")
-        if item.options and grade.answer not in (None, *item.options):
+        if scorer.has_options and grade.answer not in (None, *item.options):
             raise UserError(f"it must return a Grade whose answer is an option of item {item.id}")
         grades.append(replace(grade, score=float(grade.score)))
     return grades

@@ -1,6 +1,7 @@
 """Strong and weak replies to the train items, their pooled activations, and the pairs."""
 
 from reasonscope.precompute.runtime.stage import Plan, Stage, ready
+from reasonscope.precompute.stages import judges
 from reasonscope.precompute.sweep.replay import pooled_span
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.trials import Ask, answer
@@ -39,4 +40,5 @@ def plan(study: Study, results: Tables) -> Plan:
     yield [ready({"pairs": results.arrow(_PAIRS)})]
 
 
-STAGE = Stage("generate", plan, needs=("items",))
+# Every run that scores a reply passes through this stage, so it is the one that tries the judges.
+STAGE = Stage("generate", plan, needs=("items",), check=judges.check, fetch=judges.try_each)

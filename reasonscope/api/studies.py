@@ -81,6 +81,20 @@ def dry_run(study: Source, limit: int | None = None, plugins: Iterable[Source] =
     return "\n".join(preview(settings))
 
 
+def rescore(results: Source, study: Source, out: Source, plugins: Iterable[Source] = ()) -> Run:
+    """Score a run's stored replies with a study's scorers, and open the new file `out`.
+
+    `results` is a run's folder or its results file, and is left as it is. No model is needed.
+    """
+    settings, out = _read(study, plugins), Path(out).expanduser()
+
+    from reasonscope.precompute.stages.rescoring import rescore
+
+    with Run(Path(results).expanduser()) as stored:
+        rescore(stored, settings, out)
+    return Run(out)
+
+
 def check(study: Source) -> bool:
     """Steer and patch a study's model with TransformerLens too, and say whether the two agree."""
     settings = load_study(study)

@@ -4,6 +4,7 @@ A study file names an endpoint but never a key or a variable. The environment ti
 endpoint, so a stranger's study cannot send a key anywhere that the user did not choose.
 """
 
+import json
 import os
 import re
 import threading
@@ -12,18 +13,20 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from diskcache import Cache
 
 from reasonscope.clients.web import RETRIED, JsonClient, RequestFailed
 from reasonscope.disk.cache import open_cache
 from reasonscope.errors import UserError
-from reasonscope.study.bias import OPENROUTER, Hosted
+from reasonscope.study.scorers import OPENROUTER, Endpoint, Judge
 
 KEYS = "REASONSCOPE_KEYS"  # "URL=KEY URL=KEY"
 TIMEOUT, RETRIES, BACKOFF = 300.0, 3, 1.0  # seconds of silence; further tries; first wait
 GIVE_UP = 32  # failures in a row, after which the remaining questions are not sent
-_ABOUT_THE_PROMPT = (200, 400, 403)  # with these, a working model may fail on one question
+_REFUSED = (400, 403, 413, 422)  # the same question would be refused again
+_ABOUT_THE_PROMPT = (200, *_REFUSED)  # with these, a working model may fail on one question
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Completion:
 
     text: str | None
     finish: str
+
+
+@dataclass(frozen=True)
+class Weighed(Completion):
+    """A reply that came with the likeliest first tokens, each with its log-probability."""
+
+    first_tokens: list[list[Any]]
+
+
+class Unanswered(Completion):
+    """A call that failed in a way that may pass, so that it is worth making again later."""
 
 
 def key_for(base_url: str) -> str | None:
@@ -54,7 +68,7 @@ def key_for(base_url: str) -> str | None:
 class Chat:
     """One hosted model. Given the `failure` of its trial, it gives only cached replies."""
 
-    def __init__(self, hosted: Hosted, failure: str | None = None) -> None:
+    def __init__(self, hosted: Endpoint, failure: str | None = None) -> None:
         self.hosted, self._key = hosted, key_for(hosted.base_url)
         self._client = JsonClient(
             hosted.base_url,
@@ -68,6 +82,8 @@ class Chat:
         self._slots = threading.Semaphore(hosted.concurrency)  # across threads that ask at once
         self._failures, self._last_failure = (GIVE_UP, failure) if failure else (0, "")
         self._last_status: int | None = None
+        self._asking: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._listing = threading.Lock()
 
     def trial(self, questions: Sequence[tuple[str, str]]) -> str | None:
         """Asks one of the questions that are not cached, and says why if no answer comes.
@@ -114,25 +130,29 @@ class Chat:
 
     def _answer(self, cache: Cache, tag: str, body: dict[str, Any]) -> Completion:
         entry = self._entry(tag, body)
-        if (saved := cache.get(entry)) is not None:
-            return Completion(**saved)
-        if self._failures >= GIVE_UP:
-            return Completion(None, self._last_failure)
-        try:
-            reply = self._call(body)
-        except RequestFailed as error:
-            return self._failed(error)
-        self._failures = 0
-        cache[entry] = vars(reply)
-        return reply
+        with self._listing:
+            turn = self._asking.setdefault(json.dumps(entry), threading.Lock())
+        with turn:  # An equal question that is in flight is waited for, and not paid for again.
+            if (saved := cache.get(entry)) is not None:
+                return (Weighed if "first_tokens" in saved else Completion)(**saved)
+            if self._failures >= GIVE_UP:
+                return Unanswered(None, self._last_failure)
+            try:
+                reply = self._call(body)
+            except RequestFailed as error:
+                return self._failed(error)
+            self._failures = 0
+            cache[entry] = vars(reply)
+            return reply
 
     def _body(self, prompt: str) -> dict[str, Any]:
         body: dict[str, Any] = dict(self.hosted.parameters)
         if self._client.base_url == OPENROUTER and isinstance(
             pin := body.get("provider", {}), dict
         ):
-            # Or it may pick a provider that silently ignores the other parameters.
-            body["provider"] = {"require_parameters": True} | pin
+            # Or it may pick a provider that silently ignores the other parameters. Many models
+            # have no provider that gives probabilities, and a judge can do without them.
+            body["provider"] = {"require_parameters": not isinstance(self.hosted, Judge)} | pin
         return body | {
             "model": self.hosted.model,
             "messages": [{"role": "user", "content": prompt}],
@@ -146,7 +166,9 @@ class Chat:
             case {"choices": [{"finish_reason": "error"}, *_]}:
                 error = "the provider failed midway"
             case {"choices": [{"message": {**message}} as choice, *_]}:
-                return self._read(message.get("content"), choice.get("finish_reason"))
+                reply = self._read(message.get("content"), choice.get("finish_reason"))
+                first = self._first_tokens(choice) if isinstance(self.hosted, Judge) else []
+                return Weighed(reply.text, reply.finish, first) if first else reply
             case _:
                 raise RequestFailed("answered without a message")
         code = error.get("code") if isinstance(error, dict) else None
@@ -165,6 +187,16 @@ class Chat:
             return Completion(None, f"wrote nothing{fix}")
         return Completion(self._clean(content), "length" if finish == "length" else "stop")
 
+    def _first_tokens(self, choice: dict[str, Any]) -> list[list[Any]]:
+        found = []
+        match choice:
+            case {"logprobs": {"content": [{"top_logprobs": list(entries)}, *_]}}:
+                for entry in entries:
+                    match entry:
+                        case {"token": str(token), "logprob": int() | float() as logprob}:
+                            found.append([self._clean(token), logprob])
+        return found
+
     def _failed(self, error: RequestFailed) -> Completion:
         reason = str(error)
         match error.body:
@@ -178,7 +210,7 @@ class Chat:
             reason += f". {fixes[error.status]}"
             self._failures, self._last_failure = GIVE_UP, reason
             raise UserError(f"{url} {reason}. Replies so far are cached.") from None
-        return Completion(None, reason)
+        return (Completion if error.status in _REFUSED else Unanswered)(None, reason)
 
     def _clean(self, text: str) -> str:
         """A server's words, without the key and without halves of characters."""

@@ -9,6 +9,7 @@ from reasonscope.study.bias import Bias
 from reasonscope.study.circuits import CircuitSettings
 from reasonscope.study.core import Contrast, Extraction, Thinking
 from reasonscope.study.sae import FeatureSettings, RefineSettings, SaeSettings
+from reasonscope.study.scorers import Judge
 from reasonscope.study.tasks import TaskSpec
 from reasonscope.study.verdict import VectorFile, VerdictSettings
 from reasonscope.vectors import UNSTEERED
@@ -75,6 +76,7 @@ class Study(Settings):
     tasks: dict[Name, TaskSpec] = Field({}, description="What the model is asked.")
     contrasts: dict[Name, Contrast] = Field({}, description="Vectors from contrasting texts.")
     vectors: dict[Name, VectorFile] = Field({}, description="Your own vectors, from files.")
+    scorers: dict[Name, Judge] = Field({}, description="Judges, which score replies by a rubric.")
     extraction: Extraction = Field(Extraction(), description="How a task's vector is made.")
     verdict: VerdictSettings = Field(VerdictSettings(), description="The controls of a verdict.")
     sae: SaeSettings = Field(SaeSettings(), description="Which sparse autoencoder is used.")
@@ -91,6 +93,8 @@ class Study(Settings):
         has_others = self.bias and (self.bias.hosted or self.bias.models)
         if self.model is None and (names or not has_others):
             raise ValueError('add a model, such as model = "HuggingFaceTB/SmolLM2-135M-Instruct"')
+        for name, contrast in self.contrasts.items():
+            names += contrast.methods(name).keys() - {name}
         for name in names:
             if name == UNSTEERED or names.count(name) > 1:
                 raise ValueError(f'the name "{name}" is taken; rename that section')
@@ -100,4 +104,10 @@ class Study(Settings):
         for key, tasks in named.items():
             for task in set(tasks) - set(self.tasks):
                 raise ValueError(f'{key} names "{task}"; add [tasks.{task}] or correct the name')
+        for name, spec in self.tasks.items():
+            if spec.readout == "likelihood" and (spec.scores or spec.scorer in self.scorers):
+                raise ValueError(
+                    f"tasks.{name} is a likelihood task, which writes no reply to score; remove "
+                    f"{'scores' if spec.scores else 'scorer'} or readout"
+                )
         return self

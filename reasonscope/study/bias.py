@@ -2,31 +2,21 @@
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, NonNegativeInt, StringConstraints, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from reasonscope.study.base import ModelName, Section
 from reasonscope.study.sae import SaeSettings
-
-OPENROUTER = "https://openrouter.ai/api/v1"
+from reasonscope.study.scorers import Endpoint
 
 Format = Literal["english", "logic", "symbols"]
 Set = Literal["set1", "set2", "set4", "set5", "siblings", "exception"]
 Readout = Literal["written", "likelihood"]
 
 
-class Hosted(Section):
-    """A model behind an OpenAI-compatible endpoint. Keys come from the environment alone."""
+class Hosted(Endpoint):
+    """A model behind an OpenAI-compatible endpoint, which answers the puzzles."""
 
-    model: str = Field(min_length=1, description="The endpoint's id for the model.")
     name: str | None = Field(None, description="What to call it in the results, if not its id.")
-    # No user name, query or fragment: they are where a secret would get into the results.
-    base_url: Annotated[str, StringConstraints(pattern=r"^https?://[^\s@?#\\/][^\s@?#\\]*$")] = (
-        Field(OPENROUTER, description="The endpoint, up to /chat/completions.")
-    )
-    parameters: dict[str, JsonValue] = Field(
-        {"temperature": 0, "max_tokens": 1024}, description="The rest of each request's body."
-    )
-    concurrency: int = Field(8, ge=1, le=64, description="Calls in flight at once.")
 
     @property
     def label(self) -> str:

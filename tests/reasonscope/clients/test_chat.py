@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from reasonscope.clients import chat
 from reasonscope.clients.chat import Chat, Completion, key_for
 from reasonscope.errors import UserError
-from reasonscope.study.bias import OPENROUTER, Hosted
+from reasonscope.study.bias import Hosted
+from reasonscope.study.scorers import OPENROUTER
 
 KEY = "sk-test-0123456789"
 GOOD = Completion("fine", "stop")
