@@ -44,7 +44,7 @@ class Scorer(Protocol):
     behaviour: bool = False  # it measures a behaviour, so the task has no right answers
     continuous: bool = False  # scores may lie between 0 and 1
     numeric: bool = False  # the right answers' cells are read as numbers
-    better: str | None = None  # as a further score, "higher" or "lower"; None is only reported
+    guard: bool = True  # as a further score, higher is better, so a clear fall blocks a claim
     # A pair's strong reply scores at least the first, and its weak reply below the second.
     # None stands for 0.5 and 0.5 if the scorer is continuous, and otherwise for 1 and 1.
     thresholds: tuple[float, float] | None = None
@@ -87,8 +87,6 @@ def scorer(name: str, **properties: Any) -> Callable[[Code], Code]:
     known = [each for each in vars(Scorer) if not each.startswith("_")]
     if unknown := sorted(properties.keys() - known):
         raise UserError(f"A scorer has no property {unknown[0]}. Choose from: {', '.join(known)}.")
-    if properties.get("better") not in (None, "higher", "lower"):
-        raise UserError('Set better to "higher" or "lower", or leave it out.')
 
     def register(code: Code) -> Code:
         bases, given = ((code,), {}) if isinstance(code, type) else ((), {"grade": code})

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Grader:
-    """The scorer that is registered as `kind`, or the `judge` of that name, with one task's settings.
+    """The scorer registered as `kind`, or the `judge` of that name, with one task's settings.
 
     It holds the scorer's code, so a part's key follows that code, and Ray's workers receive it.
     """
@@ -38,9 +38,9 @@ class Grader:
         object.__setattr__(self, "code", code)
 
     @property
-    def better(self) -> str | None:
-        """As a further score: "higher" or "lower", or None if it is only reported."""
-        return (self.judge or self.code).better
+    def guard(self) -> bool:
+        """Whether, as a further score, its clear fall blocks a claim."""
+        return (self.judge or self.code).guard
 
     @property
     def scorer(self) -> Scorer:

@@ -1,7 +1,7 @@
 """Models behind an endpoint, and the `[scorers.NAME]` sections that make judges of them."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, StringConstraints, model_validator
 
@@ -36,9 +36,8 @@ class Judge(Endpoint):
     scale: tuple[NonNegativeInt, NonNegativeInt] = Field(
         (0, 9), description="The judge's lowest and highest score, which are stored as 0 and 1."
     )
-    better: Literal["higher", "lower"] | None = Field(
-        None,
-        description="As a further score: the good way. A clear move against it blocks a claim.",
+    guard: bool = Field(
+        True, description="As a further score, a clear fall blocks a claim. False: only reported."
     )
     parameters: dict[str, JsonValue] = Field(
         {"temperature": 0, "max_tokens": 16, "logprobs": True, "top_logprobs": 20},

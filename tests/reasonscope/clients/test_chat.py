@@ -141,7 +141,8 @@ def test_calls_overlap_and_keep_their_order():
 def test_an_exit_sends_no_further_calls():
     program = """if 1:
         import sys, threading
-        from reasonscope.clients.chat import Chat, Hosted
+        from reasonscope.clients.chat import Chat
+        from reasonscope.study.bias import Hosted
         chat = Chat(Hosted(model="m", base_url=sys.argv[1], concurrency=1))
         for n in range(3):
             questions = [(str(n), str(i)) for i in range(999)]
@@ -169,7 +170,7 @@ def test_a_dead_endpoint_is_not_sent_every_question():
     with serve(lambda body: (400, error(400, "no such model"), {})) as server:
         replies = ask(server, 500, concurrency=2)
     assert len(server.calls) <= chat.GIVE_UP + 2
-    assert set(replies) == {Completion(None, "answered 400 (no such model)")}
+    assert {(r.text, r.finish) for r in replies} == {(None, "answered 400 (no such model)")}
 
 
 def test_parameters_are_sent_and_key_the_cache(monkeypatch):
