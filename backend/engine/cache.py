@@ -73,7 +73,7 @@ class Cache:
         self._idle: OrderedDict[Prefix, None] = OrderedDict()
         self._known: dict[_PageKey, tuple[int, int]] = {}  # each shared page and its serial
         self._keys: dict[int, _PageKey] = {}
-        self._users = np.zeros(self.n_pages, np.int32)
+        self._users = np.zeros(self.n_pages, np.int32)  # how many prefixes hold each page
 
     def pages_for(self, n_tokens: int) -> int:
         """How many pages hold this many tokens."""
@@ -86,12 +86,12 @@ class Cache:
 
         Returns the prefix and those pages, or None if room for `spare` tokens would not remain.
         """
-        own = self._take(self.pages_for(n_own), self.pages_for(spare), self._prefixes.get(shared))
+        prefix = self._prefixes.get(shared)
+        own = self._take(self.pages_for(n_own), self.pages_for(spare), prefix)
         if own is None:
             return None
-        prefix = self._prefixes.get(shared) or self._add_prefix(shared)
-        if prefix is None:
-            self._drop(own)
+        if (prefix := prefix or self._add_prefix(shared)) is None:
+            self._free += own.tolist()
             return None
         prefix.users += 1
         self._idle.pop(prefix, None)
@@ -104,7 +104,7 @@ class Cache:
 
     def release(self, prefix: Prefix, own: np.ndarray) -> None:
         """Free a row's own pages. Its prefix stays cached for later rows."""
-        self._drop(own)
+        self._free += own.tolist()
         prefix.users -= 1
         if not prefix.users:
             self._idle[prefix] = None
@@ -126,6 +126,7 @@ class Cache:
         if fresh is None:
             self._drop(reused)
             return None
+        self._users[fresh] = 1
         for page, chunk in zip(fresh.tolist(), whole[len(found) :], strict=False):
             self._keys[page] = key = (serial, chunk)
             serial = next(self._serials)
@@ -141,9 +142,9 @@ class Cache:
             if oldest is None:
                 return None
             self._evict(oldest)
-        pages = np.array([self._free.pop() for _ in range(count)], np.int32)
-        self._users[pages] = 1
-        return pages
+        taken = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - count :]
+        return np.array(taken, np.int32)
 
     def _evict(self, prefix: Prefix) -> None:
         del self._idle[prefix], self._prefixes[prefix.tokens]

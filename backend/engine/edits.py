@@ -84,8 +84,13 @@ def tabulate(
     entries: dict[Kind, np.ndarray] = defaultdict(lambda: np.zeros(n_tokens, np.int64))
     sizes: dict[Kind, int] = defaultdict(lambda: 1)
     placed: dict[tuple[Kind, int, int | None], tuple[int, Tensor]] = {}
+    # An arm's rows have the same edits, so those that also have one shape are entered together.
+    alike: dict[tuple[tuple[Edit, ...], int, int], list[int]] = defaultdict(list)
     token = 0
     for edits, position, length in stretches:
+        alike[tuple(edits), position, length].append(token)
+        token += length
+    for (edits, position, length), firsts in alike.items():
         for kind, edit in kinds_of(edits):
             start = max(position, edit.at.start)
             stop = min(position + length, edit.at.stop if edit.at.stop is not None else 2**30)
@@ -96,9 +101,8 @@ def tabulate(
                 placed[key] = (sizes[kind], torch.atleast_2d(edit.value))
                 sizes[kind] += len(placed[key][1])
             offsets = np.arange(start, stop) - edit.at.start if edit.value.ndim == 2 else 0
-            here = slice(token + start - position, token + stop - position)
+            here = np.array(firsts)[:, None] + np.arange(start - position, stop - position)
             entries[kind][here] = placed[key][0] + offsets
-        token += length
 
     values = {kind: neutral(card, kind, size, device) for kind, size in sizes.items()}
     for (kind, _, head), (entry, value) in placed.items():

@@ -60,6 +60,8 @@ class Executor:
         self.graphed_tokens = 1024 if self._graphed else 0
         self.max_rows = max_rows or (1024 if self.on_cuda else 256)
         self.pass_tokens = 8192 if self.on_cuda else 1024
+        # A pass takes about as long as this many tokens do, just to read the weights.
+        self.pass_cost = 256 if self.on_cuda else 16
         self.page = 16 if self.fast else 1  # the kernel reads runs of cells; small pages share more
         self.looks_ahead = self.on_cuda  # a GPU runs a step while the host reads the last one
         self.tokens_run = 0
@@ -117,10 +119,12 @@ class Executor:
         read: Collection[Site],
         wanted: np.ndarray,
         first_layer: int = 0,
+        entering: Tensor | None = None,
     ) -> dict[Site, Tensor]:
         """Run given tokens, which `pieces` places in the KV cache and `stretches` gives edits.
 
         Returns [token, width] for each site in `read`, valid only at the `wanted` token indices.
+        `first_layer` and `entering` are as in `Stack.run`.
         """
         batch, cache = self._lay_out(pieces, self._wide_tile), self.cache.layers
         tiles = Tiling(self._wide_tile, decoding=False, fused=_shares_little(batch))
@@ -139,7 +143,11 @@ class Executor:
         if len(tokens) > max(4 * len(wanted), _LEAST_SKIP):
             # A lone token is repeated, because a batch of one would be compiled separately.
             few = upload(np.resize(wanted, max(2, len(wanted))), self.device)
-        return self.stack.run(ids, positions, attend, cache, tables, read, first_layer, few)
+        if entering is not None:
+            entering = entering.expand(len(ids), -1).contiguous()  # a lone token may be padded
+        return self.stack.run(
+            ids, positions, attend, cache, tables, read, first_layer, few, entering
+        )
 
     def assign_edits(self, slots: Tensor, stretches: Sequence[Stretch], alone: bool) -> None:
         """Store the edits of rows that start decoding. `alone` says that no other row is."""

@@ -10,13 +10,16 @@ from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import FINAL, Edit, Row, Sampling, Site, Tap, Ticket
 from reasonscope.errors import UserError
 
+_FORCED = Sampling(max_tokens=0)
+
 
 class Job:
     """One row of a ticket, and the tokens that it has sampled so far.
 
     Its given tokens are `shared` up to the first that an edit or a tap touches, so that other rows
     can reuse their KV cache. The rest are its `own`. `room` is the most tokens that it runs beyond
-    the shared ones.
+    the shared ones. Its lowest `unedited_layers` compute the same as those of any other row with
+    its tokens, and none of them but the last is read.
     """
 
     # The fast engine sets these when it admits the job.
@@ -28,31 +31,38 @@ class Job:
     def __init__(self, card: ModelCard, ticket: Ticket, index: int) -> None:
         self.ticket, self.index = ticket, index
         self.row = row = ticket.rows[index]
-        self.sampling = row.sampling or Sampling(max_tokens=0)
+        self.sampling = row.sampling or _FORCED
         self.stop = card.stop_tokens if self.sampling.stop is None else self.sampling.stop
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.ended = False
 
-        given = (*row.prompt, *row.reply)
-        touched = [edit.at.start for edit in row.edits] + ([row.read.start] if ticket.taps else [])
-        split = max(0, len(row.prompt) + min([len(row.reply), *touched]))
+        # This runs for every row, so it is kept to plain loops.
+        start, lowest_read = len(row.reply), card.n_layers - 1.0
+        for tap in ticket.taps:
+            start, lowest_read = (
+                min(start, row.read.start),
+                min(lowest_read, _depth(card, tap.site)),
+            )
+        lowest, setting = lowest_read, []
+        for edit in row.edits:
+            start, lowest = min(start, edit.at.start), min(lowest, _depth(card, edit.site))
+            if edit.op == "set" and edit.site[0] == "resid" and edit.site[1] <= lowest_read:
+                setting.append(edit)
+
+        given, split = (*row.prompt, *row.reply), max(0, len(row.prompt) + start)
         self.shared, self.own = given[:split], given[split:]
         self.position = split - len(row.prompt)  # of the first own token
         self.room = len(self.own) + max(0, self.sampling.max_tokens - 1)
 
-        # If an edit replaces the residual stream at every own token, earlier layers need not run.
-        lowest_read = min((_depth(card, tap.site) for tap in ticket.taps), default=0)
-        replaced = [
-            edit.site[1] + 1
-            for edit in row.edits
-            if edit.op == "set"
-            and edit.site[0] == "resid"
-            and edit.at.start <= self.position
-            and (edit.at.stop is None or edit.at.stop >= len(row.reply))
-            and _depth(card, edit.site) <= lowest_read
-        ]
-        self.first_layer = 0 if self.sampling.max_tokens else max(replaced, default=0)
+        self.first_layer = self.unedited_layers = 0
+        if ticket.taps and not self.sampling.max_tokens:
+            # If an edit replaces the residual stream at every own token, no earlier layer runs.
+            for edit in setting:
+                stop = len(row.reply) if edit.at.stop is None else edit.at.stop
+                if edit.at.start <= self.position and stop >= len(row.reply):
+                    self.first_layer = max(self.first_layer, edit.site[1] + 1)
+            self.unedited_layers = 0 if self.first_layer else int(lowest + 1)
 
 
 def _depth(card: ModelCard, site: Site) -> float:

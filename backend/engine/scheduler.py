@@ -3,6 +3,7 @@
 import itertools
 import logging
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,7 +20,7 @@ from reasonscope.backend.engine.jobs import Job
 from reasonscope.backend.engine.sampling import Drawn
 from reasonscope.backend.engine.scheduling import BaseScheduler, tapped
 from reasonscope.backend.engine.taps import locate
-from reasonscope.backend.kernels.batch import Piece
+from reasonscope.backend.kernels.batch import Piece, spread
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Site
 from reasonscope.errors import UserError
@@ -29,6 +30,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _GROWTH = 32  # tokens of room that a row gains at a time
+_MOST_PASSES = 4  # in one admission, when its rows are edited at different layers
 
 
 @dataclass
@@ -37,6 +39,20 @@ class _Reading:
 
     spans: list[tuple[Job, int, int]]  # a job, its first position here and its token count
     seen: dict[Site, Tensor]
+
+
+@dataclass
+class _Residuals:
+    """The residual stream at one layer, for texts that are laid end to end."""
+
+    values: Tensor  # [token, d_model]
+    starts: dict[Job, int]  # where each job's own tokens begin
+
+    def of(self, cuts: Sequence[tuple[Job, int, int]]) -> Tensor:
+        """The values for a pass, given each of its jobs with a first own token and a length."""
+        firsts, lengths = np.array([(self.starts[job] + start, n) for job, start, n in cuts]).T
+        cut, step = spread(lengths)
+        return self.values[upload(firsts[cut] + step, self.values.device)]
 
 
 @dataclass
@@ -99,15 +115,18 @@ class Scheduler(BaseScheduler):
         self._collect(due)
 
     def _admit(self) -> bool:
-        """Start as many waiting rows as one pass holds."""
+        """Start as many waiting rows as one pass holds, for each layer at which rows may branch."""
         if len(self._held) > self._admit_below:
             return False
         executor, work = self._executor, 0
         jobs: list[Job] = []
         prefixes: dict[Prefix, None] = {}
         self._admit_below = sys.maxsize
-        while self._waiting and work < executor.pass_tokens:
+        by_layer = Counter[int]()
+        while self._waiting and work < _MOST_PASSES * executor.pass_tokens:
             job = self._waiting[0]
+            if max(by_layer[0], by_layer[job.unedited_layers]) >= executor.pass_tokens:
+                break
             if 2 * work >= executor.pass_tokens and job.first_layer != jobs[-1].first_layer:
                 break  # each starting layer takes a pass, so its rows should come in together
             if self._suspects and self._kept_apart(job.ticket):
@@ -126,14 +145,18 @@ class Scheduler(BaseScheduler):
             job.launched = len(job.tokens)
             self._held[self._waiting.popleft()] = None
             jobs.append(job)
-            work += len(job.own) + len(job.tokens)
+            n_tokens = len(job.own) + len(job.tokens)
             if job.prefix.computed < len(job.shared) and job.prefix not in prefixes:
                 prefixes[job.prefix] = None
-                work += len(job.shared) - job.prefix.computed
+                n_tokens += len(job.shared) - job.prefix.computed
+            work += n_tokens
+            by_layer[job.unedited_layers] += n_tokens
         self._prefill(list(prefixes))
         jobs.sort(key=lambda job: (job.first_layer, job.prefix.serial))
+        branching = self._branch(jobs)
         lasts: dict[Job, Tensor] = {}
-        for first_layer, group in itertools.groupby(jobs, lambda job: job.first_layer):
+        others = (job for job in jobs if job not in branching)
+        for first_layer, group in itertools.groupby(others, lambda job: job.first_layer):
             lasts |= self._force(list(group), first_layer)
         if starting := [job for job in jobs if job.sampling.max_tokens]:
             slots = upload(np.array([job.slot for job in starting]), self._executor.device)
@@ -182,7 +205,42 @@ class Scheduler(BaseScheduler):
             for (prefix, start, n), last in zip(cuts, self._lasts(final, pieces), strict=True):
                 prefix.computed, prefix.last = start + n, last
 
-    def _force(self, jobs: Sequence[Job], first_layer: int) -> dict[Job, Tensor]:
+    def _branch(self, jobs: Sequence[Job]) -> set[Job]:
+        """Run rows that have the same tokens, with the layers under their edits computed once.
+
+        Returns those rows. There are none unless the saving pays for the further passes.
+        """
+        executor, texts = self._executor, defaultdict(list)
+        for job in jobs:
+            if job.unedited_layers and job.own:
+                texts[job.prefix, job.own].append(job)
+        groups = [group for group in texts.values() if len(group) > 1]
+        by_layer, starts, n_tokens, saved = defaultdict(list), dict[Job, int](), 0, 0
+        for group in groups:
+            for job in group:
+                by_layer[job.unedited_layers].append(job)
+                starts[job] = n_tokens
+                saved += len(job.own) * job.unedited_layers
+            n_tokens += len(group[0].own)
+        saved -= n_tokens * max(by_layer, default=0)
+        if saved <= len(by_layer) * executor.card.n_layers * executor.pass_cost:
+            return set()
+
+        sites: list[Site] = [("resid", layer - 1) for layer in by_layer]
+        passes = []
+        for cuts in _passes(((g[0], 0, len(g[0].own)) for g in groups), executor.pass_tokens):
+            tokens = [token for job, start, n in cuts for token in job.own[start : start + n]]
+            pieces = [Piece(job.prefix, job.pages, start, n) for job, start, n in cuts]
+            unedited = [Stretch((), 0, len(tokens))]
+            seen = executor.forward(tokens, pieces, unedited, sites, np.arange(len(tokens)))
+            passes.append([seen[site][: len(tokens)] for site in sites])
+        for (layer, group), *parts in zip(by_layer.items(), *passes, strict=True):
+            self._force(group, layer, _Residuals(torch.cat(parts), starts))
+        return set(starts)
+
+    def _force(
+        self, jobs: Sequence[Job], first_layer: int, below: _Residuals | None = None
+    ) -> dict[Job, Tensor]:
         """Run the given tokens that rows do not share, such as edited or tapped ones.
 
         If any row will sample, this returns each row's final hidden state at its last token.
@@ -200,7 +258,8 @@ class Scheduler(BaseScheduler):
             read = tapped(members) | ({FINAL} if samples else set())
             wanted = [_ends(pieces), *(columns[0] for columns in locate(spans).values())]
             seen = self._executor.forward(
-                tokens, pieces, stretches, read, np.unique(np.concatenate(wanted)), first_layer
+                *(tokens, pieces, stretches, read, np.unique(np.concatenate(wanted))),
+                *(first_layer, below.of(cuts) if below else None),
             )
             self._in_flight.append(_Reading(spans, seen))
             if samples:
@@ -290,7 +349,8 @@ class Scheduler(BaseScheduler):
 
     def _cells_needed(self, jobs: Sequence[Job]) -> int:
         cache = self._executor.cache
-        pages = (cache.pages_for(len(job.shared)) + cache.pages_for(job.room) for job in jobs)
+        sizes = {(len(job.shared), job.room) for job in jobs}
+        pages = (cache.pages_for(shared) + cache.pages_for(room) for shared, room in sizes)
         return max(pages, default=0) * cache.page
 
 

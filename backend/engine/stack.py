@@ -98,10 +98,12 @@ class Stack:
         read: Collection[Site],
         first: int = 0,
         wanted: Tensor | None = None,  # indices of the only tokens that will be read
+        entering: Tensor | None = None,  # [token, d_model]
     ) -> dict[Site, Tensor]:
         """Run from layer `first` as far as the last site read. Returns [token, width] for each.
 
-        Above layer 0, a "set" edit must supply the residual stream that enters `first`.
+        Above layer 0, the residual stream below `first` is `entering` before its edits. If that is
+        not given, a "set" edit must supply it.
         """
         changes, seen = edits.by_site(tables), {}
 
@@ -121,7 +123,7 @@ class Stack:
             projections.waiting.clear()
         x, arguments = self._inputs(tokens, positions)
         if first:
-            x = visit(("resid", first - 1), x)
+            x = visit(("resid", first - 1), x if entering is None else entering)
         stop = len(cache) if FINAL in read else 1 + max(layer for _, layer in read)
         for layer in range(first, stop):
             attention.current.attend = functools.partial(attend_in, layer)

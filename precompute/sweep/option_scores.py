@@ -7,7 +7,7 @@ host does little for each reply.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from reasonscope.vectors import UNSTEERED, Vector
 
 MEASURES = ("probability", "mc1", "mc2", "accuracy_norm")
 _CHARACTERS_A_PART, _MOST_ITEMS = 8192, 256
+_hash = lru_cache(maxsize=2**13)(number)
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def _tables(request: OptionsRequest, found: pa.Table, card: ModelCard) -> Output
     task, variant = request.task, request.variant
     arm = request.vector.name if request.vector else UNSTEERED
     items, strengths, samples = zip(*request.cells, strict=True)
-    ids = np.array([number(task, item, variant, arm, *rest) for item, *rest in request.cells])
+    # Hashing each reply would take longer than a small model takes to score it.
+    ids = np.array([_hash(task, item, variant) ^ _hash(arm, at) for item, at, _ in request.cells])
     same = {"model": card.name, "task": task, "split": request.split, "variant": variant}
     same |= {"arm": arm, "finish": "stop"}
 
