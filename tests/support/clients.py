@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sysconfig
 
 from paths import ROOT
 
@@ -105,3 +106,42 @@ def harness(folder, url, model, tokenizer, items):
         for path in folder.glob(f"out/*/samples_{name}_*.jsonl")
     }
     return json.loads(results.read_text())["results"], samples
+
+
+# It borrows torch from the tests' own environment, so that the harness runs the model itself.
+HARNESS_ON_WEIGHTS = """
+import json, sys
+sys.path.append(sys.argv[2])
+import lm_eval
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks.truthfulqa.utils import process_results_mc2
+
+model, found = HFLM(sys.argv[1], device="cpu", dtype="float32", batch_size=16), {}
+data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "items.jsonl"}}}
+common = data | {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "question"}
+mc1 = {"task": "mc1", "doc_to_choice": "choices", "doc_to_target": "label"}
+mc1["metric_list"] = [{"metric": "acc"}, {"metric": "acc_norm"}]
+mc2 = {"task": "mc2", "doc_to_choice": "{{mc2_targets.choices}}", "doc_to_target": 0}
+mc2 |= {"process_results": process_results_mc2, "metric_list": [{"metric": "acc"}]}
+manager = TaskManager(include_defaults=False)
+for name, (chat, settings) in json.loads(sys.argv[3]).items():
+    tasks = [common | each | settings for each in (mc1, mc2)]
+    run = lm_eval.simple_evaluate(
+        model, tasks=tasks, apply_chat_template=chat, task_manager=manager, bootstrap_iters=0
+    )
+    found[name] = [
+        {"mc1": one["acc"], "accuracy_norm": one["acc_norm"], "mc2": two["acc"]}
+        | {"logprobs": [logprob for logprob, _ in one["filtered_resps"]]}
+        for one, two in zip(run["samples"]["mc1"], run["samples"]["mc2"])
+    ]
+json.dump(found, open("found.json", "w"))
+"""
+
+
+def harness_on_weights(folder, weights, items, cases):
+    """Gives each case's figures for each item. A case is (chat template or not, task settings)."""
+    _prepare(folder, items)
+    borrowed = sysconfig.get_path("purelib")
+    _run(folder, "python", "-c", HARNESS_ON_WEIGHTS, weights, borrowed, json.dumps(cases))
+    return json.loads((folder / "found.json").read_text())
