@@ -48,7 +48,7 @@ def test_unsteered_figures_equal_the_harness(tmp_path):
     for name, (chat, prefill, _) in CASES.items():
         tokenizer = transformers.AutoTokenizer.from_pretrained(weights)
         tokenizer.chat_template = tokenizer.chat_template if chat else None
-        keys = {"weak_prompt": "{question}", "options": "choices", "gold": "gold", "id": "id"}
+        keys = {"weak_prompt": "{question}", "choices": "choices", "gold": "gold", "id": "id"}
         keys |= {"also_right": "also", "split": "split", "shuffle": False, "prefill": prefill}
         model = rs.load(network, tokenizer, progress=False, memory_gb=1.5)
         model.sweep(vector, rs.Task(items, readout="likelihood", **keys), 1, out=tmp_path / name)

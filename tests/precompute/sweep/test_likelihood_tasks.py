@@ -72,8 +72,10 @@ def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(steer_from, 
     rows = [
         {"q": f"Is {n} odd?", "a": f"{n} is", "b": "no", "gold": "AB"[n % 2]} for n in range(24)
     ]
-    keys = {"weak_prompt": "{q}\n(A) {a}\n(B) {b}", "choices": ["a", "b"], "gold": "gold"}
-    task = rs.Task(rows, readout="likelihood", prefill="(", strong_prompt="Think. {q}", **keys)
+    keys = {"weak_prompt": "{q}\n{choices}", "choices": ["a", "b"], "gold": "gold"}
+    task = rs.Task(
+        rows, readout="likelihood", prefill="(", strong_prompt="Think. {q}\n{choices}", **keys
+    )
     vector = rs.Vector({1: direction(0)}, name="v")
     with model.judge(vector, task, [-1, 2], tmp_path, steer_from=steer_from, samples=2) as run:
         found = run.frame(
