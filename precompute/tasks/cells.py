@@ -12,6 +12,7 @@ from reasonscope.precompute.tasks.records import Record, cell_text, column_key, 
 from reasonscope.precompute.tasks.task import Conversation
 
 _ROLES = ("system", "developer", "user", "assistant")
+_QUOTED_LIST = re.compile(r"""(?s)\[\s*(?:["'].*["'],?\s*)?\]""")
 
 
 def filled_text(record: Record, column: str) -> str:
@@ -42,7 +43,7 @@ def right_answers(
     if (
         separator
         or isinstance(cell, list)
-        or re.fullmatch(r"""(?s)\[\s*(?:["'].*["'],?\s*)?\]""", text)
+        or _QUOTED_LIST.fullmatch(text)
         or (numbers and (text.startswith("[") or "|" in text))
     ):
         answers = [answer for answer in listed_texts(record, column, separator) if answer]
@@ -82,12 +83,12 @@ def chat_turn(role: str, *paragraphs: str) -> dict[str, str]:
 
 
 def _listed(record: Record, column: str, separator: str | None = None) -> list[Any]:
-    """A list, or one written in a cell: with the `separator`, or else as JSON, Python or x | y."""
+    """A list, or one written in a cell: as JSON, as Python prints it, or with a separator or |."""
     value = record.cells.get(column_key(column))
     if isinstance(value, list):
         return value
     text = filled_text(record, column)
-    if separator:
+    if separator and not _QUOTED_LIST.fullmatch(text):
         return split_list(text, separator)
     if not text.startswith("["):
         return text.split("|" if "|" in text else "\n")

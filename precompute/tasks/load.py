@@ -144,7 +144,7 @@ def _hashes(files: list[Path]) -> dict[str, str]:
 
 
 def _read(spec: TaskSpec, columns: set[str]) -> Source:
-    if spec.file or spec.dataset:
+    if spec.has_table:
         return read_table(spec, columns)
     if spec.benchmark:
         preset = PRESETS[spec.benchmark]

@@ -28,11 +28,7 @@ def task_spec(study: Study, name: str) -> TaskSpec:
 
 def lends_train(study: Study, name: str) -> bool:
     """Return whether a contrast that is judged on this task is made from the task's own table."""
-    tables = [
-        contrast
-        for contrast in study.contrasts.values()
-        if name in contrast.tasks and isinstance(contrast, TableKeys)
-    ]
+    tables = [contrast for contrast in study.contrasts.values() if name in contrast.tasks]
     with located(f"Task {name}"):
         return any(_share_a_file(table, study.tasks[name]) for table in tables)
 
@@ -48,7 +44,7 @@ def training_records(
     held = {
         name: held_out(task_spec(study, name), study.seed, lends_train(study, name))
         for name in tasks
-        if _has_table(study.tasks[name])
+        if study.tasks[name].has_table
     }
     source = read_table(table, columns, [*chain(*(asking for asking, _ in held.values()))])
     records = [row for row in source.records if row.split == "train"] or source.records
@@ -84,13 +80,9 @@ def _several(layers: int | tuple[int, ...] | str | None) -> bool:
     return layers == "all" or (isinstance(layers, tuple) and len(set(layers)) > 1)
 
 
-def _has_table(table: TableKeys) -> bool:
-    return bool(table.file or table.dataset)
-
-
 def _share_a_file(one: TableKeys, other: TableKeys) -> bool:
     """Whether two tables hold the same file, or copies of one."""
-    if not (_has_table(one) and _has_table(other)):
+    if not (one.has_table and other.has_table):
         return False
     ours, theirs = ([*filter(Path.is_file, chain(*locate(t)[1].values()))] for t in (one, other))
     return any(filecmp.cmp(a, b, shallow=False) for a in ours for b in theirs)

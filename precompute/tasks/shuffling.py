@@ -23,7 +23,7 @@ def shuffle_options(
     moved = [_shuffled(question, layout, seed) for question in questions]
     if not (count := sum(map(bool, moved))):
         return questions, f"{why} The options cannot be moved, so they were not shuffled."
-    stuck = f", except in {len(moved) - count:,} rows where they cannot be moved"
+    stuck = f"; rows in which they cannot be moved: {len(moved) - count:,}"
     note = f"{why} Options are shuffled{stuck * (count < len(moved))}."
     return [new or old for new, old in zip(moved, questions, strict=True)], note
 

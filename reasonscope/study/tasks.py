@@ -46,6 +46,11 @@ class TableKeys(Section):
         None, description="A copy of a data set or benchmark. Without it, that is downloaded."
     )
 
+    @property
+    def has_table(self) -> bool:
+        """Whether these keys name a table."""
+        return bool(self.file or self.dataset)
+
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if self.file and self.dataset:
@@ -203,7 +208,7 @@ class TaskSpec(TableKeys):
         for prompt in ("weak_prompt", "strong_prompt"):
             if len(self._given(prompt, f"{prompt}_file")) > 1:
                 raise ValueError(f"give {prompt} or {prompt}_file, not both")
-        if self.file or self.dataset or self.prompts:
+        if self.has_table or self.prompts:
             self._check_table()
         elif extra := self._given(*_TABLE_ONLY):
             raise ValueError(f"{extra[0]} applies only to your own table (file); remove it")

@@ -21,6 +21,7 @@ from reasonscope.store import Results
 from reasonscope.study.files import STARTER
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WHOLE_STUDIES = ROOT / "docs/published.md"  # other pages show parts of a study
 COMMANDS = get_command(cli.app).commands
 # Code in a sentence is a command if it starts with one of these, and goes on.
 PROGRAMS = r"(reasonscope|make|python3?|pytest|pip|streamlit|ssh|scp|curl|hf|apt-get|git|ray) "
@@ -94,7 +95,9 @@ def test_commands_and_snippets_run(page, reader):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```toml" in page.read_text("utf-8")], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if "```toml" in page.read_text("utf-8") and page != WHOLE_STUDIES],
+    ids=lambda p: p.name,
 )
 def test_a_pages_settings_run_when_pasted_into_a_new_study(page, reader):
     study = tomllib.loads(STARTER.read_text("utf-8"))
@@ -103,6 +106,18 @@ def test_a_pages_settings_run_when_pasted_into_a_new_study(page, reader):
             study = merged(study, tomllib.loads(token.content))
     Path("mine.toml").write_text(tomli_w.dumps(study), "utf-8")
     reader.type("reasonscope run mine.toml")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "study",
+    [token.content for token in tokens(WHOLE_STUDIES) if token.info == "toml"],
+    ids=lambda study: "-".join(tomllib.loads(study)["tasks"]),
+)
+def test_a_published_data_sets_study_runs_as_printed(study, reader):
+    name = "-".join(tomllib.loads(study)["tasks"])
+    Path(f"{name}.toml").write_text(study, "utf-8")
+    reader.type(f"reasonscope run {name}.toml")
 
 
 def test_the_python_examples_give_what_they_say(reader, capsys):

@@ -1,8 +1,8 @@
 """Someone who follows the manual: types its commands as printed, in this process.
 
 What the manual names but a test cannot have gets a stand-in. Its models are a tiny one, found under
-their names; studies are shrunk; the GPU machine is a folder; ports are free ones; and hosted models
-are a local server.
+their names; studies are shrunk; the GPU machine is a folder; ports are free ones; data sets are
+made up; and hosted models are a local server.
 """
 
 import os
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import chat_server
 import numpy as np
+import published
 import pytest
 import requests
 import serving
@@ -74,6 +75,7 @@ def make_home(home, run):
     rows = [f"Case {n}?,Rest,Call,Wait,{'AB'[n % 2]},{n}\n" for n in range(20)]
     (home / "cases.csv").write_text("question,first,second,third,label,patient\n" + "".join(rows))
     (home / "requests.jsonl").write_text("".join(f'{{"request": "Do {n}"}}\n' for n in range(9)))
+    published.write_files(home)
     values = np.random.default_rng(0).normal(size=(DEPTH, tiny.config().hidden_size))
     np.save(home / "refusal.npy", values[0])
     write_vectors(home / "careful.gguf", {n: values[n] for n in range(1, DEPTH)}, "llama")
@@ -87,6 +89,8 @@ def shrink(study, endpoint):
         task.pop("max_new_tokens", None)
         if task.pop("benchmark", None):
             task["puzzles"] = kind
+        if "dataset" in task:
+            task["folder"] = task["dataset"].rpartition("/")[2]
     for vector in s.get("vectors", {}).values():
         vector |= {} if vector.get("mode") == "ablate" else {"strengths": [1]}
     if bias := s.get("bias"):
