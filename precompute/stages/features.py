@@ -163,8 +163,8 @@ def preview(study: Study) -> Iterator[str]:
         cost = f"of {size} is trained on the unsteered replies and the ends of their prompts"
     yield (
         f"Features of contrasts and imported vectors: after the verdicts, at most one SAE {cost}, "
-        f"and up to {study.features.items:,} test replies of each arm are read again. To skip "
-        "this, set features.enabled = false."
+        f"and up to {study.features.items:,} test replies of each arm are read again. That can "
+        "double the time of a small study. To skip it, set features.enabled = false."
     )
 
 

@@ -23,7 +23,7 @@ from reasonscope.views import features, heads, spans
 pytestmark = pytest.mark.slow
 
 PLANTED, OF_TONE = 5, 9
-# The vectors act at different layers, on the residual stream and on a head, and add or ablate.
+# The vectors act at different layers, on the residual stream and on heads, in every mode.
 STUDY = """
 model = {model!r}
 layer = 0
@@ -52,6 +52,16 @@ positive = ["It is gloomy.", "All is lost.", "So gloomy, so grey."]
 negative = ["It is sunny!", "All is well!", "So bright, so good!"]
 layer = 1
 tasks = ["said", "scored"]
+[contrasts.iti]
+positive = ["It is gloomy.", "All is lost.", "So gloomy, so grey."]
+negative = ["It is sunny!", "All is well!", "So bright, so good!"]
+method = "iti"
+tasks = ["said", "scored"]
+[vectors.clamped]
+file = "planted.safetensors"
+mode = "clamp"
+steer_from = "generated"
+strengths = [1]
 [vectors.planted]
 file = "planted.safetensors"
 strengths = [1]
@@ -63,7 +73,8 @@ steer_from = "prompt"
 file = "head.safetensors"
 strengths = [1]
 """
-ARMS = [(t, v) for t in ("said", "scored") for v in ("head", "planted", "removed", "tone")]
+VECTORS = ("clamped", "head", "iti", "planted", "removed", "tone")
+ARMS = [(task, vector) for task in ("said", "scored") for vector in VECTORS]
 INSIDE = [s for s in STAGES if s.name not in ("controls", "verdicts")]
 
 
@@ -122,8 +133,9 @@ def hooked_mean(results, card, network, sae, task, arm):
     start = -(2**30) if arm == "removed" else -scored
     strength = results.value("SELECT strength FROM choices WHERE task = ? AND arm = ?", [task, arm])
     edits = [
-        Edit((vector.site, layer), torch.from_numpy(value), vector.mode, Span(start), vector.head)
+        Edit((vector.site, layer), torch.from_numpy(value), op, Span(start), vector.head)
         for layer, value in (vector.at(strength) if vector else {}).items()
+        for op in (["ablate", "add"] if vector.mode == "clamp" else [vector.mode])
     ]
     replies = results.rows(
         """SELECT tokens, item FROM replies JOIN items USING (task, item_id, split)
@@ -208,9 +220,9 @@ def test_one_sae_is_trained_without_pairs_and_a_failure_is_told_and_retried(
 @pytest.mark.parametrize(
     ("more", "lacking", "reason"),
     [
-        (OWN_SAE + "[features]\nlayer = 0\n", 6, "acts above features.layer"),
-        ('[sae]\nfolder = "sae"\n', 8, "under the 25% required"),
-        ('[sae]\nfolder = "absent"\n', 8, "Cannot read the SAE"),
+        (OWN_SAE + "[features]\nlayer = 0\n", 8, "acts above features.layer"),
+        ('[sae]\nfolder = "sae"\n', 12, "under the 25% required"),
+        ('[sae]\nfolder = "absent"\n', 12, "Cannot read the SAE"),
     ],
     ids=["below", "misfit", "absent"],
 )
@@ -246,7 +258,7 @@ def test_a_vector_above_the_tasks_sae_gets_one_of_its_own(home, card, sae):
         layers = results.rows(
             "SELECT DISTINCT arm, layer FROM feature_changes JOIN saes ON name = sae"
         )
-        expected = dict.fromkeys(["own", "head", "planted", "removed", "tone"], 1) | {"last": 3}
+        expected = dict.fromkeys(["own", *VECTORS], 1) | {"last": 3}
         assert {row["arm"]: row["layer"] for row in layers} == expected
         assert results.column("SELECT DISTINCT setting FROM feature_deltas") == ["naive"]
 
