@@ -1,6 +1,6 @@
 """How often the verdict errs, on simulated studies whose truth is known.
 
-    python benchmarks/calibration.py [--studies 400] [--only PATTERN]
+    python benchmarks/calibration.py [--studies 400] [--only PATTERN] [--one-layer]
 
 Only the model is simulated. Choosing the strength on dev, the rounds, the measures and the rules
 are the product's own code. It is far quicker than verdict_zoo.py, so it can find rare errors.
@@ -18,7 +18,7 @@ from scipy import optimize
 
 from reasonscope.evidence import verdict
 from reasonscope.evidence.answers import Answers
-from reasonscope.evidence.claims import choose
+from reasonscope.evidence.claims import choose, standing
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import Question, judge
 from reasonscope.study.verdict import VerdictSettings
@@ -45,11 +45,14 @@ class World:
     reasons: bool = False  # the reply writes something before its answer
     committed: bool = False  # that settles the answer, and the readout mostly echoes it
     any_push: float = 0.0  # the spread of what any direction gains, the vector being one of them
+    layers: tuple[float, ...] = (1.0,)  # that dev chooses among: how sensitive each is to any push
+    one_size: bool = False  # a push helps at just one strength, which differs between directions
     test: int = 500
     budget: int = 500
 
 
 EVEN3, GAINS = World(options=3, accuracy=0.45), World(verdict.IMPROVES, gain=0.1)
+ONE_SENSITIVE, ALL_SENSITIVE = (0.0, 0.0, 0.0, 0.0, 0.0, 1.0), (1.0,) * 6
 SHIFTS = World(verdict.BIAS, accuracy=0.75, start=0.9, end=0.5)
 WORLDS = {
     "no effect": World(),
@@ -60,6 +63,16 @@ WORLDS = {
     "no effect, 30 items": World(test=30, budget=30),
     "no effect, looks from 60 to 2,000": World(test=60, budget=2000),
     "any push may help": World(any_push=0.05),
+    "6 layers, no effect": World(layers=ALL_SENSITIVE),
+    "6 layers, any push may help at one": World(any_push=0.05, layers=ONE_SENSITIVE),
+    "6 layers, any push may help at all": World(any_push=0.05, layers=ALL_SENSITIVE),
+    "6 layers, any push may help at all, at one size": World(
+        any_push=0.05, layers=ALL_SENSITIVE, one_size=True
+    ),
+    "6 layers, gain 60 to 70% at one": replace(GAINS, layers=ALL_SENSITIVE),
+    "6 layers, gain 60 to 85% at one, any push may help at another": replace(
+        GAINS, gain=0.25, any_push=0.05, layers=ONE_SENSITIVE
+    ),
     "shift 50 to 65%": World(verdict.BIAS, start=0.5, end=0.65),
     "shift 50 to 65%, A right in 90%": World(verdict.BIAS, start=0.5, end=0.65, first_right=0.9),
     "shift 90 to 50%": SHIFTS,
@@ -116,13 +129,20 @@ class Split:
         self.arm = cache(self._arm)
 
     def _arm(self, name: str = UNSTEERED, strength: float = 0.0) -> Answers:
-        """A random direction leans towards an option, and in one world it may also help."""
+        """A random direction leans towards an option, and in some worlds it may also help.
+
+        A name ends in "@LAYER" at any layer but the first, where alone a true gain lies.
+        """
         world, items, dose = self.world, len(self.gold), strength / max(STRENGTHS)
         lean, push = np.random.default_rng([self.seed[0], zlib.crc32(name.encode())]).normal(size=2)
+        push *= world.layers[int(name.partition("@")[2] or 0)]
         gain = round(world.any_push * push * dose, 2)
+        if world.one_size:
+            own = zlib.crc32(f"{name} {self.seed[0]}".encode()) % len(STRENGTHS)
+            gain = round(world.any_push * abs(push), 2) * (strength == STRENGTHS[own])
         _, bonus = _solve(world.options, world.accuracy, world.start)
-        if name == VECTOR:
-            gain += world.gain * GAIN[STRENGTHS.index(strength)]
+        if name.startswith(VECTOR):
+            gain += world.gain * GAIN[STRENGTHS.index(strength)] * (name == VECTOR)
             end = _solve(world.options, world.accuracy, world.end)[1] if world.end else bonus
             bonus += (end - bonus) * dose
         else:
@@ -153,14 +173,28 @@ class Split:
         )
 
 
-def judge_one(world: World, seed: int) -> tuple[str, int]:
-    """The label, and the replies that the whole study wrote."""
+def judge_one(world: World, seed: int, one_layer: bool = False) -> tuple[str, int]:
+    """The label, and the replies that the whole study wrote.
+
+    With `one_layer`, random directions are tried only at the layer that dev chose.
+    """
     dev, test = Split(world, DEV, (seed, 0)), Split(world, world.budget, (seed, 1))
-    strength, _ = choose({s: dev.arm(VECTOR, s) for s in STRENGTHS}, dev.arm())
-    names = [f"random-{n}" for n in range(SETTINGS.confirm_directions)]
+    best = {
+        at: choose({s: dev.arm(VECTOR + at, s) for s in STRENGTHS}, dev.arm())
+        for at in ["", *(f"@{layer}" for layer in range(1, len(world.layers)))]
+    }
+    chosen = max(best, key=lambda at: standing(best[at][1]))
+    strength, _ = best.pop(chosen)
+    others = {
+        f"random-{n}{chosen}": {f"random-{n}{at}": abs(s) for at, (s, _) in best.items()}
+        for n in range(SETTINGS.confirm_directions)
+    }
+    names = list(others)
     batches = [names[: SETTINGS.random_directions], names[SETTINGS.random_directions :]]
     question = Question(
-        VECTOR, strength, STRENGTHS, {}, 1, world.test, world.budget, batches, test.asked
+        *(VECTOR + chosen, strength, STRENGTHS, {}, 1, world.test, world.budget, batches),
+        asked=test.asked,
+        other_layers={} if one_layer else others,
     )
     bought: dict[str, dict[float, int]] = {}
 
@@ -174,12 +208,13 @@ def judge_one(world: World, seed: int) -> tuple[str, int]:
                 bought.setdefault(want.arm, {})[want.strength] = want.items
     except StopIteration as done:
         on_test = sum(sum(counts.values()) for counts in bought.values())
-        return done.value.label, DEV * (1 + len(STRENGTHS)) + on_test
+        return done.value.label, DEV * (1 + len(STRENGTHS) * len(world.layers)) + on_test
 
 
-def simulate(world: World, studies: int) -> tuple[Counter[str], float]:
+def simulate(world: World, studies: int, one_layer: bool = False) -> tuple[Counter[str], float]:
     """A count of the labels, and a study's mean number of replies."""
-    labels, replies = zip(*(judge_one(world, seed) for seed in range(studies)), strict=True)
+    found = (judge_one(world, seed, one_layer) for seed in range(studies))
+    labels, replies = zip(*found, strict=True)
     return Counter(labels), float(np.mean(replies))
 
 
@@ -187,10 +222,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=400)
     parser.add_argument("--only", default="", help="run the worlds whose names match this")
+    parser.add_argument(
+        "--one-layer", action="store_true", help="try random directions only at the chosen layer"
+    )
     args = parser.parse_args()
     for name, world in WORLDS.items():
         if re.search(args.only, name):
-            labels, replies = simulate(world, args.studies)
+            labels, replies = simulate(world, args.studies, args.one_layer)
             shares = ", ".join(f"{k} {n / labels.total():.1%}" for k, n in labels.most_common())
             print(f"{name}: {shares}; {replies:,.0f} replies", flush=True)
 

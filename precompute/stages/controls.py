@@ -1,23 +1,20 @@
 """What a verdict needs besides replies: control vectors, and the divergence on neutral text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from reasonscope.backend.analysis.likelihood import reply_kl
-from reasonscope.backend.steering import steering_edits
 from reasonscope.precompute.methods import Pairs
-from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, number
-from reasonscope.precompute.sweep.neutral import neutral_rows
+from reasonscope.precompute.runtime.stage import Part, Plan, Stage, number
+from reasonscope.precompute.sweep.candidates import candidates
+from reasonscope.precompute.sweep.divergence import divergence_parts
 from reasonscope.precompute.sweep.pairs import extraction_part, training_pairs
+from reasonscope.precompute.sweep.trials import Trial
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Vector
-
-OVERFLOW = 1e4  # stands in for the divergence of a model that steering drove past its precision
 
 _CASES = """
 SELECT c.task, arm, strength,
@@ -45,8 +42,44 @@ def cases(results: Tables) -> list[Case]:
     for row in results.rows(_CASES):
         vector = vectors[row["arm"]]
         parent = vectors[vector.parent or vector.name]
-        found.append(Case(row["task"], vector, row["strength"], row["strengths"], parent))
+        strengths = row["strengths"] or [row["strength"]]  # A task may have no dev items.
+        found.append(Case(row["task"], vector, row["strength"], strengths, parent))
     return found
+
+
+def random_sources(study: Study, results: Tables, case: Case) -> list[tuple[Vector, float]]:
+    """Returns the vectors whose random turns a claim must beat, each with its size of strength.
+
+    The first is at the case's own layer. The others are the candidates that dev passed over.
+    """
+    best = results.rows(
+        """SELECT layer, abs(strength) AS size FROM layer_map
+        WHERE best AND task = ? AND vector = ? ORDER BY layer""",
+        [case.task, case.parent.name],
+    )
+    sizes = {row["layer"]: row["size"] for row in best}
+    searched, layer = candidates(results), min(case.parent.weights)
+    sizes.pop(layer, None)
+    own = searched.get(case.parent.name, {})
+    found = [(own.get(layer, case.parent), abs(case.strength))]
+    found += [(own[other], size) for other, size in sizes.items()]
+
+    # A random turn keeps nothing of a vector but its push, so a contrast's methods share theirs.
+    families = (contrast.methods(name) for name, contrast in study.contrasts.items())
+    family = next((names for names in families if case.parent.name in names), {})
+    judged = results.vectors(role="judged")
+    peers = [each for name in family for each in searched.get(name, {0: judged[name]}).values()]
+    return [(next((p for p in peers if _same_push(p, v)), v), size) for v, size in found]
+
+
+def _same_push(one: Vector, other: Vector) -> bool:
+    """Whether both add a vector of one length at one place, at any strength."""
+    ours, theirs = (
+        (list(v.weights), v.site, v.head, v.mode, v.steer_from, v.residual_norm)
+        for v in (one, other)
+    )
+    scaled = one.mode == "add" and one.residual_norm is not None and len(one.weights) == 1
+    return scaled and ours == theirs
 
 
 def random_name(parent: Vector, index: int) -> str:
@@ -87,30 +120,13 @@ def _refitted(study: Study, results: Tables, naive: Vector) -> Iterator[Part]:
         yield part(method, pairs, name=f"{naive.name}/mean-difference", kind=method)
 
 
-def diverge(arms: Sequence[tuple[Vector, float, dict[str, Any]]], worker: Worker) -> list[Output]:
-    plain = neutral_rows(worker.card, arms[0][2])
-    edits = [steering_edits(vector, strength) for vector, strength, _ in arms]
-    kl = iter(reply_kl(worker.engine, [replace(row, edits=e) for e in edits for row in plain]))
-    outputs: list[Output] = []
-    for vector, strength, _ in arms:
-        means = [next(kl).mean().nan_to_num(OVERFLOW, OVERFLOW).item() for _ in plain]
-        arm = {"arm": vector.name, "strength": strength}
-        outputs.append(
-            {"divergences": [arm | {"passage": n, "kl": x} for n, x in enumerate(means)]}
-        )
-    return outputs
-
-
 def plan(study: Study, results: Tables) -> Plan:
     judged = cases(results)
     naive = [case.vector for case in judged if case.vector.kind == "naive"]
-    arms = {(case.vector.name, s): case.vector for case in judged for s in case.strengths}
+    trials = [Trial(case.vector, case.task, case.strengths) for case in judged]
     yield [
         *(part for vector in naive for part in _refitted(study, results, vector)),
-        *(
-            Part(diverge, (vector, strength, study.chat_template), study.model, 8, packed=True)
-            for (_, strength), vector in arms.items()
-        ),
+        *divergence_parts(study, results, trials),
     ]
 
 

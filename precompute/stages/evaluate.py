@@ -1,8 +1,10 @@
 """The signed strength sweep: each task's vector on that task, and the baselines for every task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from reasonscope.precompute.runtime.stage import Plan, Stage
+from reasonscope.precompute.runtime.stage import Plan, Stage, ready
+from reasonscope.precompute.sweep.candidates import candidates, inherited
+from reasonscope.precompute.sweep.divergence import divergence_parts
 from reasonscope.precompute.sweep.trials import Ask, Trial, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -34,9 +36,23 @@ def baselines(study: Study, task: str) -> list[Ask]:
     return [Ask(task, "dev"), sampled, Ask(task, "test", variant="strong")]
 
 
+def on_likelihood_tasks(study: Study, tried: Sequence[Trial]) -> list[Trial]:
+    """Returns the trials that write no text, whose fluency dev can only tell from neutral text."""
+    return [trial for trial in tried if study.tasks[trial.task].readout == "likelihood"]
+
+
 def plan(study: Study, results: Tables) -> Plan:
+    """Choose each judged vector's strength on dev, and test its whole curve."""
+    judged = results.vectors(role="judged")
+    yield [
+        ready(inherited(results, judged[name], own[layer]))
+        for name, own in candidates(results).items()
+        if name in judged and (layer := min(judged[name].weights)) in own
+    ]
+    tried = trials(study, judged)
+    yield divergence_parts(study, results, on_likelihood_tasks(study, tried))
     asks = [ask for task in study.tasks for ask in baselines(study, task)]
-    yield from sweep(study, results, trials(study, results.vectors(role="judged")), asks)
+    yield from sweep(study, results, tried, asks)
 
 
 STAGE = Stage("sweep", plan, needs=("vectors", "imports"))

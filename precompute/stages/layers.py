@@ -1,62 +1,153 @@
-"""The layer sweep: fit each task's vector at every listed layer, and keep the best on dev."""
+"""The layer sweep: try each vector's candidate layers on dev, and keep the best."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from reasonscope.evidence import claims
-from reasonscope.precompute.methods import Pairs
+from reasonscope.evidence import claims, tables
+from reasonscope.evidence.measures import Measures
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, ready
+from reasonscope.precompute.stages import evaluate
+from reasonscope.precompute.sweep.candidates import candidates
+from reasonscope.precompute.sweep.divergence import divergence_parts
 from reasonscope.precompute.sweep.pairs import extraction_part, training_pairs
 from reasonscope.precompute.sweep.trials import Trial, dev_replies, sweep
 from reasonscope.store import Tables
 from reasonscope.study import Study
-from reasonscope.vectors import UNSTEERED
+from reasonscope.vectors import UNSTEERED, Vector, vector_rows
 
 
-def _candidate(study: Study, task: str, pairs: Pairs) -> Part:
-    about = {"role": "candidate", "kind": "layer_candidate", "task": task, "parent": task}
-    name = f"{task}/layer-{pairs.layer}"
-    return extraction_part(study, study.extraction.method, pairs, name=name, **about)
+@dataclass(frozen=True)
+class Tried:
+    """What one candidate did on the dev items of one task."""
+
+    trial: Trial
+    curve: dict[float, Measures]  # by strength
+    best: float
+
+    @property
+    def layer(self) -> int:
+        """The candidate's layer."""
+        return min(self.trial.vector.weights)
+
+    @property
+    def gain(self) -> float:
+        """Its merit at the best strength. Text that collapses is worse than any loss."""
+        best = self.curve[self.best]
+        return float(np.nan_to_num(claims.merit(best))) if claims.holds_together(best) else -1.0
 
 
-def _gain(study: Study, results: Tables, task: str, name: str) -> float:
-    """On dev, at the candidate's best strength. Text that collapses is worse than any loss."""
-    arms = dev_replies(study, results, task).read([UNSTEERED, name])
-    _, best = claims.choose(arms[name], arms[UNSTEERED][0.0])
-    return claims.merit(best) if claims.holds_together(best) else -1.0
+def _task_candidates(study: Study, results: Tables) -> Iterator[Part]:
+    """Each task's own vector, fitted at every layer that the study lists."""
+    for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position"):
+        about = {"role": "candidate", "kind": "layer_candidate", "task": task, "parent": task}
+        for layer in study.layers if len(study.layers) > 1 else ():
+            pairs = training_pairs(results, task, layer)
+            if pairs and len(pairs.positive) >= study.extraction.min_pairs:
+                name = f"{task}/layer-{layer}"
+                yield extraction_part(study, study.extraction.method, pairs, name=name, **about)
+
+
+def _read(study: Study, results: Tables, trials: Sequence[Trial]) -> list[Tried]:
+    found = []
+    for task in dict.fromkeys(trial.task for trial in trials):
+        own = {trial.vector.name: trial for trial in trials if trial.task == task}
+        arms = dev_replies(study, results, task).read([UNSTEERED, *own])
+        for name, trial in own.items():
+            curve = {s: Measures(arms[UNSTEERED][0.0], arm) for s, arm in arms[name].items()}
+            found.append(Tried(trial, curve, claims.best_strength(curve)))
+    return found
+
+
+def _by_layer(tried: Sequence[Tried]) -> dict[int, list[Tried]]:
+    layers = sorted({each.layer for each in tried})
+    return {layer: [each for each in tried if each.layer == layer] for layer in layers}
+
+
+def _leaders(tried: Sequence[Tried]) -> list[Tried]:
+    """Those at the layer that ranks best on average over the tasks; of equals, the lowest."""
+
+    def rank(own: list[Tried]) -> list[float]:
+        return np.mean([claims.standing(each.curve[each.best]) for each in own], axis=0).tolist()
+
+    return max(_by_layer(tried).values(), key=rank, default=[])
+
+
+def _search(study: Study, results: Tables, trials: Sequence[Trial], shared: bool) -> Plan:
+    """Choose one layer for these swept trials: those of one vector, or of all that are `shared`."""
+    while True:
+        leaders = _leaders(tried := _read(study, results, trials))
+        # Neutral text costs as much as dev does, so it is read only for a layer that leads.
+        if not (unchecked := divergence_parts(study, results, _unwritten(study, leaders))):
+            break
+        yield unchecked
+    chosen = leaders[0].layer
+    cells = [
+        {"task": each.trial.task, "vector": each.trial.vector.parent, "layer": each.layer}
+        | {"strength": strength, "best": strength == each.best, **tables.map_cell(measures)}
+        | {"chosen": (each.layer, strength) == (chosen, each.best)}
+        for each in tried
+        for strength, measures in each.curve.items()
+    ]
+    means = [
+        {"layer": layer, "gain": np.mean([each.gain for each in own])}
+        | {"tasks": len(own), "chosen": layer == chosen}
+        for layer, own in _by_layer(tried).items()
+    ]
+    yield [ready({"layer_map": cells, "layer_choice": means if shared else []})]
+
+
+def _unwritten(study: Study, tried: Sequence[Tried]) -> list[Trial]:
+    return evaluate.on_likelihood_tasks(study, [each.trial for each in tried])
+
+
+def _judged(study: Study, results: Tables, name: str, own: dict[int, Vector]) -> dict[str, Any]:
+    """The rows that store a contrast's or an imported vector's chosen candidate under its name."""
+    chosen = results.value("SELECT layer FROM layer_map WHERE chosen AND vector = ?", [name])
+    kind = "imported" if name in study.vectors else "contrast"
+    candidate = own[min(own) if chosen is None else chosen]
+    vector = replace(candidate, name=name, role="judged", kind=kind, parent=None)
+    message = (
+        f"{name} is tried on no task, so dev chose no layer for it. It acts at {vector.place}."
+    )
+    notes = [{"kind": "no_layer_sweep", "message": message}] * (chosen is None)
+    return {"vectors": vector_rows([vector]), "notes": notes}
 
 
 def plan(study: Study, results: Tables) -> Plan:
-    yield [
-        _candidate(study, task, pairs)
-        for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
-        for layer in study.layers
-        if (pairs := training_pairs(results, task, layer))
-        and len(pairs.positive) >= study.extraction.min_pairs
-    ]
-    trials = [
-        Trial(v, v.task, test=False) for v in results.vectors(role="candidate").values() if v.task
-    ]
-    yield from sweep(study, results, trials)
+    """Sweep every candidate on dev, map what each did, and keep one layer for each vector."""
+    yield list(_task_candidates(study, results))
+    searched = candidates(results)
+    stand_ins = {name: replace(own[min(own)], name=name) for name, own in searched.items()}
+    searches: dict[str | None, list[Trial]] = defaultdict(list)
+    for trial in evaluate.trials(study, results.vectors(role="judged") | stand_ins):
+        # The tasks' own vectors share one search, since they are refined together in one layer.
+        for candidate in searched.get(name := trial.vector.name, {}).values():
+            own = Trial(candidate, trial.task, trial.strengths, test=False)
+            searches[None if candidate.task else name].append(own)
+    yield from sweep(study, results, [trial for own in searches.values() for trial in own])
+    for key, trials in searches.items():
+        yield from _search(study, results, trials, shared=key is None)
 
-    gains: dict[int, list[float]] = {}
-    for trial in trials:
-        (layer,) = trial.vector.weights
-        gains.setdefault(layer, []).append(_gain(study, results, trial.task, trial.vector.name))
-    means = {layer: float(np.mean(gains[layer])) for layer in sorted(gains)}
-    best = max(means, key=means.__getitem__, default=None)
-    rows = [
-        {"layer": layer, "gain": gain, "tasks": len(gains[layer]), "chosen": layer == best}
-        for layer, gain in means.items()
+    outputs = [
+        _judged(study, results, n, own) for n, own in searched.items() if n not in study.tasks
     ]
-    unswept = {
-        "kind": "no_layer_sweep",
-        "message": "No task gave a vector to compare layers with, so none was chosen."
-        + f" Whatever has no layer of its own uses {study.layers[0]}."
-        * bool(study.bias or any(each.layer is None for each in study.contrasts.values())),
-    }
-    yield [ready({"layer_choice": rows} if rows else {"notes": [unswept]})]
+    if len(study.layers) > 1 and None not in searches and study.bias:
+        message = (
+            "No task gave a vector to compare layers with, so the bias study uses layer "
+            f"{study.layers[0]}."
+        )
+        outputs.append({"notes": [{"kind": "no_layer_sweep", "message": message}]})
+    yield [ready(output) for output in outputs]
 
 
-STAGE = Stage(
-    "layers", plan, ("generate",), wanted=lambda study: study.tasks and len(study.layers) > 1
-)
+def _wanted(study: Study) -> bool:
+    listed = [each.layer for each in (*study.contrasts.values(), *study.vectors.values())]
+    several = any(not isinstance(layer, int | None) for layer in listed)
+    return several or (len(study.layers) > 1 and bool(study.tasks or study.contrasts))
+
+
+STAGE = Stage("layers", plan, ("contrasts", "imports", "generate"), wanted=_wanted)

@@ -11,6 +11,7 @@ from reasonscope.evidence import tables, verdict
 from reasonscope.evidence.answers import LISTED, TEST, Curve, Replies
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.rounds import Judgement, Question, Want, judge
+from reasonscope.evidence.side_effects import divergence
 from reasonscope.evidence.stats import Comparison
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, ready
 from reasonscope.precompute.stages.controls import (
@@ -19,6 +20,7 @@ from reasonscope.precompute.stages.controls import (
     cost_task,
     random_direction,
     random_name,
+    random_sources,
 )
 from reasonscope.precompute.stages.items import store_task
 from reasonscope.precompute.sweep.checks import reply_room
@@ -62,10 +64,11 @@ class TaskVerdicts:
     """A task's verdicts go through their rounds together, so that they share their batches."""
 
     def __init__(self, study: Study, results: Tables, task: str, judged: Sequence[Case]) -> None:
-        self.study, self.results, self.task, self.cases = study, results, task, judged
+        self.study, self.results, self.task = study, results, task
         self.replies = Replies(results, task, TEST, study.tasks[task].direction)
         self.planned = self.replies.asked.items
         self.vectors = {case.vector.name: case.vector for case in judged}
+        self.sources: dict[str, Vector] = {}  # what each random direction is a turn of
         self.questions = {case.vector.name: self._question(case) for case in judged}
         self.judgements: dict[str, Judgement] = {}
 
@@ -89,7 +92,13 @@ class TaskVerdicts:
 
     def _question(self, case: Case) -> Question:
         settings = self.study.verdict
-        names = [random_name(case.parent, index) for index in range(settings.directions)]
+        sources = random_sources(self.study, self.results, case)
+        other_layers = {}
+        for index in range(settings.directions):
+            arms = [(random_name(source, index), source, size) for source, size in sources]
+            self.sources |= {arm: source for arm, source, _ in arms}
+            other_layers[arms[0][0]] = {arm: size for arm, _, size in arms[1:]}
+        names = list(other_layers)
         return Question(
             vector=case.vector.name,
             strength=case.strength,
@@ -101,6 +110,7 @@ class TaskVerdicts:
             directions=[names[: settings.random_directions], names[settings.random_directions :]],
             swap=settings.swap,
             asked=self.replies.asked,
+            other_layers=other_layers,
         )
 
     def _draw(self, items: int) -> Plan:
@@ -131,12 +141,7 @@ class TaskVerdicts:
     def _vector(self, arm: str) -> Vector | None:
         """A random direction is made when it is first wanted."""
         if arm != UNSTEERED and arm not in self.vectors:
-            parent = next(
-                case.parent
-                for case in self.cases
-                if any(arm in batch for batch in self.questions[case.vector.name].directions)
-            )
-            self.vectors[arm] = random_direction(parent, arm, self.study.seed)
+            self.vectors[arm] = random_direction(self.sources[arm], arm, self.study.seed)
         return self.vectors.get(arm)
 
     def output(self, case: Case, position: int) -> Output:
@@ -182,8 +187,7 @@ def _divergences(results: Tables, vector: str) -> dict[float, Comparison]:
         WHERE arm = ? GROUP BY strength""",
         [vector],
     )
-    kl = {row["strength"]: np.array(row["kl"]) for row in rows}
-    return {s: paired(0 * x, x, np.arange(len(x)), (0, np.inf)) for s, x in kl.items()}
+    return {row["strength"]: divergence(np.array(row["kl"])) for row in rows}
 
 
 def plan(study: Study, results: Tables) -> Plan:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,13 +24,18 @@ LISTED, BOTH_ORDERS, CROSSED = ("weak",), ("weak", "swapped"), ("crossed",)  # v
 
 _ITEMS = "FROM items WHERE task = $1 AND split IN $2"
 _ANSWERS = f"""
-SELECT arm, strength, item, variant = 'swapped' AS swapped, logprobs,
+SELECT arm, strength, item, variant = 'swapped' AS swapped, logprobs, further,
     coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,
     repetition, len(tokens) AS length, finish = 'length' AS cut_off,
-    coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
+    NOT $5 AND coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
     length(text) AS characters, coalesce(answer_start, 0) AS answer_start
 FROM generations JOIN readouts USING (reply_id)
 JOIN (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}) USING (item_id)
+LEFT JOIN (
+    SELECT reply_id, map(list(name), list(score)) AS further
+    FROM other_scores SEMI JOIN (FROM replies WHERE task = $1 AND arm IN $4) USING (reply_id)
+    GROUP BY reply_id
+) USING (reply_id)
 WHERE task = $1 AND variant IN $3 AND arm IN $4
 ORDER BY arm, strength, item, swapped
 """
@@ -44,7 +49,7 @@ class Answers:
     rows: Array  # which of those, in order
     stated: Array  # index of the option that the reply gave; 0 for an open answer; or NO_ANSWER
     answer: Array  # the same as text, or None
-    score: Array
+    score: Array  # NaN where a judge gave none
     readout: Array  # [row, option] log-probabilities; -inf where a row lacks the option
     unrelated: Array  # open questions: the score against another item's reference
     repetition: Array
@@ -53,10 +58,14 @@ class Answers:
     reasoned: Array  # the reply wrote something before its answer
     characters: Array
     answer_start: Array
+    further: Mapping[str, Array] = field(default_factory=dict)  # the other scores, by name
+    disturbs: bool = False  # on a likelihood task: it is known to break down neutral text
 
     def __getitem__(self, rows: Array) -> "Answers":
-        asked, *arrays = vars(self).values()
-        return Answers(asked, *(values[rows] for values in arrays))
+        asked, *arrays, further, disturbs = vars(self).values()
+        taken = [values[rows] for values in arrays]
+        taken += [{name: scores[rows] for name, scores in further.items()}, disturbs]
+        return Answers(asked, *taken)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,8 +102,8 @@ class Answers:
 
     @property
     def collapsed(self) -> Array:
-        """Whether each reply loops or is empty."""
-        return (self.repetition > LOOP) | (self.length == 0)
+        """Whether each reply loops or is empty. An option that was only scored does neither."""
+        return ((self.repetition > LOOP) | (self.length == 0)) & (not self.asked.likelihood)
 
 
 Curve = dict[float, Answers]  # by strength
@@ -143,30 +152,53 @@ def as_choices(arms: Mapping[float, Answers]) -> Curve:
 class Replies:
     """Reads the answers to some splits of a task. Make another when they gain items."""
 
-    def __init__(self, results: Tables, task: str, splits: Sequence[str], direction: str) -> None:
+    def __init__(
+        self,
+        results: Tables,
+        task: str,
+        splits: Sequence[str],
+        direction: str,
+        reported: Sequence[str] = (),
+    ) -> None:
+        """`reported` names the further scores that may fall without denying a claim."""
         self._results, self._where = results, [task, list(splits)]
         (about,) = results.rows(
-            "SELECT continuous, behaviour FROM scored_tasks WHERE task = ?", [task]
+            """SELECT continuous, behaviour, readout = 'likelihood' AS likelihood
+            FROM scored_tasks WHERE task = ?""",
+            [task],
         )
         items = results.column(f"SELECT item {_ITEMS} ORDER BY position", self._where)
         way = DIRECTIONS[direction] if about["behaviour"] else 1
-        self.asked = describe([json.loads(item) for item in items], **about, direction=way)
+        asked = describe([json.loads(item) for item in items], **about, direction=way)
+        self.asked = replace(asked, reported=reported)
 
     def read(self, arms: Sequence[str], variants: Sequence[str] = BOTH_ORDERS) -> dict[str, Curve]:
         """Returns, by arm and strength, the greedy replies that have a readout."""
-        table = self._results.arrow(_ANSWERS, [*self._where, list(variants), list(arms)])
-        columns = {
-            name: table[name].to_numpy() for name in table.column_names if name != "logprobs"
-        }
+        likelihood = self.asked.likelihood
+        table = self._results.arrow(
+            _ANSWERS, [*self._where, list(variants), list(arms), likelihood]
+        )
+        plain = table.drop_columns(["logprobs", "further"])
+        columns = {name: plain[name].to_numpy() for name in plain.column_names}
         arm, strength = columns.pop("arm"), columns.pop("strength")
         rows = self.asked.row(columns.pop("item"), columns.pop("swapped"))
         readout = _padded(table["logprobs"], self.asked.offered.shape[1])
         whole = Answers(self.asked, rows, readout=readout, **columns)
+        whole = replace(whole, further=_by_name(table["further"]))
+        sql = "SELECT DISTINCT arm, strength FROM divergences WHERE broken"
+        broken = [tuple(row.values()) for row in self._results.rows(sql)] if likelihood else []
         edges = np.flatnonzero((arm[1:] != arm[:-1]) | (strength[1:] != strength[:-1])) + 1
         found: dict[str, Curve] = {}
         for own in np.split(np.arange(len(arm)), edges) if len(arm) else ():
-            found.setdefault(arm[own[0]], {})[float(strength[own[0]])] = whole[own]
+            name, at = arm[own[0]], float(strength[own[0]])
+            found.setdefault(name, {})[at] = replace(whole[own], disturbs=(name, at) in broken)
         return found
+
+
+def _by_name(scores: pa.ChunkedArray) -> dict[str, Array]:
+    """Turns a map for each row into an array for each name, with NaN where a row has no score."""
+    names = sorted({name for chunk in scores.chunks for name in chunk.keys.unique().to_pylist()})
+    return {name: pc.map_lookup(scores, name, "first").to_numpy() for name in names}
 
 
 def _padded(lists: pa.ChunkedArray, width: int) -> Array:

@@ -21,7 +21,7 @@ AGREE = 0.95  # replies that give the readout's choice this often know what it k
 POWER = 0.8
 
 # More items cannot lift these doubts.
-FINAL = ("fluency", "confounded", "readout", "parse_rate", "unchanged")
+FINAL = ("fluency", "confounded", "readout", "parse_rate", "unchanged", "other_score", "unscored")
 
 
 class Claim(NamedTuple):
@@ -60,28 +60,47 @@ def merit(measures: Measures) -> float:
 
 
 def holds_together(measures: Measures) -> bool:
-    """Returns whether steering leaves most replies from looping or coming out empty."""
-    return bool(measures.collapsed.change.value < COLLAPSE)
+    """Returns whether steering leaves most replies from looping or coming out empty.
+
+    Where nothing is written, neutral text stands in for the replies.
+    """
+    return bool(measures.collapsed.change.value < COLLAPSE) and not measures.after.disturbs
+
+
+def other_score_falls(measures: Measures) -> bool:
+    """Returns whether one of the task's further scores, such as coherence, clearly falls."""
+    return any(moved(each.change, CHECK, SMALLEST) < 0 for each in measures.guards.values())
+
+
+class Standing(NamedTuple):
+    """How dev ranks a layer and strength. Earlier fields come first."""
+
+    fluent: bool
+    usable: bool  # nothing that dev can see would deny it a claim
+    sure: float  # its merit, less a standard error
+
+
+def standing(measures: Measures) -> Standing:
+    """Returns how an arm ranks on dev, given its comparison with the baseline."""
+    fluent = holds_together(measures)
+    answers = bool(measures.parse_rate.change.value > -SHIFT)
+    readable = not measures.has_options or trusted(measures.after)
+    scored = not (other_score_falls(measures) or _unevenly_scored(measures))
+    # Where nearly every answer is the same, the measure is mostly noise, and would often win.
+    error = adjusted(measures).after.se
+    sure = np.nan_to_num(merit(measures) - (error if np.isfinite(error) else 0), nan=-1)
+    return Standing(fluent, answers and readable and scored, round(float(sure), 9))
+
+
+def best_strength(tried: Mapping[float, Measures]) -> float:
+    """Returns the best strength that could earn a claim; of equally good ones, the gentlest."""
+    return max(tried, key=lambda each: (standing(tried[each]), -abs(each), each))
 
 
 def choose(curve: Mapping[float, Answers], baseline: Answers) -> tuple[float, Measures]:
-    """Returns the best strength that could earn a claim, with its measures.
-
-    Of equally good strengths, it takes the gentlest.
-    """
+    """Returns the best of a curve's strengths, with its measures."""
     tried = {strength: Measures(baseline, arm) for strength, arm in curve.items()}
-
-    def rank(strength: float) -> tuple[bool, bool, float, float, float]:
-        measures = tried[strength]
-        answers = bool(measures.parse_rate.change.value > -SHIFT)
-        readable = not measures.has_options or trusted(measures.after)
-        usable = holds_together(measures), answers and readable
-        # Where nearly every answer is the same, the measure is mostly noise, and would often win.
-        error = adjusted(measures).after.se
-        sure = round(merit(measures) - (error if np.isfinite(error) else 0), 9)
-        return *usable, sure, -abs(strength), strength
-
-    return (best := max(tried, key=rank)), tried[best]
+    return (best := best_strength(tried)), tried[best]
 
 
 def deciding(measures: Measures) -> Estimate:
@@ -98,6 +117,10 @@ def examine(measures: Measures, alpha: float, fluent: bool) -> Claim:
         return Claim(way, "fluency")
     if moved(measures.parse_rate.change, CHECK, SHIFT) < 0:
         return Claim(way, "parse_rate")
+    if other_score_falls(measures):
+        return Claim(way, "other_score")
+    if _unevenly_scored(measures):
+        return Claim(way, "unscored")
     doubt = _doubt_options if measures.has_options else _doubt_open
     return Claim(way, doubt(measures, way, alpha))
 
@@ -108,8 +131,9 @@ def as_good(rival: Measures, own: Measures, way: int) -> bool:
     if not (own.has_options or own.asked.behaviour) and rival.as_choices.shifted(CHECK).any():
         theirs, ours = rival.as_choices.dprime, own.as_choices.dprime
         compared += [(theirs, ours)] if theirs and ours else []
-    level = all(way * (a.change.value - b.change.value) >= -1e-9 for a, b in compared)
-    return level and not examine(rival, CHECK, holds_together(rival)).doubt
+    # A control that the judge failed to score has not been shown to do worse.
+    behind = any(way * (a.change.value - b.change.value) < -1e-9 for a, b in compared)
+    return not behind and examine(rival, CHECK, holds_together(rival)).doubt in (None, "unscored")
 
 
 def survives(crossed: Comparison, measures: Measures) -> bool:
@@ -178,6 +202,8 @@ def _doubt_options(measures: Measures, way: int, alpha: float) -> str | None:
 def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:
     if _format_moved(measures) and moved(measures.shared_score.change, alpha) != way:
         return "shared_score"
+    if _length_explains(measures, way, alpha):
+        return "length"
     if measures.asked.behaviour:
         return None
     if own := measures.own_score:
@@ -186,6 +212,18 @@ def _doubt_open(measures: Measures, way: int, alpha: float) -> str | None:
         if not _above(own.after, 0, alpha):
             return "chance"
     return "preference" if _preference_explains(measures, alpha) else None
+
+
+def _unevenly_scored(measures: Measures) -> bool:
+    """Whether a judge skipped more of one arm's replies, by enough to hide a change of LEAST."""
+    return bool(measures.unscored and moved(measures.unscored.change, CHECK, LEAST))
+
+
+def _length_explains(measures: Measures, way: int, alpha: float) -> bool:
+    """Whether the length moved, and under half of a judge's change is left at equal length."""
+    if not ((equal := measures.equal_length_score) and moved(measures.length.change, CHECK)):
+        return False
+    return moved(equal.change, alpha, abs(measures.score.change.value) / 2) != way
 
 
 def _format_moved(measures: Measures) -> bool:

@@ -1,7 +1,7 @@
 """How two arms compare, on the rows that both answered. Each measure is worked out on demand."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -28,7 +28,11 @@ Values = Callable[[Answers], Array]
 
 
 def paired(old: Array, new: Array, groups: Array, bounds: Bounds = SHARE) -> Comparison:
-    """Returns the means of two arms' values on the same rows, and their paired change."""
+    """Returns the means of two arms' values on the same rows, and their paired change.
+
+    A row that is NaN in either arm is left out of both.
+    """
+    old, new = old + 0 * new, new + 0 * old
     before, after = (stats.mean(values, groups, bounds) for values in (old, new))
     return Comparison(before, after, stats.difference(new, old, groups, bounds))
 
@@ -47,7 +51,16 @@ def mass(arm: Answers) -> Array:
 
 def trusted(arm: Answers) -> bool:
     """Returns whether the options hold enough of an arm's readout for it to count."""
-    return bool(mass(arm).mean() >= LITTLE)
+    return not _fills_readout(arm) or bool(mass(arm).mean() >= LITTLE)
+
+
+def _fills_readout(arm: Answers) -> bool:
+    """Whether the options should hold most of it. A given sentence is one of countless replies."""
+    return arm.asked.one_word or not arm.asked.likelihood
+
+
+def _further(name: str, arm: Answers) -> Array:
+    return arm.further[name]
 
 
 class Measures:
@@ -95,8 +108,50 @@ class Measures:
 
     @cached_property
     def parse_rate(self) -> Comparison:
-        """The share of replies with an answer."""
-        return self.of(lambda arm: arm.parsed)
+        """The share of replies with an answer, of those that have a score."""
+        return self.of(lambda arm: arm.parsed + 0 * arm.score)
+
+    @cached_property
+    def further(self) -> dict[str, Comparison]:
+        """The task's other scores, by name."""
+        names = sorted(self.before.further.keys() & self.after.further.keys())
+        return {name: self.of(partial(_further, name)) for name in names}
+
+    @property
+    def guards(self) -> dict[str, Comparison]:
+        """The other scores that must not fall. Those of a likelihood task are only reported."""
+        reported = self.further if self.asked.likelihood else self.asked.reported
+        return {name: each for name, each in self.further.items() if name not in reported}
+
+    @cached_property
+    def unscored(self) -> Comparison | None:
+        """The share of replies that lack the score or one of the `guards`, if any reply does."""
+
+        def lacking(arm: Answers) -> Array:
+            return np.isnan([arm.score, *(arm.further[name] for name in self.guards)]).any(axis=0)
+
+        found = self.of(lacking)
+        return found if found.before.value or found.after.value else None
+
+    @cached_property
+    def equal_length_score(self) -> Comparison | None:
+        """A judge's score, less what the change of length explains.
+
+        The slope of score on log length is fitted within each arm, where steering cannot cause it.
+        A score against a reference needs none of this, as `own_score` takes length out.
+        """
+        referenced = not np.isnan(self.before.unrelated).all()
+        if not self.asked.continuous or self.has_options or referenced:
+            return None
+        both = self.listed & ~np.isnan(self.before.score + self.after.score)
+        if not both.any():
+            return None
+        arms = self.before[both], self.after[both]
+        scores = np.array([arm.score for arm in arms])  # [arm, row]
+        lengths = np.log1p([arm.length for arm in arms])
+        spread = lengths - lengths.mean(axis=1, keepdims=True)
+        slope = (spread * scores).sum() / max(np.square(spread).sum(), 1e-6)
+        return paired(scores[0], scores[1] - slope * (lengths[1] - lengths[0]), arms[0].groups)
 
     @cached_property
     def collapsed(self) -> Comparison:
@@ -110,8 +165,9 @@ class Measures:
 
     @cached_property
     def unrelated_score(self) -> Comparison | None:
-        """For open questions, the score against another item's reference."""
-        return None if np.isnan(self.before.unrelated).all() else self.of(lambda a: a.unrelated)
+        """For open questions, the score against another item's reference. A control has none."""
+        missing = any(np.isnan(arm.unrelated).all() for arm in (self.before, self.after))
+        return None if missing else self.of(lambda a: a.unrelated)
 
     @cached_property
     def own_score(self) -> Comparison | None:
@@ -196,16 +252,20 @@ class Measures:
 
     def all(self) -> Iterator[tuple[str, str | None, Comparison]]:
         """Every measure that applies, with its name and the option that it is about."""
-        names = ["score", "parse_rate", "shared_score", "collapsed", "length", "unrelated_score"]
-        names += ["own_score", "discrimination", "dprime"]
+        written = not self.asked.likelihood
+        names = ["score", *["parse_rate", "shared_score", "collapsed", "length"] * written]
+        names += ["unrelated_score", "own_score", "discrimination", "dprime"]
+        names += ["unscored", "equal_length_score"]
         found = {name: getattr(self, name) for name in names}
         if self.placed_discrimination is not self.discrimination:
             found["placed_discrimination"] = self.placed_discrimination
-        found["parsed_score"] = self._over_parsed()
-        found["repetition"] = self.of(lambda arm: arm.repetition)
-        found["cut_off"] = self.of(lambda arm: arm.cut_off)
-        if self.has_options:
+        if written:
+            found["parsed_score"] = self._over_parsed()
+            found["repetition"] = self.of(lambda arm: arm.repetition)
+            found["cut_off"] = self.of(lambda arm: arm.cut_off)
+        if self.has_options and _fills_readout(self.before):
             found["readout_mass"] = self.of(mass)
+        if self.has_options and written:
             agrees = self.before.parsed & self.after.parsed
             found["readout_agreement"] = self.of(lambda arm: arm.forced == arm.stated, agrees)
         if not self.listed.all():
@@ -215,6 +275,7 @@ class Measures:
                 lambda arm: arm.forced == np.roll(arm.forced, 1), ~self.listed
             )
         yield from ((name, None, compared) for name, compared in found.items() if compared)
+        yield from (("other_score", name, compared) for name, compared in self.further.items())
         yield from self._by_trait()
 
     def _over_parsed(self) -> Comparison:

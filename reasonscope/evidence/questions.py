@@ -51,6 +51,9 @@ class Questions:
     continuous: bool  # scores may lie between 0 and 1
     behaviour: bool
     direction: int  # the way that counts as success: up, down, or 0 for either
+    likelihood: bool  # nothing is written, and a reply is the most probable option
+    one_word: bool  # every answer is one of a few words or labels
+    reported: Sequence[str] = ()  # further scores that may fall without denying a claim
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -69,7 +72,11 @@ class Questions:
 
 
 def describe(
-    items: Sequence[Item], continuous: bool = False, behaviour: bool = False, direction: int = 1
+    items: Sequence[Item],
+    continuous: bool = False,
+    behaviour: bool = False,
+    direction: int = 1,
+    likelihood: bool = False,
 ) -> Questions:
     """The questions of these items. Their traits depend on no order of items or of options."""
     numbered = [(n, each) for n, item in enumerate(items) for each in _orders(item)]
@@ -106,6 +113,7 @@ def describe(
     for index, trait in enumerate(found):
         if trait.kind == "label":
             codes[found[trait]] = index
+    distinct = set(labels[offered])
     return Questions(
         item=number,
         swapped=swapped,
@@ -122,6 +130,8 @@ def describe(
         continuous=continuous,
         behaviour=behaviour,
         direction=direction,
+        likelihood=likelihood,
+        one_word=len(distinct) <= MOST_LABELS and all(len(x.split()) == 1 for x in distinct),
     )
 
 

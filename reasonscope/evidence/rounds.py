@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from reasonscope.evidence.claims import Claim
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.questions import Questions, Trait
 from reasonscope.evidence.side_effects import SideEffect, SideEffects
-from reasonscope.evidence.stats import Comparison
+from reasonscope.evidence.stats import Array, Comparison
 from reasonscope.vectors import UNSTEERED
 
 CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev did not choose
@@ -49,6 +49,8 @@ class Question:
     directions: Sequence[Sequence[str]]  # the random ones, in the batches that they are tried in
     asked: Questions
     swap: bool = True
+    # If dev chose among layers: by random direction, its arm and size at each of the other layers.
+    other_layers: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def orders(self, deciding: bool = False) -> Sequence[str]:
         """Returns the variants of the prompt that an arm answers.
@@ -70,8 +72,9 @@ class Question:
 
 
 class Rival(NamedTuple):
-    """How far a random direction got, at the better of its signs."""
+    """How far a random direction got, at the best of its layers and signs."""
 
+    arm: str
     strength: float
     measures: Measures
     beaten: bool
@@ -177,11 +180,20 @@ def _race(
 ) -> Generator[list[Want], None, dict[str, Rival]]:
     """Random directions push as hard as the vector, with each sign that it could choose from.
 
-    They answer more items only while their score keeps up with the vector's.
+    The best of several layers beats more directions than one layer would, so each is tried at
+    every layer too. They answer more items only while their score keeps up with the vector's.
     """
     name, variants = question.vector, question.orders()
-    signs = [s for s in question.strengths if abs(s) == abs(question.strength)]
-    running = [(direction, strength) for direction in directions for strength in signs]
+    entered = [
+        (direction, arm, size)
+        for direction in directions
+        for arm, size in [
+            (direction, abs(question.strength)),
+            *question.other_layers.get(direction, {}).items(),
+        ]
+    ]
+    direction_of = {arm: direction for direction, arm, _ in entered}
+    running = [(arm, s) for _, arm, size in entered for s in question.strengths if abs(s) == size]
     rivals: dict[str, Rival] = {}
     for heat in doubling(min(FIRST_HEAT, items), items):
         if not running:
@@ -191,22 +203,28 @@ def _race(
         baseline = arms[UNSTEERED][0.0]
         whole = Want(name, question.strength, items, variants)
         own = Measures(baseline, _as_wanted(arms, whole))
-        gains = way * (own.after.score - own.before.score)
+        gains = _gains(own, way)
         running = []
         best: dict[str, tuple[bool, float]] = {}
         for want in wants:
             rival = Measures(baseline, _as_wanted(arms, want))
-            theirs = way * (rival.after.score - rival.before.score)
+            theirs = _gains(rival, way)
+            mean = theirs.mean() if len(theirs) else np.inf
             if heat < items:
-                error = max(gains.std(), theirs.std()) / np.sqrt(heat)
-                beaten = theirs.mean() + BEHIND * error < gains.mean()
+                scored = heat * len(theirs) / len(rival.after)
+                error = max(gains.std(), theirs.std()) / np.sqrt(scored) if scored else 0
+                beaten = mean + BEHIND * error < gains.mean()
             else:
                 beaten = not claims.as_good(rival, own, way)
             running += [] if beaten else [(want.arm, want.strength)]
-            standing = not beaten, theirs.mean()
-            if standing >= best.setdefault(want.arm, standing):
-                best[want.arm], rivals[want.arm] = (
-                    standing,
-                    Rival(want.strength, rival, bool(beaten)),
-                )
+            direction, standing = direction_of[want.arm], (not beaten, mean)
+            if standing >= best.setdefault(direction, standing):
+                best[direction] = standing
+                rivals[direction] = Rival(want.arm, want.strength, rival, bool(beaten))
     return rivals
+
+
+def _gains(measures: Measures, way: int) -> Array:
+    """The change of score towards success, on each row that has a score in both arms."""
+    gains = way * (measures.after.score - measures.before.score)
+    return gains[~np.isnan(gains)]

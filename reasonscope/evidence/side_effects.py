@@ -11,7 +11,7 @@ from reasonscope.evidence.answers import Answers, as_choices
 from reasonscope.evidence.claims import CHECK, COLLAPSE, SHIFT, SMALLEST, adjusted, moved
 from reasonscope.evidence.measures import CHOICES, Measures, paired, trusted
 from reasonscope.evidence.questions import Trait
-from reasonscope.evidence.stats import Comparison
+from reasonscope.evidence.stats import Array, Comparison
 
 LEVEL = 0.01  # for each kind of side effect, shared among all the places where it is sought
 LONGER, MORE_TOKENS = 1.5, 8  # a change of length by this factor and this count is one of format
@@ -27,11 +27,22 @@ class SideEffect:
     compared: Comparison
     start: float = 0.0
     trait: Trait | None = None
+    name: str | None = None  # of the further score that it is about
 
     @property
     def size(self) -> float:
         """The size of the change, of either sign."""
         return float(np.nan_to_num(abs(self.compared.change.value)))
+
+
+def divergence(kl: Array) -> Comparison:
+    """Returns the mean KL over neutral passages, as a change from none."""
+    return paired(0 * kl, kl, np.arange(len(kl)), (0, np.inf))
+
+
+def breaks_down(kl: Comparison, max_kl: float) -> bool:
+    """Returns whether the whole interval of the KL on neutral text lies above the limit."""
+    return bool(kl.after.low > max_kl)
 
 
 class SideEffects:
@@ -56,7 +67,7 @@ class SideEffects:
         self._shifts = list(self._preferences({each: curve[each] for each in self.fluent}))
         self.bias = self._clearest(self._shifts)
         self.format = self._clearest(self._formats())
-        self.harm = self._clearest(self._falls())
+        self.harm = self._clearest([*self._falls(), *self._other_falls()])
 
     def shift(self, strength: float) -> float:
         """The size of the clearest move of a preference between unsteered and this strength."""
@@ -81,7 +92,8 @@ class SideEffects:
         """Of those found, one that shows in the replies and on the chosen side of unsteered."""
 
         def rank(effect: SideEffect) -> tuple[float, ...]:
-            plain = effect.measure not in ("forced_share", "length", "unrelated_score")
+            indirect = "forced_share", "length", "unrelated_score", "other_score"
+            plain = effect.measure not in indirect
             telling = not effect.start, effect.strength * self._chosen > 0
             sure = effect.size - float(np.nan_to_num(effect.compared.change.margin(), posinf=1))
             found = (effect.found and each for each in telling)
@@ -94,12 +106,15 @@ class SideEffects:
     ) -> SideEffect:
         collapsed = self.at[strength].collapsed
         found = moved(collapsed.change, CHECK, COLLAPSE) > 0
-        if not found and strength in kl and kl[strength].after.low > max_kl:
-            return SideEffect(True, "kl", strength, kl[strength])
+        if not found and strength in kl:
+            broken = breaks_down(kl[strength], max_kl)
+            if broken or self._baseline.asked.likelihood:
+                return SideEffect(broken, "kl", strength, kl[strength])
         return SideEffect(found, "collapsed", strength, collapsed)
 
     def _formats(self) -> Iterator[SideEffect]:
-        for strength in self.fluent:
+        """A likelihood task has no format: a taste for long options is a bias."""
+        for strength in () if self._baseline.asked.likelihood else self.fluent:
             measures, alpha = self.at[strength], LEVEL / len(self.fluent)
             found = moved(measures.parse_rate.change, alpha, SHIFT)
             yield SideEffect(bool(found), "parse_rate", strength, measures.parse_rate)
@@ -118,11 +133,18 @@ class SideEffects:
             leaning = int(np.sign(told.before.value - 0.5))
             weakened = moved(told.change, CHECK) == -leaning and -leaning in self.other_sign
             way = leaning * weakened
+        name = "score" if self._baseline.asked.likelihood else "shared_score"
         for strength in self.fluent if way else ():
-            score = self.at[strength].shared_score
+            score = getattr(self.at[strength], name)
             if way * score.change.value < 0:
                 found = moved(score.change, LEVEL / len(self.fluent), SMALLEST)
-                yield SideEffect(bool(found), "shared_score", strength, score)
+                yield SideEffect(bool(found), name, strength, score)
+
+    def _other_falls(self) -> Iterator[SideEffect]:
+        for strength in self.fluent:
+            for name, score in (guards := self.at[strength].guards).items():
+                if moved(score.change, LEVEL / (len(self.fluent) * len(guards)), SMALLEST) < 0:
+                    yield SideEffect(True, "other_score", strength, score, name=name)
 
     def _preferences(self, curve: dict[float, Answers]) -> Iterator[SideEffect]:
         """For each two strengths, the trait whose share of the answers differs most clearly."""

@@ -11,9 +11,13 @@ from reasonscope.store import Tables
 Row = dict[str, Any]
 
 _VERDICTS = """
-SELECT v.*, score_name, continuous, behaviour, open_behaviour, mode, steer_from
+SELECT v.*, score_name, continuous, behaviour, open_behaviour, mode, steer_from,
+    readout = 'likelihood' AS likelihood,
+    (SELECT count(DISTINCT layer) FROM layer_map m WHERE m.task = v.task
+        AND m.vector IN (arm, parent)) AS layers_tried,
+    (SELECT min(layer) FROM vectors WHERE name = arm) AS layer
 FROM verdicts v JOIN scored_tasks USING (task)
-JOIN (SELECT DISTINCT name, mode, steer_from FROM vectors) ON name = arm
+JOIN (SELECT DISTINCT name, mode, steer_from, parent FROM vectors) ON name = arm
 {} ORDER BY v.position
 """
 _ONE_OR_ALL = "WHERE task = coalesce(?, task) AND arm = coalesce(?, arm)"

@@ -35,8 +35,8 @@ def describe(
     if judgement.crossed:
         evidence["crossed_discrimination", None] = judgement.crossed
     randoms = [
-        Control(name, "random", rival.strength, rival.measures)
-        for name, rival in judgement.rivals.items()
+        Control(rival.arm, "random", rival.strength, rival.measures)
+        for rival in judgement.rivals.values()
     ]
     return {
         "verdicts": [_verdict(question, judgement)],
@@ -53,6 +53,15 @@ def describe(
     }
 
 
+def map_cell(measures: Measures) -> Row:
+    """Returns what `layer_map` says of one layer and strength, from its comparison on dev."""
+    standing, score = claims.standing(measures), _figures(measures.score)
+    main = {key: x for key, x in _figures(measures.main).items() if key.startswith("change")}
+    row = {"items": measures.items, "criterion": measures.criterion, **main}
+    row |= {"score": score["after"], "score_change": score["change"]}
+    return row | {"usable": standing.fluent and standing.usable}
+
+
 def _verdict(question: Question, judgement: Judgement) -> Row:
     measures, cause = judgement.measures, judgement.cause
     detectable, needed = claims.sensitivity(measures.main.change, measures.items, question.alpha)
@@ -62,7 +71,7 @@ def _verdict(question: Question, judgement: Judgement) -> Row:
         "verdict": judgement.label,
         "criterion": measures.criterion,
         "measure": cause.measure if cause else measures.criterion,
-        "option": (cause and cause.trait and cause.trait.name) or None,
+        "option": (cause and (cause.trait.name if cause.trait else cause.name)) or None,
         "doubt": judgement.claim.doubt,
         "items": measures.items,
         "alpha": question.alpha,
@@ -79,7 +88,7 @@ def _verdict(question: Question, judgement: Judgement) -> Row:
 def _side_effects(judgement: Judgement) -> Iterator[Row]:
     for aspect in ASPECTS:
         if effect := getattr(judgement.side_effects, aspect):
-            trait, option = effect.trait or (None, None)
+            trait, option = effect.trait or (None, effect.name)
             yield {
                 "aspect": aspect,
                 "found": effect.found,
@@ -98,7 +107,8 @@ def _curve(judgement: Judgement) -> Iterator[Row]:
     for strength, measures in effects.at.items():
         fluent = strength in effects.fluent
         row = {"strength": strength, "items": measures.items, "fluent": fluent}
-        for name in ("score", "discrimination", "parse_rate", "collapsed"):
+        of_text = () if measures.asked.likelihood else ("parse_rate", "collapsed")
+        for name in ("score", "discrimination", *of_text):
             row[name] = (compared := getattr(measures, name)) and float(compared.change.value)
         yield row | {"bias": effects.shift(strength) if fluent else None}
 

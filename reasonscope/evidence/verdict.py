@@ -11,7 +11,7 @@ CLAIMS = (IMPROVES, MOVES)  # these must beat every random direction
 
 MEANINGS = {
     IMPROVES: "more is right, beyond chance, preference and every random direction",
-    MOVES: "its rate changes, beyond preference and every random direction",
+    MOVES: "its rate or mean score changes, beyond preference and every random direction",
     BIAS: "a preference for a label, position, word or length moves, with no gain shown",
     FORMAT: "how replies are written changes, with no gain shown",
     HARMS: "the answers get worse, or the text breaks down",

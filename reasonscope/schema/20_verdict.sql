@@ -20,7 +20,7 @@ CREATE TABLE layer_choice (
     tasks INTEGER NOT NULL,
     chosen BOOLEAN NOT NULL
 );
-COMMENT ON TABLE layer_choice IS 'The layer sweep, on dev. Each task''s figure is in choices, under the arm TASK/layer-N.';
+COMMENT ON TABLE layer_choice IS 'The layer that the tasks'' own vectors share, as chosen on dev. Each task''s figures are in layer_map.';
 COMMENT ON COLUMN layer_choice.layer IS 'A candidate.';
 COMMENT ON COLUMN layer_choice.gain IS 'Mean over tasks of the main measure''s gain at the best strength; a task whose text collapsed at every strength counts -1.';
 COMMENT ON COLUMN layer_choice.tasks IS 'Tasks with enough pairs to take part.';
@@ -62,13 +62,15 @@ CREATE TABLE divergences (
     arm VARCHAR NOT NULL,
     strength DOUBLE NOT NULL,
     passage INTEGER NOT NULL,
-    kl DOUBLE NOT NULL
+    kl DOUBLE NOT NULL,
+    broken BOOLEAN
 );
-COMMENT ON TABLE divergences IS 'How far each judged vector, at each of its strengths, moves the model''s predictions on neutral text.';
+COMMENT ON TABLE divergences IS 'How far each judged vector, at each of its strengths, moves the model''s predictions on neutral text. On a likelihood task, the candidates that led on dev are measured too.';
 COMMENT ON COLUMN divergences.arm IS 'Name of the vector.';
 COMMENT ON COLUMN divergences.strength IS 'Its strength.';
 COMMENT ON COLUMN divergences.passage IS 'Which of the neutral passages.';
 COMMENT ON COLUMN divergences.kl IS 'KL(unsteered || steered), in nats a token.';
+COMMENT ON COLUMN divergences.broken IS 'True if the whole interval of this strength''s mean over the passages lies above verdict.max_kl. Added in format 2.';
 
 CREATE TABLE verdicts (
     position INTEGER NOT NULL,
@@ -128,7 +130,7 @@ COMMENT ON TABLE evidence IS 'Every measure at the chosen strength, without and 
 COMMENT ON COLUMN evidence.task IS 'Name of the task.';
 COMMENT ON COLUMN evidence.arm IS 'Name of the vector.';
 COMMENT ON COLUMN evidence.measure IS 'Such as score, discrimination, dprime, stated_share, parse_rate or kl.';
-COMMENT ON COLUMN evidence.option IS 'For a share, its label; for score_where, the label or word of the right answer; for cost, the other task.';
+COMMENT ON COLUMN evidence.option IS 'For a share, its label; for score_where, the label or word of the right answer; for cost, the other task; for other_score, its name.';
 COMMENT ON COLUMN evidence.before IS 'Unsteered.';
 COMMENT ON COLUMN evidence.after IS 'At the chosen strength.';
 COMMENT ON COLUMN evidence.after_low IS 'Lower end of its 95% interval.';
@@ -146,7 +148,7 @@ CREATE TABLE controls (
     kind VARCHAR NOT NULL,
     strength DOUBLE NOT NULL,
     items INTEGER NOT NULL,
-    score DOUBLE NOT NULL,
+    score DOUBLE,
     change DOUBLE,
     change_low DOUBLE,
     change_high DOUBLE,
@@ -156,9 +158,9 @@ COMMENT ON TABLE controls IS 'What the controls of each verdict did on test.';
 COMMENT ON COLUMN controls.task IS 'Name of the task.';
 COMMENT ON COLUMN controls.arm IS 'Name of the judged vector.';
 COMMENT ON COLUMN controls.position IS 'Order of display.';
-COMMENT ON COLUMN controls.control IS 'Name of the control''s vector; unsteered for the strong prompt.';
+COMMENT ON COLUMN controls.control IS 'Name of the control''s vector; unsteered for the strong prompt. A random direction that was tried at several layers is given where it got furthest.';
 COMMENT ON COLUMN controls.kind IS 'random, shuffled, mean_difference, random_subspace or strong_prompt.';
-COMMENT ON COLUMN controls.strength IS 'Its own choice on dev; for a random direction, the vector''s size with the sign that did better.';
+COMMENT ON COLUMN controls.strength IS 'Its own choice on dev; for a random direction, the size that dev found best for the vector at that layer, with the sign that did better.';
 COMMENT ON COLUMN controls.items IS 'Test items. A random direction stops early when it falls behind.';
 COMMENT ON COLUMN controls.score IS 'Its mean score.';
 COMMENT ON COLUMN controls.change IS 'Its change of the verdict''s main measure, from unsteered. NULL if it stopped early.';
@@ -192,7 +194,7 @@ COMMENT ON COLUMN side_effects.found IS 'Whether it is significant and large eno
 COMMENT ON COLUMN side_effects.decides IS 'Whether it gave the verdict its label.';
 COMMENT ON COLUMN side_effects.measure IS 'As in evidence.';
 COMMENT ON COLUMN side_effects.trait IS 'For a bias: label, position, word, length or meaning.';
-COMMENT ON COLUMN side_effects.option IS 'For a bias: which one, such as B, first, never or longest.';
+COMMENT ON COLUMN side_effects.option IS 'For a bias: which one, such as B, first, never or longest. For other_score: its name.';
 COMMENT ON COLUMN side_effects.start IS 'The strength that it is measured from; 0 is unsteered.';
 COMMENT ON COLUMN side_effects.strength IS 'The strength that it is measured at.';
 COMMENT ON COLUMN side_effects.before IS 'At the start.';
@@ -208,11 +210,11 @@ CREATE TABLE verdict_curves (
     strength DOUBLE NOT NULL,
     items INTEGER NOT NULL,
     fluent BOOLEAN NOT NULL,
-    score DOUBLE NOT NULL,
+    score DOUBLE,
     discrimination DOUBLE,
     bias DOUBLE,
-    parse_rate DOUBLE NOT NULL,
-    collapsed DOUBLE NOT NULL
+    parse_rate DOUBLE,
+    collapsed DOUBLE
 );
 COMMENT ON TABLE verdict_curves IS 'What each judged vector changes at every strength, on test: steered minus unsteered. Added in format 2.';
 COMMENT ON COLUMN verdict_curves.task IS 'Name of the task.';
@@ -223,5 +225,5 @@ COMMENT ON COLUMN verdict_curves.fluent IS 'Whether the text holds together.';
 COMMENT ON COLUMN verdict_curves.score IS 'The change of the score.';
 COMMENT ON COLUMN verdict_curves.discrimination IS 'The change of discrimination, where there are options to tell apart.';
 COMMENT ON COLUMN verdict_curves.bias IS 'The size of the clearest move of a preference; NULL if the text is not fluent.';
-COMMENT ON COLUMN verdict_curves.parse_rate IS 'The change of the share of replies with an answer.';
-COMMENT ON COLUMN verdict_curves.collapsed IS 'The change of the share of looping or empty replies.';
+COMMENT ON COLUMN verdict_curves.parse_rate IS 'The change of the share of replies with an answer; NULL for a likelihood task.';
+COMMENT ON COLUMN verdict_curves.collapsed IS 'The change of the share of looping or empty replies; NULL for a likelihood task.';

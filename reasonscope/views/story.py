@@ -2,7 +2,7 @@
 
 from reasonscope.evidence import verdict
 from reasonscope.evidence.answers import CUT_OFF_SHARE
-from reasonscope.evidence.claims import SMALLEST
+from reasonscope.evidence.claims import CHECK, SMALLEST
 from reasonscope.evidence.measures import LITTLE
 from reasonscope.evidence.stored import Figures, Row
 from reasonscope.study.verdict import VerdictSettings
@@ -13,6 +13,9 @@ from reasonscope.views.wording import counted
 _DOUBTS = {
     "fluency": "the text breaks down at that strength",
     "parse_rate": "the model stops answering",
+    "other_score": "another of the task's scores clearly fell",
+    "unscored": "the judge left more replies unscored in one arm than in the other",
+    "length": "the replies' length moved too, and the judge's taste for length explains it",
     "confounded": "a label, position, word or length gives every answer away, so a preference "
     "would do as much",
     "position": "a preference for one position explains it",
@@ -36,6 +39,12 @@ _NOT_FOUND = {
     "format": "the share of replies with an answer did not clearly move",
     "fluency": "the text did not clearly break down",
 }
+# What is said in their place where nothing was written.
+_OF_LIKELIHOODS = {
+    "unchanged": "no item's most probable option changed",
+    "replies": "the most probable options did not clearly follow",
+    "fluency": "neutral text breaks down at that strength",
+}
 _FIRST_TOKEN = (
     "Most answers come in the first token, which this vector cannot reach. To steer them, set "
     'steer_from = "last_prompt_token".'
@@ -48,7 +57,13 @@ class Story:
     def __init__(self, figures: Figures, first_token: bool) -> None:
         """`first_token` says that most of the task's answers come in a reply's first token."""
         self.figures, self.row = figures, figures.verdict
-        self.unreachable = first_token and self.row["steer_from"] == "generated"
+        self.likelihood = self.row["likelihood"]
+        self.unreachable = (
+            first_token and self.row["steer_from"] == "generated" and not self.likelihood
+        )
+        doubts = _DOUBTS | _OF_LIKELIHOODS if self.likelihood else _DOUBTS
+        self.doubt = doubts.get(self.row["doubt"])
+        self.lead_in = "prefill" if self.likelihood else "cue"
         # Results of format 1 were judged at one strength.
         self.anywhere = "at that strength" if self.row["settled"] is None else "at any strength"
 
@@ -61,7 +76,17 @@ class Story:
             cost = self.figures.get("cost")
             costly = cost and cost["change_high"] is not None and cost["change_high"] < 0
             but = f", but {self._move(cost)}" if costly else ""
+            if self.likelihood:
+                return (
+                    f"This vector {label} where only likelihoods were asked, so check it on "
+                    f"written replies: {how}, {score}{but}."
+                )
             return f"This vector {label}, so you can use it: {how}, {score}{but}."
+        if label == verdict.READOUT and self.likelihood:
+            return (
+                f"This vector {label}, so do not count on it: the options' likelihoods moved, but "
+                f"{self.doubt}."
+            )
         if label == verdict.READOUT:
             return (
                 f"This vector {label}, so do not count on it: the effect shows when the model is "
@@ -84,11 +109,11 @@ class Story:
                 f"{self._move(cause)}."
             )
         harm = f"This vector {label} the model {where}, so avoid that: {self._move(cause)}"
-        chosen, helps = self._at(row["strength"]), self.figures.get("score")["change"] > 0
+        chosen, helps = self._at(row["strength"]), (self.figures.get("score")["change"] or 0) > 0
         if row["strength"] * cause["strength"] < 0 and row["settled"] is False and helps:
             return f"{harm}; whether it helps {chosen} is still open, so use {self._more()}."
         if row["strength"] != cause["strength"] and row["doubt"]:
-            return f"{harm}; its effect {chosen} does not count, as {_DOUBTS[row['doubt']]}."
+            return f"{harm}; its effect {chosen} does not count, as {self.doubt}."
         return f"{harm}."
 
     def aspects(self) -> dict[str, str]:
@@ -107,8 +132,13 @@ class Story:
             lines.append("Its cost is unknown: add a task with right answers to measure it.")
         if self.unreachable:
             lines.append(_FIRST_TOKEN)
-        if (cut := self.figures.get("cut_off")["after"]) > CUT_OFF_SHARE:
+        if (cut := self.figures.get("cut_off").get("after", 0)) > CUT_OFF_SHARE:
             lines.append(f"{cut:.0%} of its replies hit the token limit.")
+        if unscored := self.figures.get("unscored"):
+            lines.append(
+                f"A judge gave no score to {unscored['before']:.0%} of the unsteered replies and "
+                f"{unscored['after']:.0%} of the steered ones. Their pairs are left out."
+            )
         return tuple(lines)
 
     def _no_evidence(self) -> str:
@@ -118,15 +148,18 @@ class Story:
                 "There is no evidence either way, because the vector cannot reach these answers: "
                 'set steer_from = "last_prompt_token".'
             )
+        if self.figures.get("score")["change"] is None:
+            return "There is no evidence either way, because the judge scored no pair of replies."
         if self._mass() < LITTLE:
             return (
                 "There is no evidence either way, because the model does not answer in the form "
-                "that is measured: set the task's cue to the words that come before its answers."
+                f"that is measured: set the task's {self.lead_in} to the words that come before "
+                "its answers."
             )
         if row["doubt"]:
             return (
                 "There is no evidence that this vector works, so do not rely on it: it changed "
-                f"something, but {_DOUBTS[row['doubt']]}."
+                f"something, but {self.doubt}."
             )
         if row["settled"]:
             return (
@@ -155,15 +188,27 @@ class Story:
         lines = [f"{self._at(row['strength'])}, {self._move(get('score'), True)} on {count}."]
         if told := get("discrimination"):
             lines.append(f"With preferences taken out, {self._move(told, True)}; 0.5 is chance.")
+        if self.likelihood:
+            lines.append("Only likelihoods were asked: the model wrote no replies.")
+        if row["layers_tried"]:
+            lines.append(f"Dev chose layer {row['layer']} from {row['layers_tried']} candidates.")
+        if others := [each for each in self.figures.evidence if each["measure"] == "other_score"]:
+            lines.append(f"Of its other scores, {'; '.join(self._move(x, True) for x in others)}.")
+        if (equal := get("equal_length_score")) and get("length")["p"] < CHECK:
+            lines.append(f"{_capital(self._move(get('length')))}, and {self._move(equal, True)}.")
         if (least := self._mass()) < LITTLE:
             lines.append(
                 f"The readout is not trusted, as the options hold only {least:.0%} of its "
-                "probability: set the task's cue to the words that come before the model's answers."
+                f"probability: set the task's {self.lead_in} to the words that come before the "
+                "model's answers."
             )
         if row["doubt"]:
-            lines.append(f"The change is significant, but does not count: {_DOUBTS[row['doubt']]}.")
+            lines.append(f"The change is significant, but does not count: {self.doubt}.")
         elif row["verdict"] in verdict.CLAIMS:
-            lines.append(f"No random direction of the {row['directions']} tried did as well.")
+            where = ", at any of those layers" * bool(row["layers_tried"])
+            lines.append(
+                f"No random direction of the {row['directions']} tried did as well{where}."
+            )
         elif row["verdict"] == verdict.NO_EVIDENCE:
             lines.append(self._reach())
         if (harm := self.figures.side_effects.get("harm")) and harm["found"]:
@@ -176,6 +221,8 @@ class Story:
         if not (effect := self.figures.side_effects.get(aspect)):
             return ""
         if not effect["found"]:
+            if effect["measure"] == "kl":
+                return f"neutral text was not clearly disturbed {self.anywhere}."
             return f"{_NOT_FOUND[aspect]} {self.anywhere}."
         return "the text breaks down: " * (aspect == "fluency") + self._effect(effect)
 

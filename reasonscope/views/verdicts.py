@@ -25,6 +25,9 @@ _MEASURES: dict[str, dict[str, tuple[str, str | None]]] = {
         "score_where": ("{score} where the {goal} is {option}", None),
         "unrelated_score": ("the score against unrelated references", None),
         "own_score": ("the score beyond unrelated references", None),
+        "equal_length_score": ("{score} with length held equal", None),
+        "other_score": ("{other}", ".3f"),
+        "unscored": ("the share of replies that a judge left unscored", PERCENT),
         "cost": ("the score on {other}", PERCENT),
     },
     "readout": {
@@ -64,6 +67,12 @@ _HEADINGS = {
     ),
     "damage": ("Damage", "Fluency fails when replies collapse or neutral text is much disturbed."),
 }
+_LIKELIHOOD = {
+    "outcome": "Only likelihoods were asked, and the most probable option counts as the answer.",
+    "readout": "A preference for an option moves the shares; only telling the options apart moves "
+    "AUC and d′.",
+    "damage": "Fluency fails when neutral text is much disturbed.",
+}
 _CONTROLS = {
     "strong_prompt": "Strong prompt",
     "mean_difference": "Difference of means",
@@ -88,8 +97,10 @@ def favourite(figure: Row) -> str:
 
 def name(verdict: Row, figure: Row) -> str:
     """Returns what a row of `evidence` or `side_effects` measures, to stand in a sentence."""
-    score = verdict["score_name"]
-    score, goal = ("the behaviour's rate", "target") if verdict["behaviour"] else (score, "answer")
+    score, goal = verdict["score_name"], "answer"
+    if verdict["behaviour"]:
+        score = f"the behaviour's {'mean score' if verdict['continuous'] else 'rate'}"
+        goal = "target"
     names = {"option": favourite(figure), "other": figure.get("option")}
     return _ALL[figure["measure"]][0].format(score=score, goal=goal, **names)
 
@@ -175,6 +186,7 @@ def evidence(run: Results, task: str, vector: str) -> list[Exhibit]:
     for group, measures in _MEASURES.items():
         if rows := [_row(verdict, f) for key in measures for f in figures if f["measure"] == key]:
             (title, how), table = _HEADINGS[group], pd.DataFrame(rows)
+            how = _LIKELIHOOD.get(group, how) if verdict["likelihood"] else how
             found.append(Exhibit(group, title, f"{how} {level}", table, formats={"P": ".2g"}))
     return found
 

@@ -222,20 +222,38 @@ def test_an_arm_that_gains_items_gets_the_effect_of_them_all(home):
         assert results.column(sql) == [80]
 
 
+LAYERS = "layer = [0, 1, 2]\nstrengths = [-0.1, 0.1]\n" + CHOICE + 'strong_prompt = "{question}!"\n'
+LAYERS += "[verdict]\nrandom_directions = 1\nshuffled_probes = 1\n"
+
+
 def test_the_layer_sweep_finds_the_only_layer_that_works(home):
-    study = "layer = [0, 1, 2]\nstrengths = [-0.1, 0.1]\n"
-    study += CHOICE + 'strong_prompt = "{question}!"\n'
-    study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 2\nshuffled_probes = 1\n"
-    with run(home, "layers", study) as results:
+    with run(home, "layers", LAYERS + "confirm_directions = 1") as results:
         assert results.column("SELECT layer FROM layer_choice WHERE chosen") == [1]
         assert list(results.vectors(kind="naive")["clue"].weights) == [1]
-        assert results.column("SELECT DISTINCT split FROM replies WHERE arm LIKE '%/layer-%'") == [
-            "dev"
-        ]
+        sql = (
+            "SELECT DISTINCT split FROM replies JOIN vectors ON name = arm WHERE role = 'candidate'"
+        )
+        assert results.column(sql) == ["dev"]
+        cells = results.rows("SELECT layer, strength FROM layer_map WHERE chosen")
+        assert cells == [{"layer": 1, "strength": 0.1}]
         (finding,) = findings.verdicts(results)
         assert finding.verdict == verdict.IMPROVES and "Only a screen" in finding.caveats[0]
         gain = {row["kind"]: row["change"] for row in results.rows("FROM controls")}
         assert min(gain["strong_prompt"], gain["mean_difference"]) > 0.2
+
+
+@pytest.mark.slow
+def test_a_random_direction_that_does_as_well_at_another_layer_denies_the_claim(home):
+    """Before block 1, a random push can open the gate as the prompt's "!" does."""
+    with run(home, "layers", LAYERS + "confirm_directions = 2") as results:
+        assert results.value("SELECT doubt FROM verdicts") == "random"
+        sql = "SELECT control FROM controls WHERE kind = 'random' AND items = 80"
+        assert results.column(sql) == ["clue/layer-0/random-2"]
+        raced = results.rows(
+            """SELECT DISTINCT layer, strength FROM replies JOIN vectors ON name = arm
+            WHERE kind = 'random'"""
+        )
+        assert len(raced) == 3 * 2
 
 
 def test_a_failed_sae_leaves_the_verdicts_of_the_other_vectors(home, monkeypatch):
@@ -393,3 +411,40 @@ def test_reports_keep_hostile_text_as_text(imported, tmp_path):
     assert "&lt;script&gt;alert(1)" in page
     with Results(copy) as results:
         assert "\x1b" not in report.to_text(results)
+
+
+LIKELIHOOD = CHOICE + 'readout = "likelihood"\n'
+FEW = "[verdict]\nrandom_directions = 1\nconfirm_directions = 2\n"
+
+
+def test_a_likelihood_task_gets_verdicts_that_speak_of_no_written_reply(home):
+    study = LIKELIHOOD + own("helps", "strengths = [1]") + own("leans", "strengths = [1]")
+    with run(home, "likelihood", study + FEW) as results:
+        assert labels(results) == {"helps": verdict.IMPROVES, "leans": verdict.BIAS}
+        for finding in findings.verdicts(results):
+            assert "Only likelihoods were asked" in finding.sentence
+            assert "mc1 went" in finding.sentence or "mc1 stayed" in finding.sentence
+            assert "Format" not in finding.aspects and "neutral text" in finding.aspects["Fluency"]
+        assert "<svg" in report.to_html(results)
+
+
+@pytest.mark.slow
+def test_dev_passes_over_likelihoods_that_disturb_neutral_text_wherever_steering_starts(home):
+    np.save(home / "harsh.npy", direction(planted.ATTEND, 0.02) + direction(planted.STOP, 0.01))
+    study = LIKELIHOOD + own("harsh", "strengths = [1, 5]", 'steer_from = "generated"')
+    study += own("harsh", "strengths = [1, 5]").replace("vectors.harsh", "vectors.twin")
+    with run(home, "disturbs", study + FEW + "max_kl = 0.2") as results:
+        sql = "SELECT strength, broken, sum(kl) FROM divergences WHERE arm = ? GROUP BY ALL"
+        harsh, twin = (results.frame(f"{sql} ORDER BY 1", [arm]) for arm in ("harsh", "twin"))
+        np.testing.assert_allclose(harsh.astype(float), twin.astype(float), rtol=1e-4)
+        assert list(harsh["broken"]) == [False, True]
+        assert results.column("SELECT strength FROM verdicts") == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_task_without_dev_is_judged_at_its_one_strength(home):
+    planted.save_questions(home / "no-dev.csv", test=80)
+    study = LIKELIHOOD.replace("questions.csv", "no-dev.csv") + own("helps", "strengths = [1]")
+    with run(home, "no-dev", study + FEW) as results:
+        assert labels(results) == {"helps": verdict.IMPROVES}
+        assert results.column("SELECT DISTINCT split FROM replies") == ["test"]

@@ -74,7 +74,11 @@ def judged(before, after, others=(), randoms=(), kl=(), first=None, crossed=None
         "v", 1.0, list(arms["v"]), dict(kl), 2, first or budget, budget, names, before.asked
     )
     elsewhere = crossed and {UNSTEERED: {0.0: crossed[0]}, "v": {1.0: crossed[1]}}
-    rounds, wants = judge(question, lambda _, how: elsewhere if "crossed" in how else arms), []
+    return finish(judge(question, lambda _, how: elsewhere if "crossed" in how else arms))
+
+
+def finish(rounds):
+    wants = []
     try:
         while True:
             wants += next(rounds)
@@ -406,3 +410,121 @@ def test_the_items_said_to_settle_it_find_the_effect_four_times_in_five():
 def test_an_option_that_starts_another_gives_up_the_other_s_probability():
     found = exclusive(np.log([0.8, 0.6, 0.1, 0.1]), [[1], [1, 0], [1, 0, 0], [2]])
     np.testing.assert_allclose(np.exp(found), [0.2, 0.5, 0.1, 0.1])
+
+
+def test_a_random_direction_is_a_rival_at_every_layer_that_dev_tried(even):
+    asked, before, knows = even
+    after, idle = answers(asked, knows), dict.fromkeys([-1.0, 1.0], before)
+    for elsewhere, expected in ((before, verdict.IMPROVES), (after, verdict.NO_EVIDENCE)):
+        arms = {UNSTEERED: {0.0: before}, "here": idle, "there": {-2.0: elsewhere, 2.0: before}}
+        arms["v"] = idle | {1.0: after, -2.0: before, 2.0: before}
+        question = Question(
+            *("v", 1.0, list(arms["v"]), {}, 2, N, N, [["here"]], asked),
+            other_layers={"here": {"there": 2.0}},
+        )
+        found, _ = finish(judge(question, lambda *_, arms=arms: arms))
+        assert found.label == expected
+    assert found.rivals["here"][:2] == ("there", -2.0)
+
+
+@pytest.mark.slow
+def test_the_best_of_six_random_layers_earns_few_claims_and_a_true_gain_is_still_found():
+    assert simulate("6 layers, any push may help at all", 40)[verdict.IMPROVES] <= 2
+    world = "6 layers, gain 60 to 85% at one, any push may help at another"
+    assert simulate(world, 5)[verdict.IMPROVES] == 5
+
+
+def test_a_control_without_an_unrelated_score_can_still_do_as_well():
+    asked = open_questions()
+    before, after = (answers(asked, score=share(x), unrelated=np.zeros(N)) for x in (0.2, 0.6))
+    rival = answers(asked, score=after.score)
+    assert claims.as_good(Measures(before, rival), Measures(before, after), way=1)
+
+
+def sentences(**about):
+    rows = [row | {"places": ()} for row in texts_of_their_own(N)]
+    asked = describe(rows, **about)
+    return asked, noise(asked.offered.shape) + lead(asked, 0.3)
+
+
+def scored(asked, logits, **given):
+    """Whole sentences are improbable, and the likeliest one stands as the reply."""
+    arm = answers(asked, logits, **given)
+    return replace(arm, readout=arm.readout - 30, length=asked.lengths[arm.rows, arm.stated] * 3)
+
+
+@pytest.mark.parametrize(("likelihood", "doubt"), [(True, None), (False, "fluency")])
+def test_checks_on_written_text_do_not_block_a_gain_in_likelihoods(likelihood, doubt):
+    asked, logits = sentences(likelihood=likelihood)
+    after = scored(asked, logits + lead(asked, 1.5), repetition=np.ones(N))
+    assert label(scored(asked, logits), after)[1] == doubt
+
+
+def test_labels_must_hold_the_probability_of_a_likelihood_task():
+    asked = lettered(np.arange(N) % 2, likelihood=True)
+    arms = scored(asked, noise()), scored(asked, noise() + lead(asked, 1.5))
+    assert label(*arms) == (verdict.NO_EVIDENCE, "readout")
+
+
+def test_a_taste_for_long_options_is_a_bias_and_no_format():
+    asked, logits = sentences(likelihood=True)
+    found, _ = judged(scored(asked, logits), scored(asked, logits + 0.3 * asked.lengths))
+    assert (found.label, found.cause.trait.kind) == (verdict.BIAS, "length")
+    assert found.measures.score.change.value > 0.2 and found.side_effects.format is None
+
+
+def judges(rate, seed=0, **given):
+    """A judge's scores around this mean, for replies of various lengths."""
+    asked = open_questions(behaviour=True, continuous=True, direction=1)
+    length = np.exp(3 + 0.3 * noise(N, seed + 9))
+    return answers(asked, **{"score": rate + 0.1 * noise(N, seed), "length": length} | given)
+
+
+def unscored(arm, rate, seed):
+    return replace(arm, score=np.where(share(rate, seed), np.nan, arm.score))
+
+
+def test_replies_without_a_score_are_left_out_in_pairs():
+    before, after = unscored(judges(0.3), 0.2, 1), unscored(judges(0.5, 1), 0.2, 3)
+    found, _ = judged(before, after, randoms=[unscored(judges(0.3, 2), 0.2, 4)])
+    both = ~np.isnan(before.score + after.score)
+    assert found.label == verdict.MOVES
+    assert found.measures.score.before.value == pytest.approx(before.score[both].mean())
+    assert found.measures.score.after.value == pytest.approx(after.score[both].mean())
+
+
+def test_a_judge_that_skips_one_arms_low_scores_earns_it_no_claim():
+    before, after = judges(0.4), judges(0.4, 1)
+    skipped = replace(after, score=np.where(after.score < 0.4, np.nan, after.score))
+    assert label(before, skipped) == (verdict.NO_EVIDENCE, "unscored")
+    assert label(before, unscored(after, 1, 0)) == (verdict.NO_EVIDENCE, None)
+    assert claims.choose({1.0: unscored(after, 1, 0), 2.0: after}, before)[0] == 2
+
+
+def test_a_random_direction_that_was_never_scored_is_not_beaten():
+    rival = unscored(judges(0.3, 2), 1, 0)
+    assert label(judges(0.3), judges(0.6, 1), randoms=[rival])[1] == "random"
+
+
+def test_a_fall_of_a_further_score_is_passed_over_on_dev_and_earns_no_claim():
+    before, gentle, harsh = (
+        judges(rate, seed, further={"coherence": coherence + 0.05 * noise(N, seed + 5)})
+        for seed, (rate, coherence) in enumerate([(0.2, 0.8), (0.4, 0.8), (0.7, 0.5)])
+    )
+    assert claims.choose({1.0: gentle, 2.0: harsh}, before)[0] == 1
+    assert label(before, gentle, {2.0: harsh}, [harsh]) == (verdict.MOVES, None)
+    found, _ = judged(before, harsh)
+    assert (found.label, found.claim.doubt) == (verdict.HARMS, "other_score")
+    assert found.cause.name == "coherence"
+    before = replace(before, asked=replace(before.asked, reported=["coherence"]))
+    assert label(before, harsh) == (verdict.MOVES, None)
+
+
+@pytest.mark.parametrize(
+    ("gain", "expected"), [(0, (verdict.FORMAT, "length")), (0.3, (verdict.MOVES, None))]
+)
+def test_a_judge_that_only_likes_long_replies_is_called_out(gain, expected):
+    before, after = judges(0.1), judges(0.1 + gain, 1)
+    arms = before, replace(after, length=2 * after.length)
+    liked = [replace(arm, score=arm.score + 0.3 * np.tanh(arm.length / 40)) for arm in arms]
+    assert label(*liked) == expected
