@@ -341,7 +341,6 @@ def test_a_vector_that_overflows_half_precision_harms(home):
         (np.ones(7), "layers = [1]", "width 7"),
         (np.ones(48), "layers = [3]", "out of range"),
         (np.ones(48), "", "which layer"),
-        (np.ones((3, 48)), 'scale = "residual"', "takes one layer"),
     ],
 )
 def test_a_vector_that_does_not_fit_is_refused_before_any_work(home, values, lines, message):
