@@ -8,13 +8,16 @@ import plain
 import pytest
 import tiny
 import torch
+from scipy.special import softmax
 
 import reasonscope as rs
 from reasonscope.backend.analysis.likelihood import Question, arm_logprobs
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.rows import EVERYWHERE, Edit, Row, Span
+from reasonscope.precompute.stages import evaluate
 from reasonscope.precompute.sweep.option_scores import measures
 from reasonscope.precompute.sweep.option_tokens import Asked, encode, likelihood_row
+from reasonscope.precompute.sweep.trials import Ask
 from reasonscope.precompute.tasks.task import Item
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -67,7 +70,12 @@ def test_arms_that_share_lower_layers_equal_plain_hooks(family, pass_tokens, mon
     ("steer_from", "start"), [("generated", -1), ("last_prompt_token", -1), ("prompt", -1000)]
 )
 @pytest.mark.slow
-def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(steer_from, start, tmp_path):
+def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(
+    steer_from, start, tmp_path, monkeypatch
+):
+    # A verdict asks the crossed prompts only where it has a claim to check.
+    usual, crossed = evaluate.baselines, Ask("task", "test", variant="crossed")
+    monkeypatch.setattr(evaluate, "baselines", lambda *args: [*usual(*args), crossed])
     model = rs.load(tiny.folder(), progress=False, memory_gb=0.1)
     rows = [
         {"q": f"Is {n} odd?", "a": f"{n} is", "b": "no", "gold": "AB"[n % 2]} for n in range(24)
@@ -86,8 +94,7 @@ def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(steer_from, 
         )
         assert list(run.frame("SELECT DISTINCT sample FROM replies")["sample"]) == [0]
         assert found.reply_id.is_unique and len(run.verdicts()) == 1
-    assert {"weak", "strong"} <= set(found.variant)
-    print(set(found.variant))
+    assert set(found.variant) == {"weak", "strong", "swapped", "crossed"}
     card, network = model.card, tiny.engine().network
     for reply in found.groupby(["variant", "strength"]).head(3).itertuples():
         item = Item.model_validate_json(reply.item)
@@ -103,7 +110,7 @@ def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(steer_from, 
         assert np.allclose(reply.logprobs, expected, atol=1e-3)
         assert (reply.text, reply.answer, reply.score) == (f"({best}", best, best == shown.gold)
         assert reply.text[reply.answer_start : reply.answer_stop] == best
-        assert reply.probability == pytest.approx(torch.tensor(expected).softmax(0)[gold], abs=1e-3)
+        assert reply.probability == pytest.approx(softmax(expected)[gold], abs=1e-3)
 
 
 @pytest.mark.slow
