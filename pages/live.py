@@ -47,6 +47,8 @@ messages, again = panels.prompt_form(live.examples(run, vector))
 asked = st.session_state.get("sent-strength", {}).get(vector)
 stops = live.stops(largest, health["device"], asked)
 strength = panels.slider("Strength", stops, asked or largest / 2)
+if meanings := live.meanings(run, list(weights)):
+    st.caption(md(meanings))
 
 body = {
     "messages": messages,

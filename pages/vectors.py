@@ -1,4 +1,4 @@
-"""What the vectors are: their cosines, their probes and their layer."""
+"""What the vectors are: their cosines, what they were made from, and their layers."""
 
 import streamlit as st
 
@@ -6,15 +6,16 @@ from reasonscope.ui import shell, widgets
 from reasonscope.ui.selection import choose_trial
 from reasonscope.views import vectors
 
-run = shell.start("Vectors", "How the vectors relate to each other, and what their probes learnt.")
+run = shell.start("Vectors", "How the vectors relate to each other, and how each was made.")
 shell.require(run, "vectors")
 
 maps = [shown for refined in (False, True) if (shown := vectors.cosines(run, refined))]
 with st.grid(max(1, len(maps))):
     widgets.show_all(maps)
-if shell.require(run, "probes", "vectors", stop=False):
+extracts = run.value("SELECT bool_or(extracts) FROM tasks")
+if extracts and shell.require(run, "probes", "vectors", stop=False):
     widgets.show(vectors.probes(run))
-widgets.show(vectors.layers(run))
+widgets.show_all([vectors.contrasts(run), vectors.layers(run)])
 if mapped := vectors.mapped(run):
     task, vector, _ = choose_trial(mapped)
     widgets.show(vectors.layer_map(run, task, vector))

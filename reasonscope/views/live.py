@@ -17,6 +17,10 @@ Messages = list[dict[str, str]]
 Marks = list[tuple[int, int]]
 
 GENERAL_PROMPTS = ("How was your day?", "Explain why the sea is salty.")
+_MODES = {
+    "ablate": "{} is projected out, in full, at every strength but 0.",
+    "clamp": "{} is clamped: strength sets the projection on it, and 0 leaves that alone.",
+}
 _RECORDED_ITEMS = 200
 _SHARED_WORDS = 3  # fewer in a row are a coincidence
 
@@ -90,6 +94,12 @@ def reach(run: Results | None, name: str) -> float:
     """Returns the slider's end. Text collapses near one residual norm; a raw vector expects 1."""
     vector = run and run.vectors(name=name).get(name)
     return 2.0 if vector and vector.residual_norm is None else 0.6
+
+
+def meanings(run: Results | None, names: list[str]) -> str:
+    """Returns a sentence on what strength does to each of these vectors that is not added."""
+    own = run.vectors(name=names) if run else {}
+    return " ".join(_MODES[v.mode].format(name) for name, v in own.items() if v.mode in _MODES)
 
 
 def stops(largest: float, device: str, include: float | None = None) -> list[float]:

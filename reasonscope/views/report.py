@@ -109,7 +109,7 @@ def to_html(results: Results) -> str:
         if layers := vectors.layer_map(results, finding.task, finding.vector):
             body.append(picture(layers))
         body.append("</details></section>")
-    for exhibit in _comparisons(results):
+    for exhibit in filter(None, [*_comparisons(results), vectors.contrasts(results)]):
         body += [picture(exhibit), markup.table(exhibit.table, exhibit.formats)]
         body.append(_aside([exhibit.note]))
     if shown := scores.table_one(results):

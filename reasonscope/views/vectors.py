@@ -10,6 +10,7 @@ from reasonscope.views.formats import cell
 from reasonscope.views.scores import in_sentence, score_name
 from reasonscope.views.wording import extent
 
+_LETTER = "Cosine with the letter direction"
 _AUC = "Right against wrong (AUC)"
 _MADE = {
     "naive": "Fitted to the task's pairs",
@@ -17,6 +18,7 @@ _MADE = {
     "contrast": "From contrasting texts",
     "imported": "Read from a file",
 }
+_APPLIED = {"add": "Added", "ablate": "Projected out", "clamp": "Projection clamped"}
 _STEERS = {
     "generated": "Generated tokens",
     "last_prompt_token": "From the last prompt token",
@@ -87,12 +89,39 @@ def probes(run: Results) -> Exhibit:
     )
 
 
+def contrasts(run: Results) -> Exhibit | None:
+    """Returns what each contrast's vectors were made from and how far to trust them, if any."""
+    table = run.frame(
+        f"""SELECT vector AS "Vector", replace(c.method, '_', ' ') AS "Method", layer AS "Layer",
+            replace(pool, '_', ' ') AS "Tokens read", positives AS "Positive examples",
+            negatives AS "Negative examples", stability AS "Stability",
+            letter_cosine AS "{_LETTER}", unbalanced_letter_cosine AS "The same, unbalanced",
+            details AS "Chose"
+        FROM contrast_checks c SEMI JOIN (SELECT name AS vector, layer FROM vectors)
+            USING (vector, layer) ORDER BY vector"""
+    ).dropna(axis="columns", how="all")
+    if table.empty:
+        return None
+    title = "There were too few examples to tell how stable the contrasts' vectors are"
+    how = (
+        "Stability is the cosine between the vectors from two random halves of the examples: near "
+        "1, other examples would give the same vector, and near 0, it is noise."
+    )
+    if "Stability" in table:
+        title = f"The contrasts' vectors have a stability of {extent(table['Stability'], '.2f')}"
+    if _LETTER in table:
+        title += f"; the cosine with the letter direction is {extent(table[_LETTER], '.2f')}"
+        how += " A vector whose cosine with the letter direction is near 1 only picks a letter."
+    formats = dict.fromkeys(table.select_dtypes(float), ".2f")
+    return Exhibit("contrasts", title, how, table, formats=formats)
+
+
 def inventory(run: Results) -> Exhibit:
     """Returns the judged vectors: how each was made, and where it acts."""
     table = run.frame(
-        """SELECT name AS "Vector", kind AS "Made", string_agg(layer, ', ' ORDER BY layer)
-                AS "Layers", if(mode = 'ablate', 'Projected out', 'Added') AS "Applied",
-            steer_from AS "Steers", residual_norm AS "Median residual norm"
+        """SELECT name AS "Vector", kind AS "Made", replace(method, '_', ' ') AS "Method",
+            string_agg(layer, ', ' ORDER BY layer) AS "Layers", mode AS "Applied",
+            steer_from AS "Steers", median(residual_norm) AS "Median residual norm"
         FROM vectors SEMI JOIN judged_vectors USING (name) GROUP BY ALL ORDER BY name"""
     )
     swept = run.value("SELECT count(*) FROM layer_choice") or mapped(run)
@@ -101,7 +130,7 @@ def inventory(run: Results) -> Exhibit:
         f"Vectors in this run: {len(table)}, without controls and ablations",
         "Layer L is the output of block L, from 0. To use a vector elsewhere, run: "
         f"reasonscope export {shlex.quote(str(run.path))} VECTOR --out FILE",
-        table.replace({"Made": _MADE, "Steers": _STEERS}),
+        table.replace({"Made": _MADE, "Applied": _APPLIED, "Steers": _STEERS}),
         note="To sweep layers, list several in the study, as in: layer = [8, 13, 18]" * (not swept),
         formats={"Median residual norm": ".1f"},
     )
