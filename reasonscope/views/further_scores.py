@@ -1,6 +1,7 @@
 """A task's further scores, and the metrics of a likelihood task."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,17 @@ _ENDS = ("", "_low", "_high")
 def label(name: str) -> str:
     """Returns what a further score is called, as a heading."""
     return _LIKELIHOOD.get(name) or heading(name)
+
+
+def alike(figures: Mapping[str, pd.Series]) -> dict[str, list[str]]:
+    """Returns the first name of each set of equal columns, with the set's other names.
+
+    Where the options are letters, a likelihood task's four metrics are only two.
+    """
+    sets: dict[tuple[float, ...], list[str]] = defaultdict(list)
+    for name, values in figures.items():
+        sets[tuple(values.fillna(-1).round(6))].append(name)
+    return {first: others for first, *others in sets.values()}
 
 
 def columns(run: Results, split: str) -> dict[tuple[str, str, str, float], dict[str, Any]]:
@@ -61,7 +73,9 @@ def by_strength(run: Results, task: str, vector: str, split: str) -> Exhibit | N
     )
     if table.empty:
         return None
-    table["Measure"] = table["Measure"].map(label)
+    sets = alike({str(name): own for name, own in table.groupby("Measure")["Score"]})
+    names = {first: " = ".join(map(label, [first, *others])) for first, others in sets.items()}
+    table = table.assign(Measure=table["Measure"].map(names)).dropna(subset="Measure")
     chosen = table[table["Chosen on dev"] & table["Change"].notna()]
     title, note = f"Further scores on {split} by strength", ""
     if split == "test" and len(chosen):

@@ -83,11 +83,13 @@ def table(run: Results, task: str) -> Exhibit:
     if own["measure"][0] == "discrimination":
         shown["AUC"] = _intervals(own, "value", ".3f")
     shown[f"{score} (%)"] = _intervals(own, "score", ".1%")
-    for column in own.columns[own.columns.str.endswith("_score")]:
-        # In a likelihood task, MC1 is the accuracy.
-        if own[column].notna().any() and not (column == "mc1_score" and _same(own, column)):
-            name = further_scores.label(column.removesuffix("_score"))
-            shown[f"{name} (%)"] = 100 * own[column]
+    further = {
+        further_scores.label(column.removesuffix("_score")): own[column]
+        for column in own.columns[own.columns.str.endswith("_score")]
+    }
+    sets = further_scores.alike({score: own["score"]} | further)
+    shown |= {f"{name} (%)": 100 * further[name] for name in sets if name != score}
+    same = "".join(f" Here {' = '.join([name, *rest])}." for name, rest in sets.items() if rest)
     data = pd.DataFrame(shown | {"Tied with": own["tied_with"].map(_ranges)})
     return Exhibit(
         f"ranking-{tasks(run).index(task) + 1}",
@@ -96,7 +98,7 @@ def table(run: Results, task: str) -> Exhibit:
         f"at {LEVEL} after Holm's correction. Only a verdict says whether a gain is real.",
         data,
         note=f"{run.run['model']}, {extent(own['items'], ',')} test items. Brackets hold each "
-        "row's own 95% interval; rows whose intervals overlap may still differ.",
+        f"row's own 95% interval; rows whose intervals overlap may still differ.{same}",
         formats=dict.fromkeys(data, ".1f") | {"Rank": "d", "Strength": "+g"},
         narrow=True,
     )
@@ -150,10 +152,6 @@ def pairs(run: Results, task: str) -> Exhibit:
 
 def _of_task(run: Results, task: str) -> pd.DataFrame:
     return pd.DataFrame(row for row in rows(run) if row["task"] == task)
-
-
-def _same(own: pd.DataFrame, column: str) -> bool:
-    return bool((own[column] - own["score"]).abs().max() < 1e-9)
 
 
 def _title(own: pd.DataFrame) -> str:

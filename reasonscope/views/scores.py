@@ -30,7 +30,8 @@ def score_name(run: Results, task: str) -> str:
     """Returns what a task's score is called, as a heading."""
     (about,) = run.rows("FROM scored_tasks WHERE task = ?", [task])
     name = about["score_name"]
-    return "Behaviour rate" if about["behaviour"] else name[0].upper() + name[1:]
+    is_rate = about["behaviour"] and not about["continuous"]
+    return "Behaviour rate" if is_rate else name[0].upper() + name[1:]
 
 
 def by_likelihood(run: Results, task: str) -> bool:

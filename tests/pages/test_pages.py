@@ -18,6 +18,7 @@ from reasonscope.views import (
     comparison,
     findings,
     generations,
+    live,
     markup,
     refinement,
     scores,
@@ -44,6 +45,7 @@ def test_each_outcome_finds_its_items(results, strength):
         "broken": {i for i in new if new[i]["score"] < old[i]["score"]},
         "unparsed": {i for i in new if new[i]["answer"] is None},
         "truncated": {i for i in new if new[i]["finish"] == "length"},
+        "unscored": set(),
     }
 
 
@@ -252,3 +254,14 @@ def test_a_model_with_two_readouts_counts_once():
     assert behaviour.sensitivity_title(table[:2]) == (
         "a (likelihood) has a fixed bias; a follows the evidence"
     )
+
+
+def test_vectors_shows_a_contrasts_checks_and_a_clamp(show, altered):
+    sql = """UPDATE contrast_checks SET stability = 0.42, letter_cosine = 0.97;
+        UPDATE vectors SET mode = 'clamp' WHERE name = 'tone'"""
+    folder = altered("run", sql)
+    app = show("vectors", [folder])
+    assert "stability of 0.42; the cosine with the letter direction is 0.97" in plain(app.subheader)
+    assert sum("Projection clamped" in html.proto.body for html in app.get("html")) == 1
+    with store.Results(folder) as run:
+        assert live.meanings(run, ["deductive", "tone"]).startswith("tone is clamped")

@@ -18,7 +18,7 @@ import reasonscope as rs
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import run_study
 from reasonscope.study.files import load_study
-from reasonscope.views import formats, ranking
+from reasonscope.views import charts, formats, ranking, vectors
 
 STUDY = """
 model = "./model"
@@ -50,7 +50,7 @@ gold = "label"
 options = ["A", "B"]
 
 [vectors]
-helps = { file = "helps.npy", layers = [1], strengths = [-1, 1] }
+helps = { file = "helps.npy", layer = [1, 2], strengths = [-1, 1] }
 leans = { file = "leans.npy", layers = [1], strengths = [1], tasks = ["clue"] }
 """
 pytestmark = pytest.mark.slow
@@ -133,6 +133,15 @@ def test_a_likelihood_task_shows_its_metrics_and_nothing_about_written_replies(r
             h.proto.body for h in app.get("html")
         )
         assert wanted in text and not re.search("(?i)cut off|answer found|read as|greedy", text)
+
+
+def test_the_layer_map_stars_the_cell_that_is_judged(run, show):
+    cells = run.layer_map().query("task == 'clue'").set_index(["layer", "strength"])
+    assert len(cells) == 4 and cells["change"].idxmax() == cells["chosen"].idxmax() == (1, 1)
+    drawn = charts.to_svg(vectors.layer_map(run, "clue", "helps").draw())
+    assert re.findall(r">([^<]*) ★</text>", drawn) == [f"{cells['change'].max():+.2f}"]
+    titles = plain(show("vectors", [run.path.parent]).subheader)
+    assert "dev chose layer 1 at strength +1" in titles
 
 
 def test_a_reply_without_a_score_is_not_shown_as_wrong(run, show, tmp_path):
