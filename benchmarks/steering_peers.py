@@ -98,7 +98,7 @@ def report(title, ours, theirs, size, agreement):
 
 
 def extraction(model, network, rows, layers, sizes):
-    """Time both on CAA-like pairs, read at the answer's letter. Returns a vector for each layer."""
+    """Time both on CAA-like pairs. Returns a vector for each layer, and whether both agree."""
     pairs = [
         {"prompt": row["question"], "positive": f"({row['answer']}"}
         | {"negative": "(B" if row["answer"] == "A" else "(A"}
@@ -127,8 +127,7 @@ def extraction(model, network, rows, layers, sizes):
         for n in layers
     )
     report(f"Extraction, {len(pairs)} pairs", ours, theirs, size, f"least cosine {least:.4f}")
-    assert least > (0.999 if network.dtype == torch.float32 else 0.9), "the vectors differ"
-    return found
+    return found, bool(least > (0.999 if network.dtype == torch.float32 else 0.9))
 
 
 @torch.no_grad()
@@ -167,7 +166,7 @@ def peer_logprobs(network, questions, steering, strength, size):
 
 
 def sweep(model, network, kind, rows, weights, sizes):
-    """Time both on every item, at every layer and strength and unsteered."""
+    """Time both on every item, at every layer and strength. Returns whether both agree."""
     keys = TASKS[kind] | ({"separator": ";"} if isinstance(rows[0].get("wrong"), str) else {})
     vectors = [rs.Vector({n: weight}, name=f"layer-{n}") for n, weight in weights.items()]
 
@@ -204,7 +203,7 @@ def sweep(model, network, kind, rows, weights, sizes):
     title = f"Sweep, {kind}, {len(items)} items in {count // len(items)} arms"
     agreement = f"mean relative difference in log-probability {error:.1e}"
     report(title, ours, theirs * count / len(items), size, agreement)
-    assert error < (1e-4 if network.dtype == torch.float32 else 0.05), "the results differ"
+    return error < (1e-4 if network.dtype == torch.float32 else 0.05)
 
 
 def main():
@@ -224,10 +223,12 @@ def main():
     model = rs.load(network, card.tokenizer, progress=False, memory_gb=args.memory_gb)
     layers = [round(card.n_layers * share) for share in np.linspace(0.25, 0.75, 6)]
     rows = partial(published, folder=args.data) if args.data else partial(made_up, seed=0)
-    weights = extraction(model, network, rows("letters", args.pairs), layers, args.batches)
+    weights, agree = extraction(model, network, rows("letters", args.pairs), layers, args.batches)
     for kind in TASKS:
         if count := getattr(args, kind):
-            sweep(model, network, kind, rows(kind, count), weights, args.batches)
+            agree &= sweep(model, network, kind, rows(kind, count), weights, args.batches)
+    if not agree:
+        raise SystemExit("The two libraries' results differ.")
 
 
 if __name__ == "__main__":
