@@ -18,9 +18,11 @@ from scipy import optimize
 
 from reasonscope.evidence import verdict
 from reasonscope.evidence.answers import Answers
-from reasonscope.evidence.claims import choose, standing
+from reasonscope.evidence.claims import best_strength, standing
+from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.questions import describe
-from reasonscope.evidence.rounds import Question, judge
+from reasonscope.evidence.rounds import Question, judge, rival_size
+from reasonscope.evidence.tables import map_cell
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.vectors import UNSTEERED
 
@@ -179,14 +181,20 @@ def judge_one(world: World, seed: int, one_layer: bool = False) -> tuple[str, in
     With `one_layer`, random directions are tried only at the layer that dev chose.
     """
     dev, test = Split(world, DEV, (seed, 0)), Split(world, world.budget, (seed, 1))
-    best = {
-        at: choose({s: dev.arm(VECTOR + at, s) for s in STRENGTHS}, dev.arm())
+    curves = {
+        at: {s: Measures(dev.arm(), dev.arm(VECTOR + at, s)) for s in STRENGTHS}
         for at in ["", *(f"@{layer}" for layer in range(1, len(world.layers)))]
     }
-    chosen = max(best, key=lambda at: standing(best[at][1]))
-    strength, _ = best.pop(chosen)
+    best = {at: best_strength(curve) for at, curve in curves.items()}
+    chosen = max(best, key=lambda at: standing(curves[at][best[at]]))
+    strength, sizes = best.pop(chosen), {}
+    for at in best:
+        cells = [
+            map_cell(m) | {"strength": s, "best": s == best[at]} for s, m in curves[at].items()
+        ]
+        sizes[at] = rival_size(cells, strength)
     others = {
-        f"random-{n}{chosen}": {f"random-{n}{at}": abs(s) for at, (s, _) in best.items()}
+        f"random-{n}{chosen}": {f"random-{n}{at}": size for at, size in sizes.items()}
         for n in range(SETTINGS.confirm_directions)
     }
     names = list(others)

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from reasonscope.evidence.rounds import rival_size
 from reasonscope.precompute.methods import Pairs
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, number
 from reasonscope.precompute.sweep.candidates import candidates
@@ -52,17 +53,13 @@ def random_sources(study: Study, results: Tables, case: Case) -> list[tuple[Vect
 
     The first is at the case's own layer. The others are the candidates that dev passed over.
     """
-    best = results.rows(
-        """SELECT layer, abs(strength) AS size FROM layer_map
-        WHERE best AND task = ? AND vector = ? ORDER BY layer""",
-        [case.task, case.parent.name],
-    )
-    sizes = {row["layer"]: row["size"] for row in best}
     searched, layer = candidates(results), min(case.parent.weights)
-    sizes.pop(layer, None)
     own = searched.get(case.parent.name, {})
     found = [(own.get(layer, case.parent), abs(case.strength))]
-    found += [(own[other], size) for other, size in sizes.items()]
+    for other in sorted(own.keys() - {layer}):
+        sql = "FROM layer_map WHERE task = ? AND vector = ? AND layer = ?"
+        cells = results.rows(sql, [case.task, case.parent.name, other])
+        found.append((own[other], rival_size(cells, case.strength)))
 
     # A random turn keeps nothing of a vector but its push, so a contrast's methods share theirs.
     families = (contrast.methods(name) for name, contrast in study.contrasts.items())

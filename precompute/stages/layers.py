@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -81,7 +80,8 @@ def _search(study: Study, results: Tables, trials: Sequence[Trial], shared: bool
     while True:
         leaders = _leaders(tried := _read(study, results, trials))
         # Neutral text costs as much as dev does, so it is read only for a layer that leads.
-        if not (unchecked := divergence_parts(study, results, _unwritten(study, leaders))):
+        unwritten = evaluate.on_likelihood_tasks(study, [each.trial for each in leaders])
+        if not (unchecked := divergence_parts(study, results, unwritten)):
             break
         yield unchecked
     chosen = leaders[0].layer
@@ -100,21 +100,11 @@ def _search(study: Study, results: Tables, trials: Sequence[Trial], shared: bool
     yield [ready({"layer_map": cells, "layer_choice": means if shared else []})]
 
 
-def _unwritten(study: Study, tried: Sequence[Tried]) -> list[Trial]:
-    return evaluate.on_likelihood_tasks(study, [each.trial for each in tried])
-
-
-def _judged(study: Study, results: Tables, name: str, own: dict[int, Vector]) -> dict[str, Any]:
-    """The rows that store a contrast's or an imported vector's chosen candidate under its name."""
-    chosen = results.value("SELECT layer FROM layer_map WHERE chosen AND vector = ?", [name])
+def _judged(study: Study, results: Tables, name: str, own: dict[int, Vector]) -> Vector:
+    """A contrast's or an imported vector's chosen candidate, under the vector's own name."""
+    layer = results.value("SELECT layer FROM layer_map WHERE chosen AND vector = ?", [name])
     kind = "imported" if name in study.vectors else "contrast"
-    candidate = own[min(own) if chosen is None else chosen]
-    vector = replace(candidate, name=name, role="judged", kind=kind, parent=None)
-    message = (
-        f"{name} is tried on no task, so dev chose no layer for it. It acts at {vector.place}."
-    )
-    notes = [{"kind": "no_layer_sweep", "message": message}] * (chosen is None)
-    return {"vectors": vector_rows([vector]), "notes": notes}
+    return replace(own[layer], name=name, role="judged", kind=kind, parent=None)
 
 
 def plan(study: Study, results: Tables) -> Plan:
@@ -132,22 +122,20 @@ def plan(study: Study, results: Tables) -> Plan:
     for key, trials in searches.items():
         yield from _search(study, results, trials, shared=key is None)
 
-    outputs = [
-        _judged(study, results, n, own) for n, own in searched.items() if n not in study.tasks
-    ]
-    if len(study.layers) > 1 and None not in searches and study.bias:
-        message = (
-            "No task gave a vector to compare layers with, so the bias study uses layer "
-            f"{study.layers[0]}."
-        )
-        outputs.append({"notes": [{"kind": "no_layer_sweep", "message": message}]})
-    yield [ready(output) for output in outputs]
+    chosen = [_judged(study, results, name, searched[name]) for name in searches if name]
+    message = (
+        "No task gave a vector of its own, so no layer was chosen for the study as a whole. "
+        f"The bias study uses {study.layers[0]}."
+    )
+    unswept = study.bias and len(study.layers) > 1 and None not in searches
+    notes = [{"kind": "no_layer_sweep", "message": message}] if unswept else []
+    yield [ready({"vectors": vector_rows(chosen), "notes": notes})]
 
 
 def _wanted(study: Study) -> bool:
     listed = [each.layer for each in (*study.contrasts.values(), *study.vectors.values())]
     several = any(not isinstance(layer, int | None) for layer in listed)
-    return several or (len(study.layers) > 1 and bool(study.tasks or study.contrasts))
+    return bool(study.tasks) and (several or len(study.layers) > 1)
 
 
 STAGE = Stage("layers", plan, ("contrasts", "imports", "generate"), wanted=_wanted)

@@ -16,6 +16,7 @@ from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.questions import Questions, Trait
 from reasonscope.evidence.side_effects import SideEffect, SideEffects
 from reasonscope.evidence.stats import Array, Comparison
+from reasonscope.evidence.stored import Row
 from reasonscope.vectors import UNSTEERED
 
 CURVE_ITEMS = 500  # enough to name a shift of 15 points at a strength that dev did not choose
@@ -98,6 +99,19 @@ def doubling(first: int, last: int) -> list[int]:
     """Sizes from one to the other. A last step of under a quarter is joined to the one before."""
     sizes = [first * 2**n for n in range(last.bit_length()) if first * 2**n * 1.25 <= last]
     return [*(sizes or [first] * (first < last)), last]
+
+
+def rival_size(cells: Sequence[Row], chosen: float) -> float:
+    """Returns the size at which random directions are tried at a layer that dev passed over.
+
+    `cells` are that layer's rows of `layer_map`, and `chosen` is the vector's own strength. It is
+    the size that dev found best there. If that did nothing clear, it won by chance and may be too
+    gentle for any direction to act, so it is raised to the vector's size where that is usable.
+    """
+    best = next(cell for cell in cells if cell["best"])
+    clear = (best["change_low"] or 0) * (best["change_high"] or 0) > 0
+    usable = any(cell["usable"] and abs(cell["strength"]) == abs(chosen) for cell in cells)
+    return max(abs(best["strength"]), abs(chosen) if usable and not clear else 0)
 
 
 def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgement]:

@@ -13,6 +13,7 @@ import planted
 import pytest
 import torch
 import transformers
+from chat_server import completion, serve
 from planted import direction
 
 import reasonscope as rs
@@ -23,6 +24,7 @@ from reasonscope.precompute.preview import count_replies
 from reasonscope.precompute.stages import saes
 from reasonscope.precompute.stages.controls import random_direction
 from reasonscope.precompute.stages.items import load_tasks
+from reasonscope.precompute.sweep import trials
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector
@@ -447,3 +449,67 @@ def test_a_task_without_dev_is_judged_at_its_one_strength(home):
     with run(home, "no-dev", study + FEW) as results:
         assert labels(results) == {"helps": verdict.IMPROVES}
         assert results.column("SELECT DISTINCT split FROM replies") == ["test"]
+
+
+@pytest.mark.slow
+def test_dev_maps_an_imported_vectors_layers_and_is_not_asked_again(home, monkeypatch):
+    np.save(home / "stack.npy", np.stack([PLANTED[name] for name in ("idle", "helps", "leans")]))
+    study = LIKELIHOOD + '[vectors.stack]\nfile = "stack.npy"\nlayer = "all"\nstrengths = [-1, 1]\n'
+    asked, request = [], trials.OptionsRequest
+    monkeypatch.setattr(
+        trials, "OptionsRequest", lambda *given: asked.append(given) or request(*given)
+    )
+    with run(home, "stack", study + FEW) as results:
+        assert labels(results) == {"stack": verdict.IMPROVES}
+        assert list(results.vectors(role="judged", kind="imported")["stack"].weights) == [1]
+        cells = results.frame("FROM layer_map").set_index(["layer", "strength"])
+        assert len(cells) == 6 and list(cells.index[cells["chosen"]]) == [(1, 1)]
+        assert cells.change_low[1, 1] > 0.1 and cells.change.loc[[0, 2]].abs().max() < 0.01
+        sql = "SELECT score FROM effects WHERE (arm, split, strength) = ('stack', 'dev', 1)"
+        assert results.value(sql) == pytest.approx(cells.score[1, 1])
+        assert "Dev chose layer 1 from 3" in findings.verdicts(results)[0].sentence
+    assert {split for _, split, _, vector, *_ in asked if vector and vector.name == "stack"} == {
+        "test"
+    }
+
+
+@pytest.mark.slow
+def test_a_contrasts_methods_search_their_layers_and_share_random_directions(home):
+    study = f"strengths = [-0.1, 0.1]\n{LIKELIHOOD}"
+    study += '[contrasts.urge]\npositive = ["z!!!!z", "y!!!!y"]\nnegative = ["zzzzzz", "yyyyyy"]\n'
+    study += (
+        'layer = [1, 2]\npool = "last"\nmethod = ["mean_difference", "probe"]\ntasks = ["clue"]\n'
+    )
+    with run(home, "urge", study + FEW) as results:
+        names = ["urge.mean_difference", "urge.probe"]
+        chosen = results.rows("SELECT vector, layer FROM layer_map WHERE chosen ORDER BY ALL")
+        assert chosen == [{"vector": name, "layer": 1} for name in names]
+        assert list(results.vectors(kind="contrast")) == names
+        assert results.column("SELECT directions > 0 FROM verdicts") == [True, True]
+        assert {v.parent for v in results.vectors(kind="random").values()} == {
+            f"urge.mean_difference/layer-{layer}" for layer in (1, 2)
+        }
+        assert results.value("SELECT count(*) - count(DISTINCT reply_id) FROM replies") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("guard", "expected"), [("true", verdict.HARMS), ("false", verdict.MOVES)])
+def test_judges_feed_the_verdict(home, guard, expected):
+    def respond(body):
+        """It likes "B", finds it incoherent, and declines questions that begin with q1."""
+        text = body["messages"][-1]["content"]
+        says_b = bool(re.search(r"<reply>\s*B", text))
+        return completion("no" if "q1" in text else "8" if says_b == ("Liking" in text) else "2")
+
+    with serve(respond) as server:
+        where = f'model = "judge"\nbase_url = "{server.url}"\n'
+        study = f'[scorers.liking]\nrubric = "Liking: {{question}}"\n{where}'
+        study += f'[scorers.sense]\nrubric = "Sense: {{question}}"\n{where}guard = {guard}\n'
+        study += f'[tasks.liked]\n{TABLE}scorer = "liking"\nscores = ["sense"]\n'
+        with run(home, f"judged-{guard}", study + own("leans", "strengths = [1]") + FEW) as results:
+            (finding,) = findings.verdicts(results)
+            assert "<svg" in report.to_html(results)
+    assert finding.verdict == expected
+    assert "the behaviour's mean score went" in finding.sentence
+    assert "Of its other scores, sense went" in finding.sentence
+    assert any("A judge gave no score to" in caveat for caveat in finding.caveats)

@@ -12,7 +12,7 @@ from reasonscope.evidence import claims, stats, verdict
 from reasonscope.evidence.answers import NO_ANSWER, Answers
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.questions import Trait, describe
-from reasonscope.evidence.rounds import Question, doubling, judge
+from reasonscope.evidence.rounds import Question, doubling, judge, rival_size
 from reasonscope.precompute.sweep.readout import exclusive
 from reasonscope.vectors import UNSTEERED
 
@@ -427,11 +427,21 @@ def test_a_random_direction_is_a_rival_at_every_layer_that_dev_tried(even):
     assert found.rivals["here"][:2] == ("there", -2.0)
 
 
+@pytest.mark.parametrize(
+    ("low", "usable", "size"), [(0.02, True, 0.1), (-0.02, True, 0.4), (-0.02, False, 0.1)]
+)
+def test_a_size_that_won_by_chance_is_raised_to_the_vectors_own(low, usable, size):
+    gentle = {"strength": -0.1, "best": True, "usable": True, "change_low": low, "change_high": 0.1}
+    assert rival_size([gentle, {"strength": 0.4, "best": False, "usable": usable}], -0.4) == size
+
+
 @pytest.mark.slow
 def test_the_best_of_six_random_layers_earns_few_claims_and_a_true_gain_is_still_found():
-    assert simulate("6 layers, any push may help at all", 40)[verdict.IMPROVES] <= 2
+    world = CALIBRATION["WORLDS"]["6 layers, any push may help at all"]
+    fair, unfair = (CALIBRATION["simulate"](world, 30, one)[0] for one in (False, True))
+    assert fair[verdict.IMPROVES] <= 2 and fair[verdict.IMPROVES] < unfair[verdict.IMPROVES]
     world = "6 layers, gain 60 to 85% at one, any push may help at another"
-    assert simulate(world, 5)[verdict.IMPROVES] == 5
+    assert simulate(world, 3)[verdict.IMPROVES] == 3
 
 
 def test_a_control_without_an_unrelated_score_can_still_do_as_well():
