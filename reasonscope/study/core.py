@@ -1,5 +1,6 @@
 """The sections that say how vectors are made and how the model is asked."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -130,10 +131,11 @@ class Contrast(Placement, TableKeys):
             if not (replies or prompts):
                 raise ValueError("give a file, or lists of positive and negative texts")
         for key in [*replies, *prompts, *self._given("reply")]:
-            if self.has_table and not isinstance(getattr(self, key), str):
+            single = isinstance(text := getattr(self, key), str)
+            if self.has_table and not single:
                 raise ValueError(f'with a file, {key} is one template, such as "{{answer}}"')
-            if not self.has_table and key in replies and isinstance(getattr(self, key), str):
-                raise ValueError(f"{key} is a list of texts; for a template, add file")
+            if single and not self.has_table and (key in replies or re.search(r"\{\w+\}", text)):
+                raise ValueError(f"{key} takes a list of texts; for a template, add file")
         if self.spans:
             if not (self.reply and self.positive) or self.positive == self.negative:
                 raise ValueError("spans needs reply, and in positive a label that negative lacks")

@@ -88,6 +88,9 @@ def test_every_way_to_steer_equals_a_plain_hook(client):
     assert mixed == reference(tone(0.3), *own)[0]
     out = {"values": WEIGHTS[0].tolist(), "layer": 0, "mode": "ablate", "steer_from": "prompt"}
     assert text_of(client, [out]) == reference(add(0, WEIGHTS[0], op="ablate", at=EVERYWHERE))[0]
+    held = {"values": WEIGHTS[1].tolist(), "layer": 1, "mode": "clamp", "strength": -2}
+    clamped = add(1, WEIGHTS[1], op="ablate"), add(1, -2 * WEIGHTS[1])
+    assert text_of(client, [held]) == reference(*clamped)[0] != reference(clamped[1])[0]
 
 
 def test_vectors_steer_at_their_own_site_and_head(tmp_path):

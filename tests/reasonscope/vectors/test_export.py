@@ -36,6 +36,22 @@ layer = 1
 tasks = ["t"]
 strengths = [-0.6]
 
+[contrasts.held]
+positive = ["It is gloomy."]
+negative = ["So sunny!"]
+layers = [1, 2]
+mode = "clamp"
+tasks = ["t"]
+strengths = [0.7]
+
+[contrasts.heads]
+positive = ["It is gloomy.", "Rain again."]
+negative = ["So sunny!", "Blue skies!"]
+layers = [1, 2]
+method = "iti"
+tasks = ["t"]
+strengths = [0.7]
+
 [vectors.repeng]
 file = "repeng.gguf"
 layers = [1, 2]
@@ -80,7 +96,7 @@ def run(tmp_path_factory):
     return sweep(home, "first", VECTORS)
 
 
-@pytest.mark.parametrize("name", ["tone", "repeng", "late", "removed"])
+@pytest.mark.parametrize("name", ["tone", "repeng", "late", "removed", "held", "heads"])
 def test_the_documented_snippet_reproduces_our_text(run, name, tmp_path):
     docs = (ROOT / "docs" / "vectors.md").read_text("utf-8")
     snippet = {}
@@ -102,6 +118,7 @@ def test_a_control_vector_keeps_its_scale_and_steers_the_prompt(run):
 
 def test_exports_import_as_they_were(run):
     files = {"tone": "tone.gguf", "late": "late.safetensors", "removed": "removed.safetensors"}
+    files |= {"held": "held.safetensors", "heads": "heads.safetensors"}
     said = {name: rs.open(run).export(name, run.parent / file) for name, file in files.items()}
     assert "llama.cpp also steers the prompt" in said["tone"]
     sections = [f'[vectors.{name}]\nfile = "{file}"\n' for name, file in files.items()]
@@ -123,8 +140,10 @@ def test_the_notes_name_an_imported_vectors_own_layer_among_those_listed(run):
 @pytest.mark.parametrize(
     ("name", "file", "strength", "message"),
     [
-        ("tones", "v.gguf", None, "It has: late, removed, repeng, tone"),
+        ("tones", "v.gguf", None, "It has: heads, held, late, removed, repeng, tone"),
         ("removed", "v.gguf", None, "only adds"),
+        ("held", "v.gguf", None, "only adds"),
+        ("heads", "v.gguf", None, "cannot steer the heads"),
         ("tone", "v.gguf", 0.0, "other than 0"),
         ("tone", "v.pt", None, "safetensors"),
     ],

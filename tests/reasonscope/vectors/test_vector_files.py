@@ -1,3 +1,5 @@
+import os
+
 import gguf
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import safetensors.torch
 import torch
 
 from reasonscope.errors import UserError
+from reasonscope.vectors import Vector
 from reasonscope.vectors import files as vector_files
 from reasonscope.vectors.files import read_metadata, read_vectors, write_vectors
 
@@ -106,7 +109,9 @@ def test_a_matrix_has_a_row_for_each_layer_and_zero_rows_steer_nothing(tmp_path)
         ("v.safetensors", {"layer.1": V[0], "layer.2": V[1, :4]}, "shapes"),
         ("v.safetensors", {"layer.1": V}, "shapes"),
         ("v.safetensors", {"layer.1": np.arange(8)}, "I64"),
-        ("v.pt", b"", "never opened"),
+        ("v.pkl", b"", "never opened"),
+        ("v.pt", b"", "not a valid"),
+        ("v.pt", b"junk" * 9, "v.pt is"),
         ("v.gguf", None, "no vector file"),
         *[
             (f"v.{kind}", b, "not a valid")
@@ -126,6 +131,38 @@ def test_a_bad_file_gets_one_line(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message) as error:
         read_vectors(path)
     assert "\n" not in str(error.value)
+
+
+def test_a_pt_file_holds_a_tensor_or_a_dict_of_layers(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    torch.save(torch.nn.Parameter(torch.tensor(V[:1])), tmp_path / "bare.pt")
+    torch.save({1: torch.tensor(V[1]), "layers.3": torch.tensor(V[3])}, tmp_path / "dict.pt")
+    for layers in (1, np.int64(1), np.array([1]), range(1, 2)):
+        assert as_lists(Vector.load("~/bare.pt", layers).weights) == {1: V[0].tolist()}
+    Vector.load("~/dict.pt", np.array([1, 3])).save("~/again.safetensors")
+    assert as_lists(read_vectors(tmp_path / "again.safetensors")) == as_lists({1: V[1], 3: V[3]})
+    assert list(Vector.load("~/dict.pt", "all", n_layers=4).weights) == [1, 3]
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_pt_file_of_anything_else_is_refused_and_runs_no_code(tmp_path):
+    for content, message in [
+        (MakesAFolder(tmp_path / "ran"), "could run code"),
+        ({1: [0.5, 1.0]}, "holds list"),
+        (torch.arange(8), "holds torch.int64"),
+        (torch.ones(1).expand(2**30), "not a model"),
+    ]:
+        torch.save(content, tmp_path / "v.pt")
+        with pytest.raises(UserError, match=message):
+            read_vectors(tmp_path / "v.pt", [1])
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_cut_off_or_oversized_file_is_refused(tmp_path, monkeypatch):
