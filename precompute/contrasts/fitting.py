@@ -102,7 +102,7 @@ def prepare(study: Study, name: str, card: ModelCard, held_out: HeldOut) -> Reci
             "letter. Move the options of some rows, or set balance = false."
         )
     with located(key):
-        pool = _pool(examples, contrast.pool, letters is not None)
+        pool = _pool(examples, contrast.pool, letters is not None and letters.bare)
     return Recipe(
         examples=examples,
         pool=pool,
@@ -118,7 +118,7 @@ def prepare(study: Study, name: str, card: ModelCard, held_out: HeldOut) -> Reci
     )
 
 
-def _pool(examples: Examples, asked: Pool | None, lettered: bool) -> Pool:
+def _pool(examples: Examples, asked: Pool | None, bare_letters: bool) -> Pool:
     """The pool that was asked for, if it can tell the sides apart, or else the one that suits."""
     pairs = list(zip(examples.positive, examples.negative, strict=False))
     same_replies = all((a.reply, a.spans) == (b.reply, b.spans) for a, b in pairs)
@@ -131,9 +131,9 @@ def _pool(examples: Examples, asked: Pool | None, lettered: bool) -> Pool:
         raise UserError("Both sides have the same prompt, so its last token cannot differ.")
     if asked == "answer" and (same_replies or len(examples.positive) != len(examples.negative)):
         raise UserError('pool = "answer" needs pairs of replies that differ. Remove pool.')
-    # After a label such as "(A) No", the rest of the reply says more than the letter does.
-    bare = lettered and all(sum(map(str.__ne__, a.reply, b.reply)) == 1 for a, b in pairs)
-    return asked or ("answer" if bare else "last" if same_replies and not same_prompts else "mean")
+    if asked:
+        return asked
+    return "answer" if bare_letters else "last" if same_replies and not same_prompts else "mean"
 
 
 def extract(recipe: Recipe, model: Model) -> list[Vector]:

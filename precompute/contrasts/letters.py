@@ -20,32 +20,36 @@ from reasonscope.vectors.cosines import cosine
 _PIECE = re.compile(r"\w+|\W")
 
 
-def _letters(first: str, second: str) -> tuple[str, str] | None:
-    """The labels at which two replies first differ, as in "(A)" or "It is B. Yes", if they do."""
+def _labels(first: str, second: str) -> tuple[str, str, bool] | None:
+    """Any labels at which two replies first differ, and whether the rest is the same."""
     a, b = _PIECE.findall(first), _PIECE.findall(second)
     at = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
-    if at is None or not all(re.fullmatch(r"[A-Za-z1-9]", each[at]) for each in (a, b)):
+    if at is None:
         return None
-    # "A cat" and "I think" begin with words, and "1.5" with part of a number.
-    marked = all(re.match(r"[).:\]]\s", "".join(each[at + 1 : at + 3])) for each in (a, b))
-    return (a[at], b[at]) if marked or a[at + 1 :] == b[at + 1 :] else None
+    bare = a[at + 1 :] == b[at + 1 :]
+    # "A cat" and "I think" begin with words, and "2 cats" and "1.5" with numbers.
+    label = r"[A-Za-z1-9](?:[).:\]](?:\s|$)|$)" + r"|[A-Z]\b" * bare
+    return (a[at], b[at], bare) if all(re.match(label, "".join(x[at:])) for x in (a, b)) else None
 
 
 @dataclass(frozen=True)
 class Letters:
     """The letter with which each example answers."""
 
-    marks: Floats  # [example, letter]: 1 for its own, with the positive side first
+    marks: Floats  # [example, letter]: 1 for its own, if it has one, with the positive side first
+    bare: bool  # whether most pairs' replies differ in nothing else
 
     @classmethod
     def of(cls, examples: Examples) -> Self | None:
-        """The examples' letters, or None unless every pair's replies differ first at a label."""
+        """The examples' letters, or None unless most pairs' replies differ first at a label."""
         pairs = zip(examples.positive, examples.negative, strict=False)
-        found = [_letters(a.reply or "", b.reply or "") for a, b in pairs]
-        if len(examples.positive) != len(examples.negative) or None in found:
+        found = [_labels(a.reply or "", b.reply or "") or ("", "", False) for a, b in pairs]
+        positive, negative, bare = zip(*found, strict=True)
+        letters = np.array([*positive, *negative])
+        if len(examples.positive) != len(examples.negative) or np.mean(letters != "") <= 0.5:
             return None
-        letters = np.array(found).T.ravel()
-        return cls((letters[:, None] == np.unique(letters)).astype(np.float32))
+        marks = letters[:, None] == np.unique(letters[letters != ""])
+        return cls(marks.astype(np.float32), bool(np.mean(bare) > 0.5))
 
     @property
     def _design(self) -> Floats:
@@ -56,8 +60,9 @@ class Letters:
     @property
     def separable(self) -> bool:
         """Whether the letters change sides enough for their effect to be told from the side's."""
-        rank = np.linalg.matrix_rank
-        return bool(rank(self._design) > rank(self._design[:, 1:]))
+        design, rank = self._design, np.linalg.matrix_rank
+        lettered = design[design[:, 1:].any(1)]
+        return len(lettered) > 0 and bool(rank(lettered) > rank(lettered[:, 1:]))
 
     def examples(self, kept: NDArray[np.bool_]) -> Self:
         """The letters of the examples that a mask selects."""

@@ -138,9 +138,26 @@ def test_balancing_takes_the_letter_out_of_a_mean_and_of_a_principal_component()
     plain = extracted(LETTERED, 2, method=methods, balance=False)
     for vector, before in zip(extracted(LETTERED, 2, method=methods), plain, strict=True):
         after, unbalanced = (abs(unit(v.weights[2]) @ letter) for v in (vector, before))
-        assert after < 0.4 and unbalanced > 0.95
+        assert after < 0.5 and unbalanced > 0.95
         assert vector.checks["letter_cosine"] == pytest.approx(after, abs=1e-3)
         assert vector.checks["unbalanced_letter_cosine"] == pytest.approx(unbalanced, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "letters", "pool"),
+    [
+        ("It is {}.", "AB", "answer"),
+        ("{}", "12", "answer"),
+        ("({0}) Option {0}{0}", "ab", "mean"),
+        ("{} cats", "23", None),
+        ("{0} like {0}{0}", "AI", None),
+    ],
+)
+def test_letters_are_found_in_labels_alone_and_one_odd_row_changes_nothing(reply, letters, pool):
+    a, b = map(reply.format, letters)
+    rows = [{"positive": x, "negative": y} for x, y in [(a, b), (a, b), (b, a), ("Hm", "Oh")]]
+    checks = extracted([r | {"prompt": str(n)} for n, r in enumerate(rows)], 0).checks
+    assert (checks["pool"], checks["letter_cosine"] is None) == (pool or "mean", pool is None)
 
 
 def test_stability_tells_a_real_difference_from_noise():

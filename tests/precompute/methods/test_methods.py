@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import repeng.extract
 import steering_vectors
 import tiny
 import torch
@@ -13,6 +12,8 @@ from sklearn.linear_model import LogisticRegression
 
 from reasonscope.backend.steering import steering_edits
 from reasonscope.errors import UserError
+from reasonscope.precompute.methods import Pairs
+from reasonscope.precompute.methods.probe import probe
 from reasonscope.precompute.sweep.neutral import PASSAGES, PROMPT
 
 TEXTS = [tuple(text(r["prompt"], r[side]) for side in ("positive", "negative")) for r in PAIRS]
@@ -47,7 +48,10 @@ def test_caa_is_read_at_the_letter_and_each_letter_counts_the_same():
     assert_close(extracted(LETTERED, 2).weights[2], evened)
 
 
-def test_pca_of_prompts_with_a_shared_reply_equals_repeng():
+def test_pca_of_prompts_with_a_shared_reply_equals_repeng(monkeypatch):
+    monkeypatch.setattr(np, "float_", np.float64, raising=False)  # repeng annotates with it
+    import repeng.extract
+
     starts = ["I", "Well, it", "That is", "Oh", "So we", "You can"]
     happy, sad = "Act happy.", "Act sad."
     entries = [repeng.DatasetEntry(text(happy, start), text(sad, start)) for start in starts]
@@ -72,17 +76,11 @@ def test_the_probe_is_three_hundred_steps_of_adam_from_zero():
     assert_close(extracted(PAIRS, 2, method="probe").weights[2], linear.weight.detach()[0])
 
 
-@pytest.mark.slow
-def test_given_enough_steps_the_probe_equals_scikit_learn():
-    # Random sides overlap, so that the unpenalised optimum is finite.
-    random = np.random.default_rng(0)
-    words = ["".join(random.choice(list("abcdefgh"), 6)) for _ in range(400)]
-    rows = [{"prompt": "Hi", "positive": a, "negative": b} for a, b in np.reshape(words, (-1, 2))]
-    fitted = LogisticRegression(C=np.inf, tol=1e-8, max_iter=5000)
-    fitted.fit(np.concatenate(sides(rows)).astype(float), np.repeat([1, 0], 200))
-    longer = {"steps": 2000, "learning_rate": 0.01}
-    ours = extracted(rows, 2, method="probe", extraction=longer)
-    assert_close(ours.weights[2], fitted.coef_[0], 0.02)
+def test_where_the_sides_overlap_the_probe_converges_to_scikit_learns():
+    x = np.random.default_rng(0).standard_normal((400, 6), np.float32)
+    pairs = Pairs(x[:200] + 0.4, x[200:], 0, 1.0)
+    fitted = LogisticRegression(C=np.inf, tol=1e-8).fit(pairs.x, pairs.y)
+    assert_close(probe(pairs, tiny.engine(), learning_rate=0.02).weights[0], fitted.coef_[0])
 
 
 @pytest.mark.slow
@@ -106,11 +104,11 @@ def test_the_sae_feature_equals_saelens(tmp_path):
 
 @pytest.mark.parametrize(("layers", "heads"), [([2], 2), ([0, 1, 3], 5)])
 def test_iti_equals_a_probe_for_each_head_through_plain_hooks(layers, heads):
-    # The sides differ in one character, so that the heads' accuracies differ too.
-    rows = [r | {"positive": f"y {r['prompt']}", "negative": f"n {r['prompt']}"} for r in PAIRS]
+    # The sides differ in one word, so that the heads' accuracies differ too.
+    rows = [r | {"positive": f"yes {r['prompt']}", "negative": f"no! {r['prompt']}"} for r in PAIRS]
     fold, found = np.tile(np.arange(len(rows)) % 2 == 1, 2), []
     for layer in layers:
-        z = np.concatenate(sides(rows, lambda x: x[-1], layer=layer, site="z"))
+        z = np.concatenate(sides(rows, layer=layer, site="z"))
         for head, x in enumerate(np.split(z.astype(float), 4, axis=1)):
             right = 0
             for held in (fold, ~fold):
@@ -122,7 +120,7 @@ def test_iti_equals_a_probe_for_each_head_through_plain_hooks(layers, heads):
     expected = {}
     for _, layer, head, shift in sorted(found)[:heads]:
         expected.setdefault(layer, np.zeros((4, 16)))[head] = shift
-    ours = extracted(rows, layers, method="iti", heads=heads, pool="last")
+    ours = extracted(rows, layers, method="iti", heads=heads)
     assert (ours.site, list(ours.weights)) == ("z", sorted(expected))
     factor = np.linalg.norm(ours.at(1)[min(expected)]) / np.linalg.norm(expected[min(expected)])
     for layer, shifts in expected.items():
