@@ -111,7 +111,8 @@ def _from_table(study: Study, contrast: Contrast, held_out: HeldOut) -> Examples
     if contrast.tasks:
         records = training_records(study, contrast, columns, contrast.tasks)
     leaked -= len(records)
-    usual = "{prompt}" if any("prompt" in record.cells for record in records) else PROMPT
+    # Any other column may be the question, which must not go unasked in silence.
+    usual = "{prompt}" if records[0].cells.keys() - set(map(column_key, columns)) else PROMPT
     prompts = [prompt or usual for prompt in prompts]
     questions = [_question_column(records, prompt) for prompt in prompts]
 
@@ -149,7 +150,8 @@ def _question_column(records: Iterable[Record], prompt: str) -> str | None:
 def _question(record: Record, column: str | None, side: list[Example]) -> str:
     """What a row asks: its cell, without the template's words, or its last user message."""
     last = side[0].messages[-1]["content"]
-    return record.text(column) if column and record.text(column) in last else last
+    cell = record.text(column) if column else ""
+    return cell if cell and cell in last else last
 
 
 def _side(
@@ -184,7 +186,7 @@ def _conversation(record: Record, template: str) -> Conversation:
                 raise record.error(f"{column!r} holds messages, so its template must be only that")
             return listed_messages(record, column)
         if column not in record.cells:
-            raise record.error(f"the key {column!r} is missing; add it or delete the row")
+            raise record.error(f"there is no {column!r}; add it, or name another column")
         record.check(column)
     return []
 

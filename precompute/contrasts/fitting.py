@@ -29,7 +29,7 @@ from reasonscope.study.sae import SaeSettings
 from reasonscope.vectors import Mode, Vector
 from reasonscope.vectors.cosines import cosine
 
-SPLITS = 2  # how many times the rows are halved to measure stability
+SPLITS = 5  # how many times the rows are halved to measure stability
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ COMMENT ON COLUMN contrast_checks.pool IS 'The tokens that were read: answer, me
 COMMENT ON COLUMN contrast_checks.positives IS 'Examples on the positive side. For a table, the number of pairs.';
 COMMENT ON COLUMN contrast_checks.negatives IS 'Examples on the negative side.';
 COMMENT ON COLUMN contrast_checks.held_out IS 'Rows that were left out because they are dev or test questions of a task that judges the vector.';
-COMMENT ON COLUMN contrast_checks.stability IS 'Mean cosine between the vectors from two random halves of the rows. Near 1: other rows would give the same vector. Near 0: it is noise. NULL with fewer than four rows.';
+COMMENT ON COLUMN contrast_checks.stability IS 'Mean cosine between the vectors from two random halves of the rows. Near 1: other rows would give the same vector. Near 0 or below: it is noise. NULL with fewer than four rows.';
 COMMENT ON COLUMN contrast_checks.letter_cosine IS 'Size of its cosine with the direction from one answer letter to another; the largest, with more than two letters. Near 1: it only picks a letter. NULL where the answers are not letters.';
 COMMENT ON COLUMN contrast_checks.unbalanced_letter_cosine IS 'The same for the vector that the method gives without balancing the letters.';
 COMMENT ON COLUMN contrast_checks.details IS 'What the method chose, in words, such as an SAE feature or attention heads.';

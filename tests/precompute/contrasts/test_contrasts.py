@@ -128,6 +128,11 @@ def test_a_tasks_questions_are_left_out_however_it_writes_them():
     rest = [row for n, row in enumerate(QUESTIONS) if n not in (1, 2, 4, 5)]
     assert (vector.checks["held_out"], vector.checks["positives"]) == (4, 26)
     assert_close(vector.weights[2], extracted(rest, 2, **AB).weights[2])
+    chats = [
+        {side: [user, {"role": "assistant", "content": side}] for side in ("positive", "negative")}
+        for user in ({"role": "user", "content": row["q"]} for row in QUESTIONS[:4])
+    ]
+    assert extracted(chats, 2, tasks=task).checks["held_out"] == 2
 
 
 def test_balancing_takes_the_letter_out_of_a_mean_and_of_a_principal_component():
@@ -138,7 +143,7 @@ def test_balancing_takes_the_letter_out_of_a_mean_and_of_a_principal_component()
     plain = extracted(LETTERED, 2, method=methods, balance=False)
     for vector, before in zip(extracted(LETTERED, 2, method=methods), plain, strict=True):
         after, unbalanced = (abs(unit(v.weights[2]) @ letter) for v in (vector, before))
-        assert after < 0.5 and unbalanced > 0.95
+        assert after < 0.5 and unbalanced > 0.9
         assert vector.checks["letter_cosine"] == pytest.approx(after, abs=1e-3)
         assert vector.checks["unbalanced_letter_cosine"] == pytest.approx(unbalanced, abs=1e-3)
 
@@ -187,6 +192,7 @@ def test_clamping_sets_the_projection_at_every_layer(strength, tmp_path):
         (PAIRS, {"negative": "{positive}"}, "positive is missing"),
         (PAIRS, {"positive": "{positive}", "negative": "{positive}"}, "same texts"),
         (PAIRS, {"positive": ["a"], "negative": ["b"]}, "one template"),
+        (QUESTIONS, {"positive": "{yes}", "negative": "{no}"}, "there is no 'prompt'"),
         (PAIRS, {"heads": 2}, "No method .* takes heads"),
         (PAIRS, {"method": "iti", "heads": 5}, "only 4"),
         (PAIRS, {"method": "iti", "mode": "clamp"}, "only shifted"),

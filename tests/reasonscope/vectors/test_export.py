@@ -117,8 +117,8 @@ def test_a_control_vector_keeps_its_scale_and_steers_the_prompt(run):
 
 
 def test_exports_import_as_they_were(run):
-    files = {"tone": "tone.gguf", "late": "late.safetensors", "removed": "removed.safetensors"}
-    files |= {"held": "held.safetensors", "heads": "heads.safetensors"}
+    files = {"tone": "tone.gguf"}
+    files |= {name: f"{name}.safetensors" for name in ("late", "held", "heads", "removed")}
     said = {name: rs.open(run).export(name, run.parent / file) for name, file in files.items()}
     assert "llama.cpp also steers the prompt" in said["tone"]
     sections = [f'[vectors.{name}]\nfile = "{file}"\n' for name, file in files.items()]
