@@ -17,7 +17,7 @@ from reasonscope.views import features, spans
 def show_deltas(run: Results) -> None:
     task, vector, _ = choose_trial(spans.vectors(run))
     if not (sae := features.sae_for_vector(run, task, vector)):
-        widgets.notice(features.why_none(run, task, vector), "warning")
+        widgets.notice(features.why_none(run, task, vector))
         return
     deltas = features.deltas(run, sae, task, vector)
     listed = deltas.table["Feature"].tolist()

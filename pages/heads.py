@@ -16,7 +16,7 @@ shell.require(run, "judged_arms", "heads")
 patched = spans.vectors(run, "patched_replies")
 task, vector, rest = choose_trial(spans.vectors(run))
 if vector not in patched.get(task, ()):
-    widgets.notice(heads.why_none(run, task, vector), "warning")
+    widgets.notice(heads.why_none(run, task, vector))
     st.stop()
 
 compared = heads.compared(run, task, vector, patched[task])

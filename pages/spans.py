@@ -13,7 +13,7 @@ run = shell.start("Spans", "Which words a vector makes likelier in the replies t
 shell.require(run, "judged_arms", "spans")
 task, vector, _ = selection.choose_trial(spans.vectors(run))
 if reason := spans.why_none(run, task, vector):
-    widgets.notice(reason, "warning")
+    widgets.notice(reason)
     st.stop()
 
 phrases, phrase = spans.phrases(run, task, vector), None

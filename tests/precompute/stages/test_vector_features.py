@@ -232,7 +232,7 @@ def test_the_report_and_a_link_say_why_a_vector_has_none(
     with run(home, card, more) as results:
         assert sum(reason in line for line in features.sentences(results)) == lacking
     app = show("features", [home / "run"], task="scored", vector="tone")
-    assert reason in browser.plain(app.warning)
+    assert reason in browser.plain(app.info)
 
 
 def test_a_vector_without_replies_is_named_under_heads_and_spans(altered, show):
@@ -244,7 +244,7 @@ def test_a_vector_without_replies_is_named_under_heads_and_spans(altered, show):
     )
     for view, page, reason in ((heads, "heads", "gives an answer"), (spans, "spans", "are empty")):
         app = show(page, [folder], task="deductive", vector="tone")
-        assert reason in browser.plain(app.warning)
+        assert reason in browser.plain(app.info)
         with Results(folder) as results:
             assert any(s.startswith("tone") and reason in s for s in view.sentences(results))
 
@@ -261,6 +261,16 @@ def test_a_vector_above_the_tasks_sae_gets_one_of_its_own(home, card, sae):
         expected = dict.fromkeys(["own", *VECTORS], 1) | {"last": 3}
         assert {row["arm"]: row["layer"] for row in layers} == expected
         assert results.column("SELECT DISTINCT setting FROM feature_deltas") == ["naive"]
+
+
+def test_the_sae_follows_the_layer_that_dev_chose(home, card, sae):
+    Vector(dict.fromkeys([2, 3], np.ones(card.d_model))).save(home / "two.safetensors")
+    more = '[vectors.two]\nfile = "two.safetensors"\nlayer = [2, 3]\nstrengths = [1]\n'
+    with run(home, card, OWN_SAE + more) as results:
+        assert results.column("SELECT layer FROM saes") == [3]
+        for table in ("feature_changes", "patched_replies", "spans"):
+            assert "two" in spans.vectors(results, table)["scored"]
+            assert spans.vectors(results, table) == spans.vectors(results)
 
 
 def test_the_dry_run_says_what_an_sae_costs(home, card, monkeypatch):
