@@ -1,8 +1,10 @@
 """`run --dry-run`: check a study, show its prompts and estimate its cost, without any weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, product
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +17,26 @@ from reasonscope.precompute.runtime.stage import card_of
 from reasonscope.precompute.stages import behaviour, evaluate, generate, imports
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
+from reasonscope.precompute.sweep.readout import unrelated_references
 from reasonscope.precompute.sweep.trials import Ask, Trial, asks_on_dev, asks_on_test
 from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.study import Study
+from reasonscope.study.base import listed_layers
 from reasonscope.vectors import UNSTEERED, Vector
 
 _ANY = {0: np.ones(1, np.float32)}  # the weights of a vector that is only counted
+
+
+class Reply(NamedTuple):
+    """What tells one of a task's replies from the others."""
+
+    split: str
+    variant: str
+    arm: str
+    item: str
+    strength: float
+    sample: int
 
 
 def preview(study: Study) -> Iterator[str]:
@@ -39,7 +54,40 @@ def preview(study: Study) -> Iterator[str]:
 
 
 def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
-    """The replies of extraction and the sweep, of the swap, and the fewest that confirm a claim.
+    """The replies of extraction and the sweep, of the swap, and the fewest that confirm a claim."""
+    replies, claim = _planned(study, task)
+    swaps = sum(reply.variant == "swapped" for reply in replies)
+    return len(replies) - swaps, swaps, claim
+
+
+def count_calls(study: Study, task: Task) -> dict[str, int]:
+    """The most calls that each of a task's judges gets, by name, before any claim's controls."""
+    spec = study.tasks[task.name]
+    if not (names := [name for name in (spec.scorer, *spec.scores) if name in study.scorers]):
+        return {}
+    replies, _ = _planned(study, task)
+    greedy = [reply for reply in replies if not reply.sample and reply.split != "train"]
+    calls = {str(name): len(greedy) for name in names}
+    if task.scorer.judge:  # It also scores replies against another item's reference.
+        others = unrelated_references(task)
+        calls[task.scorer.kind] = len(replies) + sum(reply.item in others for reply in greedy)
+    return calls
+
+
+def _layers_tried(study: Study, vector: str) -> int:
+    """Among how many layers dev chooses for a judged vector."""
+    if vector in study.tasks:
+        return len(study.layers)
+    if vector in study.vectors:
+        return (
+            1 if study.vectors[vector].layer is None else len(imports.load(study, vector).weights)
+        )
+    [contrast] = [each for name, each in study.contrasts.items() if vector in each.methods(name)]
+    return len(listed_layers(contrast.layer, card_of(study).n_layers)) if contrast.layer else 1
+
+
+def _planned(study: Study, task: Task) -> tuple[set[Reply], int]:
+    """The replies that every run writes for a task, and how many a claim adds at the least.
 
     They are counted from what the stages ask, with stand-ins for the vectors and for dev's choices.
     """
@@ -48,21 +96,21 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
     vectors = {name: Vector(_ANY, name) for name in made}
     vectors |= {name: imports.load(study, name) for name in study.vectors}
     trials = [trial for trial in evaluate.trials(study, vectors) if trial.task == task.name]
-    dev, test = (describe([item.model_dump() for item in task.split(s)]) for s in SPLITS[1:])
+    dev, test = ([item.model_dump() for item in task.split(split)] for split in SPLITS[1:])
+    lopsided, tested = bool(dev) and describe(dev).lopsided, describe(test)
+    layers = {trial.vector.name: _layers_tried(study, trial.vector.name) for trial in trials}
 
     def sweep(trials: Sequence[Trial], also: Sequence[Ask] = ()) -> list[Ask]:
         chosen = (asks_on_test(study, t, (t.strengths or study.strengths)[0]) for t in trials)
-        return [*also, *asks_on_dev(study, trials, also, dev.lopsided), *chain(*chosen)]
-
-    def others(count: int, test: bool = True) -> list[Trial]:
-        return [
-            Trial(Vector(_ANY, f"/{n}"), task.name, test=test) for n in range(count * task.extracts)
-        ]
+        return [*also, *asks_on_dev(study, trials, also, lopsided), *chain(*chosen)]
 
     asks = sweep(trials, evaluate.baselines(study, task.name))
     asks += generate.train_asks(study, task.name)
-    asks += sweep(others(len(study.layers) * (len(study.layers) > 1), test=False))
     for trial in trials:
+        # The chosen layer's replies on dev are the vector's own, so only the others are added.
+        name = trial.vector.name
+        unchosen = (Vector(_ANY, f"{name}/{n}") for n in range(1, layers[name]))
+        asks += sweep([replace(trial, vector=each, test=False) for each in unchosen])
         grid = trial.strengths or study.strengths
         question = Question(
             trial.vector.name,
@@ -70,10 +118,10 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
             grid,
             {},
             0,
-            test.items,
-            test.items,
+            tested.items,
+            tested.items,
             [],
-            test,
+            tested,
             study.verdict.swap,
         )
         for arm, strength, items, variants in next(judge(question, lambda *_: {})):
@@ -81,32 +129,34 @@ def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
             asks += [
                 Ask(task.name, "test", vector, [strength], each, items=items) for each in variants
             ]
-    replies = _replies(task, asks)
-    swaps = sum(variant == "swapped" for variant, *_ in replies)
 
     settings = study.verdict
     refitted = settings.shuffled_probes + (
         settings.mean_difference and study.extraction.method != "mean_difference"
     )
-    claim = sum(arm != UNSTEERED for _, arm, *_ in _replies(task, sweep(others(refitted))))
-    claim += 2 * settings.directions * min(FIRST_HEAT, test.items)
+    others = [Trial(Vector(_ANY, f"/{n}"), task.name) for n in range(refitted * task.extracts)]
+    claim = sum(reply.arm != UNSTEERED for reply in _replies(task, sweep(others)))
+    # A random direction is tried at every layer that the vector was.
+    directions = settings.directions * min(layers.values(), default=1)
+    claim += 2 * directions * min(FIRST_HEAT, tested.items)
     claim += 2 * sum(item.crossed is not None for item in task.split("test"))
-    return len(replies) - swaps, swaps, claim
+    return _replies(task, asks), claim
 
 
-def _replies(task: Task, asks: Iterable[Ask]) -> set[tuple[str, str, str, float, int]]:
-    """Each once, as it is written once: its variant, arm, item, strength and sample."""
+def _replies(task: Task, asks: Iterable[Ask]) -> set[Reply]:
+    """Each once, as it is written once. A likelihood task has no sampled ones."""
     return {
-        (ask.variant, ask.arm, item.id, *cell)
+        Reply(ask.split, ask.variant, ask.arm, item.id, strength, sample)
         for ask in asks
         for item in task.split(ask.split)[: ask.items]
         if conversation(item, ask.variant)
-        for cell in product(ask.strengths, ask.samples)
+        for strength, sample in product(ask.strengths, ask.samples)
+        if task.readout == "generation" or not sample
     }
 
 
 def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
-    counts, longest = {}, 0
+    counts, longest, costs = {}, 0, []
     for name, task in load_tasks(study).items():
         lengths, reply = prompt_lengths(card, task, study.chat_template), reply_room(study, name)
         check_context(card, name, lengths, reply)
@@ -122,10 +172,23 @@ def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
             round(fmean(lengths.values())),
             replies,
             swaps,
-            (replies + swaps) * reply,
+            (replies + swaps) * reply * (task.readout == "generation"),
             claim,
         ]
         counts[name] = [f"{figure:,}" for figure in figures]
+        if task.readout == "likelihood":
+            options = fmean(len(item.options) + len(item.also_right) for item in task.items)
+            costs.append(
+                f"{name} generates nothing. Its replies are the likeliest of "
+                f"{round((replies + swaps) * options):,} options in all, which are scored."
+            )
+        for scorer, calls in count_calls(study, task).items():
+            endpoint = study.scorers[scorer]
+            costs.append(
+                f"On {name}, the judge {scorer} ({endpoint.model} at {endpoint.base_url}) gets up "
+                f"to {calls:,} calls, and one for each reply that comes on top. Equal replies and "
+                "cached ones cost nothing."
+            )
     headings = ["Train", "Dev", "Test", "Prompt", "Replies", "Swapped", "Tokens", "Claim"]
     table = pd.DataFrame.from_dict(counts, orient="index", columns=headings)
     yield table.rename_axis(columns="Task").to_string()
@@ -135,6 +198,7 @@ def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
         "claim's controls add; a small gain takes several times as many. Refinement, transfer and "
         "extra puzzles come on top."
     )
+    yield from costs
     for dtype, size in {"float32": 4, "bfloat16": 2, "float16": 2}.items():
         if dtype == study.dtype or (study.dtype == "auto" and dtype != "float16"):
             yield (
