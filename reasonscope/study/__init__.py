@@ -85,6 +85,10 @@ class Study(Settings):
     circuits: CircuitSettings = Field(CircuitSettings(), description="Head patching and spans.")
     bias: Bias | None = Field(None, description="The fixed-bias study.")
 
+    def judge_of(self, task: str) -> Judge | None:
+        """Return the judge that a task names as its main scorer, if it names one."""
+        return self.scorers.get(self.tasks[task].scorer or "")
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         names = [*self.tasks, *self.contrasts, *self.vectors]
@@ -105,7 +109,7 @@ class Study(Settings):
             for task in set(tasks) - set(self.tasks):
                 raise ValueError(f'{key} names "{task}"; add [tasks.{task}] or correct the name')
         for name, spec in self.tasks.items():
-            if spec.readout == "likelihood" and (spec.scores or spec.scorer in self.scorers):
+            if spec.readout == "likelihood" and (spec.scores or self.judge_of(name)):
                 raise ValueError(
                     f"tasks.{name} is a likelihood task, which writes no reply to score; remove "
                     f"{'scores' if spec.scores else 'scorer'} or readout"
