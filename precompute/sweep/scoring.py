@@ -58,6 +58,11 @@ def further_graders(study: Study, task: str) -> list[Grader]:
     return [named_grader(study, task, name) for name in dict.fromkeys(study.tasks[task].scores)]
 
 
+def only_reported(study: Study, task: str) -> list[str]:
+    """Return the names of a task's further scores that may fall without blocking a claim."""
+    return [grader.kind for grader in further_graders(study, task) if not grader.guard]
+
+
 def named_grader(study: Study, task: str, name: str) -> Grader:
     """Return the study's judge of this name, or else the registered scorer, for a task."""
     with located(f"Task {task}"):
