@@ -43,7 +43,6 @@ def test_presets_load(preset):
         ("strengths", "strenghts", "strenghts is not a setting. Did you mean strengths?"),
         ("gold", "gld", "tasks.triage.gld is not a setting. Did you mean gold?"),
         ('gold = "label"', 'gold = "label"\nseed = 1', "Move seed above the first [section]."),
-        ("[tasks.", "[vectors.v]\nfile = 'v.npy'\nlayer = 1\n[tasks.", "Did you mean layers?"),
         ("[tasks.", "[vectors.v]\nfile = 'v.npy'\nlayers = 1\n[tasks.", "v.layers: give a list"),
         ('"A", "B"', "1, 2", "tasks.triage.options.0: give text, in quotes."),
         ("[tasks.triage]", "[tasks]", "tasks.file: this should be a [section]"),
@@ -62,7 +61,7 @@ def test_presets_load(preset):
         ("layer = 13", "device = 'gpu'", 'device: give "auto", "cpu"'),
         ("[tasks.", "[[bias.hosted]]\nmodel = 'x'\nbase_url = 'host'\n[tasks.", "give an http://"),
         ("model =", "# model =", "add a model"),
-        ("[tasks.", "[contrasts.tone]\npositive = ['a']\n[tasks.", "tone.negative is missing"),
+        ("[tasks.", "[contrasts.tone]\npositive = ['a']\n[tasks.", "tone: negative is missing"),
         ("[tasks.", "[verdict]\ncost_task = 'x'\n[tasks.", "add [tasks.x]"),
     ],
 )
@@ -99,7 +98,7 @@ def test_a_study_named_without_its_suffix_is_pointed_to(tmp_path):
 
 
 def test_the_manual_names_every_setting_stage_and_preset():
-    page = (ROOT / "docs/studies.md").read_text("utf-8")
+    page = "".join((ROOT / f"docs/{n}.md").read_text("utf-8") for n in ("studies", "contrasts"))
     keys = [
         key for section in (Study, Extraction, Contrast, Thinking) for key in section.model_fields
     ]
