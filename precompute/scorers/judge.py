@@ -17,6 +17,7 @@ from reasonscope.study.scorers import FIELD, Judge
 from reasonscope.thoughts import split_thought
 
 if TYPE_CHECKING:
+    from reasonscope.precompute.scorers.grader import Grader
     from reasonscope.precompute.tasks.task import Item
 
 # A batch fails if more than this share of it, and more than this many replies, get no score.
@@ -39,6 +40,7 @@ class Judged(Scorer):
     """Scores a reply against the item's reference, by the rubric of a `[scorers.NAME]` section."""
 
     continuous = True
+    settings: "Grader"
 
     def grade(self, batch: Sequence[Response]) -> list[Grade]:
         """Return a grade for each response. Its score is None if the judge gave none.

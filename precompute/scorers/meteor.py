@@ -25,7 +25,7 @@ class Meteor:
                 for a, b in sentences(text)[-3:]
                 for reference in response.item.references
             ]
-            yield max(grades, key=lambda grade: grade.score, default=Grade())
+            yield max(grades, key=lambda grade: grade.score or 0, default=Grade())
 
     def floor(self, golds: Sequence[str]) -> float:
         """Return the mean score of a reply made of the words that these answers share."""
