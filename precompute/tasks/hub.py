@@ -117,12 +117,16 @@ def _by_split(tables: list[str], config: dict[str, Any]) -> dict[str, list[str]]
     if listed:
         return {"train": matching(listed)}
     # Without a list, a file's name or folder says its split, and the hub calls a lone split train.
-    found: dict[str, list[str]] = {}
+    by_format: dict[str, list[str]] = {}
     for name in matching("**"):
+        by_format.setdefault(PurePosixPath(name).suffix, []).append(name)
+    own = max(by_format.values(), key=len, default=[])  # another format may repeat the same rows
+    found: dict[str, list[str]] = {}
+    for name in own:
         words = re.findall("[a-z]+", str(PurePosixPath(name).relative_to(root)).lower())
         if split := next((word for word in words if word in SPLIT_NAMES), None):
             found.setdefault(split, []).append(name)
-    return found or {"train": matching("**")}
+    return found or {"train": own}
 
 
 def _fits(name: str, pattern: PurePosixPath) -> bool:

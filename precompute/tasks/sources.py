@@ -29,7 +29,7 @@ def locate(table: TableKeys) -> tuple[str, dict[str, list[Path]]]:
 
 
 def read_table(table: TableKeys, columns: Collection[str], also: Collection[str] = ()) -> Source:
-    """Return the rows of all the table's files, each with its file's split.
+    """Return the rows of all the table's files, each with its split if there are several.
 
     `columns` are names or dotted paths that the table must have. Those in `also` may be missing.
     """
@@ -38,6 +38,6 @@ def read_table(table: TableKeys, columns: Collection[str], also: Collection[str]
     for split, paths in files.items():
         for path in paths:
             rows = read_records(path, columns, table.sheet, table.separator, also)
-            records += [replace(row, split=split) for row in rows] if split else rows
+            records += [replace(row, split=split) for row in rows] if len(files) > 1 else rows
             check_size(title, rows=len(records))
     return Source(title, records, [path for paths in files.values() for path in paths])

@@ -131,7 +131,7 @@ def test_what_the_hub_lacks_is_named(downloads, keys, message):
 @pytest.mark.parametrize(
     ("names", "config", "splits"),
     [
-        (["rows.csv"], None, {"rows.csv": "train"}),
+        (["rows.csv", "rows.tsv"], None, {"rows.csv": ""}),
         (
             ["data/train-0.csv", "data/val_0.csv"],
             None,
@@ -142,7 +142,7 @@ def test_what_the_hub_lacks_is_named(downloads, keys, message):
             None,
             {"a.csv": "train", "b.csv": "test"},
         ),
-        (["main/test/0.csv", "other/train/1.csv"], "main", {"0.csv": "test"}),
+        (["main/test/0.csv", "other/train/1.csv"], "main", {"0.csv": ""}),
     ],
 )
 def test_without_a_card_the_files_names_say_their_splits(tmp_path, names, config, splits):
