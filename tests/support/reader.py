@@ -128,7 +128,7 @@ class Reader:
         self.strayed = []  # what the commands tried to reach besides these servers
         patch.setattr(socket.socket, "connect", lambda sock, to: connect(sock, only_ours(to)))
         patch.setattr(socket, "getaddrinfo", lambda *a, **k: look_up(*only_ours(a), **k))
-        patch.setattr(files, "load_study", lambda *given: shrink(load(*given), endpoint))
+        patch.setattr(files, "load_study", lambda *a, **k: shrink(load(*a, **k), endpoint))
         patch.setattr(listening, "bind", bind_any)
         patch.setattr(Gateway, "wait", lambda own: self.gateways.append(own) or wait(own))
         patch.setattr(together, "interrupt_once", lambda: None)
