@@ -1,9 +1,10 @@
 """Time extraction and a likelihood sweep over 6 layers and 8 strengths, beside steering-vectors.
 
 Reasonscope is timed through `model.extract` and `model.sweep`, which also reads the table, stores
-every result and measures the effects. steering-vectors gets tokens that are ready and sorted by
-length, its best batch size, and logits only where they are read. Its arms all cost the same, so it
-runs one and its time is scaled to the rest. The results of the two are compared.
+every result, and measures the effects and each arm's divergence on neutral text. steering-vectors
+gets tokens that are ready and sorted by length, its best batch size, and logits only where they are
+read. Its arms all cost the same, so it runs one and its time is scaled to the rest. The results of
+the two are compared.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """How probable given text is under a row's edits."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
@@ -15,6 +16,7 @@ from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Edit, Row, Span, Tokens
 
 _KL_ROWS = 64  # The hidden states of this many rows are held at once.
+_KL_TOKENS = 256  # So are the logits of about this many tokens.
 
 
 class Question(NamedTuple):
@@ -142,19 +144,25 @@ def arm_logprobs(engine: Engine, questions: Sequence[Question]) -> list[np.ndarr
 
 def reply_kl(engine: Engine, rows: Sequence[Row]) -> list[Tensor]:
     """For each row and reply token, KL(without its edits || with them) of its prediction: [pos]."""
-    divergences = []
+    divergences = [torch.empty(0)] * len(rows)
     for start in range(0, len(rows), _KL_ROWS):
         edited = [_predicting(row) for row in rows[start : start + _KL_ROWS]]
-        texts = [(tuple(row.prompt), tuple(row.reply)) for row in edited]
-        plain = {text: replace(row, edits=()) for text, row in zip(texts, edited, strict=True)}
-        place = {text: len(edited) + n for n, text in enumerate(plain)}
+        texts = defaultdict(list)
+        for index, row in enumerate(edited):
+            if row.reply:
+                texts[tuple(row.prompt), tuple(row.reply)].append(index)
         tap = Keep(FINAL)
-        engine.run([*edited, *plain.values()], [tap])
-        for index, text in enumerate(texts):
-            finals = [tap.take(n, engine.device) for n in (place[text], index)]
-            if not text[1]:
-                divergences.append(torch.empty(0))
-                continue
-            before, after = (engine.logits(final).log_softmax(-1) for final in finals)
-            divergences.append((before.exp() * (before - after)).sum(-1).cpu())
+        engine.run([*edited, *(replace(edited[own[0]], edits=()) for own in texts.values())], [tap])
+        # A text's arms are unembedded together, since reading the weights is most of the work.
+        for plain, own in enumerate(texts.values(), len(edited)):
+            before = engine.logits(tap.take(plain, engine.device)).log_softmax(-1)
+            weights = before.exp()
+            finals = torch.stack([tap.take(index, engine.device) for index in own])
+            found = [
+                (weights * (before - after)).sum(-1)
+                for some in finals.split(max(1, _KL_TOKENS // len(before)))
+                for after in engine.logits(some).log_softmax(-1)
+            ]
+            for index, divergence in zip(own, torch.stack(found).cpu(), strict=True):
+                divergences[start + index] = divergence
     return divergences
