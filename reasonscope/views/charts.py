@@ -122,7 +122,9 @@ def heatmap(
         x=alt.X(f"{field[x]}:O", title=heading(x))
         .scale(domain=xs)
         .axis(labelAngle=-35 * slanted, labelOverlap=not slanted),
-        y=alt.Y(f"{field[y]}:O", title=heading(y)).scale(domain=ys),
+        y=alt.Y(f"{field[y]}:O", title=heading(y))
+        .scale(domain=ys)
+        .axis(labelOverlap=not isinstance(ys[0], str)),  # a name cannot be told from its neighbours
         tooltip=tooltip,
     )
     # Swatches: Vega's gradient bar goes blank as soon as a selection changes the page's URL.
@@ -252,7 +254,10 @@ def _number(value: str, spec: str) -> str:
 
 def _value_axis(column: str, spec: str, ticks: int) -> alt.Axis:
     labels = _number("datum.value", spec)
-    return alt.Axis(labelExpr=labels, tickCount=ticks, title=heading(column), grid=True)
+    axis = alt.Axis(labelExpr=labels, tickCount=ticks, title=heading(column), grid=True)
+    if spec.endswith(".0%"):  # closer ticks would repeat their labels
+        axis.tickMinStep = 0.01
+    return axis
 
 
 def _colour(data: pd.DataFrame, column: str | None, legend: bool = True) -> Any:

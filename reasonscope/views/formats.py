@@ -11,6 +11,7 @@ import pandas as pd
 Formats = Mapping[str, str]  # column -> format spec, such as ".1%"
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_PADDED = 40  # characters; one long cell does not widen every row of a text table
 _NARROW = 12  # characters in a line of a narrow table's cell, unless one word is longer
 _FIT = r"""% Needs \usepackage{booktabs,graphicx}.
 \noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
@@ -36,7 +37,7 @@ _LATEX = str.maketrans(
 
 def heading(column: str) -> str:
     """A column's name as a reader should see it."""
-    words = column.replace("_", " ")
+    words = column if " " in column else column.replace("_", " ")  # a phrase may hold a name
     return words[0].upper() + words[1:] if re.match(r"\w\w", words) else words  # "p" stays small
 
 
@@ -81,7 +82,7 @@ def to_text(data: pd.DataFrame, formats: Formats | None = None) -> str:
     """Returns a table in aligned columns, which is Markdown too."""
     rows = [[heading(column) for column in data.columns], *cells(data, formats)]
     rows = [[" ".join(text.split()).replace("|", r"\|") for text in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [min(_PADDED, max(map(len, column))) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     pads = [str.rjust if is_numeric(column) else str.ljust for _, column in data.items()]
     padded = (zip(pads, row, widths, strict=True) for row in rows)
