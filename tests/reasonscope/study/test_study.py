@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -103,7 +104,7 @@ def test_the_manual_names_every_setting_stage_and_preset():
         key for section in (Study, Extraction, Contrast, Thinking) for key in section.model_fields
     ]
     names = [*keys, *(stage.name for stage in STAGES), *PRESETS]
-    assert [name for name in names if f"`{name}`" not in page and f"`[{name}" not in page] == []
+    assert [name for name in names if not re.search(rf"`(\[{name}|{name}(`| =))", page)] == []
 
 
 def test_a_stage_needs_only_stages_before_it():
