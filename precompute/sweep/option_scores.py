@@ -75,8 +75,8 @@ def score_options(requests: Sequence[OptionsRequest], worker: Worker) -> list[Ou
 
     replies, measured = list[dict[str, Any]](), []
     for asked, encoded in questions.values():
-        spacing = next(found).item() if encoded.spacing else 0.0
-        columns = measures(next(found).astype(float), spacing, asked, encoded)
+        of_spacing = next(found).item() if encoded.spacing else 0.0
+        columns = measures(next(found).astype(float), of_spacing, asked, encoded)
         measured.append(columns | {"reply": columns["best"] + len(replies)})
         replies += _replies(card, asked, encoded)
     order = np.concatenate(list(cells.values())).argsort()
