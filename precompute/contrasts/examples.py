@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -99,11 +100,11 @@ def _cycled(*lists: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
 
 
 def _from_table(study: Study, contrast: Contrast, held_out: HeldOut) -> Examples:
-    prompts = [getattr(contrast, f"{side}_prompt") or contrast.prompt for side in SIDES]
+    given = [getattr(contrast, f"{side}_prompt") or contrast.prompt for side in SIDES]
     replies: list[Any] = [contrast.reply] * 2
     if not contrast.spans and (contrast.positive or not contrast.positive_prompt):
         replies = [getattr(contrast, side) or f"{{{side}}}" for side in SIDES]
-    columns = fields(*prompts, *replies) | {*filter(None, [contrast.spans])}
+    columns = fields(*given, *replies) | {*filter(None, [contrast.spans])}
     if not columns:
         raise UserError("No text names a column of the table; add one as {name}.")
     records = training_records(study, contrast, columns, ())
@@ -113,7 +114,7 @@ def _from_table(study: Study, contrast: Contrast, held_out: HeldOut) -> Examples
     leaked -= len(records)
     # Any other column may be the question, which must not go unasked in silence.
     usual = "{prompt}" if records[0].cells.keys() - set(map(column_key, columns)) else PROMPT
-    prompts = [prompt or usual for prompt in prompts]
+    prompts = [prompt or usual for prompt in given]
     questions = [_question_column(records, prompt) for prompt in prompts]
 
     rows = []
@@ -213,15 +214,15 @@ def _spans(record: Record, reply: str, side: str, contrast: Contrast) -> Spans:
     """The characters of a reply that are labelled for one side, as starts and stops."""
     assert contrast.spans
     label, found, cursor = getattr(contrast, side), [], 0
-    for span in listed_cell(record, contrast.spans) if record.text(contrast.spans) else ():
-        span = span if isinstance(span, dict) else {}
-        start, stop, text = span.get("start"), span.get("end"), span.get("text")
+    for each in listed_cell(record, contrast.spans) if record.text(contrast.spans) else ():
+        span: dict[str, Any] = defaultdict(lambda: None, each if isinstance(each, dict) else {})
+        start, stop, text = span["start"], span["end"], span["text"]
         if start is None and isinstance(text, str):
             # A text that recurs is looked for after the span before it.
             start = reply.find(text, cursor) if text in reply[cursor:] else reply.find(text)
             stop = start + len(text)
         whole = isinstance(start, int) and isinstance(stop, int)
-        if not ("label" in span and whole and 0 <= start < stop <= len(reply)):
+        if not (span["label"] is not None and whole and 0 <= start < stop <= len(reply)):
             raise record.error(
                 f'each span in {contrast.spans!r} needs a "label", and a "text" that is in the '
                 'reply or a "start" and an "end" within it'

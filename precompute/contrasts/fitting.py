@@ -149,7 +149,7 @@ def extract(recipe: Recipe, model: Model) -> list[Vector]:
         saes = _saes(recipe, engine, layers, readings)
         for name, extractor in recipe.extractors.items():
             pairs = [read[extractor.site, layer] for layer in layers]
-            vector, checks = _fit(recipe, extractor, pairs, letters, model, saes)
+            vector, measured = _fit(recipe, extractor, pairs, letters, model, saes)
             checks = {
                 "layer": min(vector.weights),
                 "method": extractor.name,
@@ -158,9 +158,9 @@ def extract(recipe: Recipe, model: Model) -> list[Vector]:
                 "negatives": len(examples.negative),
                 "held_out": examples.held_out,
                 "details": vector.details,
-            } | checks
-            about = {"name": name, "mode": recipe.mode, "steer_from": recipe.steer_from}
-            vector = replace(vector, kind="contrast", checks=checks, **about)
+            } | measured
+            vector = replace(vector, name=name, kind="contrast", checks=checks)
+            vector = replace(vector, mode=recipe.mode, steer_from=recipe.steer_from)
             vectors.append(_scaled(recipe, vector, pairs, engine))
     return vectors
 

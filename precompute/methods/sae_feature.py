@@ -23,4 +23,5 @@ def sae_feature(pairs: Pairs, model: Model, sae: Sae, feature: int | None = None
         feature = int(separation.abs().argmax())
         sign = float(separation[feature].sign())
     details = f"feature {feature} of layer {pairs.layer}{', negated' * (sign < 0)}"
-    return Vector({pairs.layer: sign * sae.directions([feature])[0]}, details=details)
+    direction = sae.directions([feature])[0].cpu().numpy()
+    return Vector({pairs.layer: sign * direction}, details=details)

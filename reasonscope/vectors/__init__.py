@@ -1,7 +1,7 @@
 """Steering vectors: what one is, and what it does at a strength. This needs no torch."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -28,7 +28,13 @@ def _read_norms(text: str) -> float | dict[int, float]:
     return float(text)
 
 
-_SAVED = {"name": str, "method": str, "site": str, "head": int, "residual_norm": _read_norms}
+_SAVED: dict[str, Callable[[str], Any]] = {
+    "name": str,
+    "method": str,
+    "site": str,
+    "head": int,
+    "residual_norm": _read_norms,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
