@@ -33,14 +33,15 @@ def overview(run: Results, task: str, column: str) -> Exhibit:
     """Returns each vector's change in each category, as a heat map."""
     data = _of_column(run, task, column)
     drawn = data[["vector", "category", "change", "items", "baseline", "score", "clear"]]
-    style = {"star": "clear", "value_format": "+.0%"}
     return Exhibit(
         "categories",
         _title(data),
         f"The change of the test score from no steering, the commonest category first. A starred "
         f"change {_CLEAR} Small categories swing widely by chance.",
         data,
-        partial(charts.heatmap, drawn, *drawn.columns[:3], **style),
+        partial(
+            charts.heatmap, drawn, "vector", "category", "change", star="clear", value_format="+.0%"
+        ),
         _BIAS,
     )
 

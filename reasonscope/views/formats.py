@@ -86,7 +86,7 @@ def to_text(data: pd.DataFrame, formats: Formats | None = None) -> str:
     rows.insert(1, ["-" * width for width in widths])
     pads = [str.rjust if is_numeric(column) else str.ljust for _, column in data.items()]
     padded = (zip(pads, row, widths, strict=True) for row in rows)
-    return "\n".join(f"| {' | '.join(pad(*cell) for pad, *cell in row)} |" for row in padded)
+    return "\n".join(f"| {' | '.join(pad(text, n) for pad, text, n in row)} |" for row in padded)
 
 
 def to_latex(data: pd.DataFrame, formats: Formats | None = None, narrow: bool = False) -> str:

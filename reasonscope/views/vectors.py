@@ -184,14 +184,14 @@ def layer_map(run: Results, task: str, vector: str) -> Exhibit | None:
         at = f"layer {row.Layer} at strength {cell(row.Strength, '+g')}"
         title = f"For {vector} on {task}, dev chose {at}"
     drawn = table.assign(Strength=[cell(strength, "+g") for strength in table["Strength"]])
-    style = {"star": "Chosen", "cross": "Passed over", "value_format": "+.2f" if is_auc else "+.0%"}
+    cells = partial(charts.heatmap, drawn, "Strength", "Layer", "Change", star="Chosen")
     return Exhibit(
         "layer-map",
         title,
         f"The change of {measure} on dev. The star marks the cell that test judges. Dev passes "
         "over a cell with a cross, where the text, the answers or a further score break down.",
         table,
-        partial(charts.heatmap, drawn, "Strength", "Layer", "Change", **style),
+        partial(cells, cross="Passed over", value_format="+.2f" if is_auc else "+.0%"),
         f"{extent(table['Items'], ',')} dev items. The best of many cells is too high by chance. "
         "Dev also weighs each cell's error and takes preferences out, so it may pick another.",
     )
