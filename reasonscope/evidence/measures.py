@@ -128,7 +128,7 @@ class Measures:
         """The share of replies that lack the score or one of the `guards`, if any reply does."""
 
         def lacking(arm: Answers) -> Array:
-            return np.isnan([arm.score, *(arm.further[name] for name in self.guards)]).any(axis=0)
+            return np.isnan(sum((arm.further[name] for name in self.guards), arm.score))
 
         found = self.of(lacking)
         return found if found.before.value or found.after.value else None
