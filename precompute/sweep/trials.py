@@ -19,7 +19,7 @@ from reasonscope.evidence.claims import choose
 from reasonscope.evidence.rounds import CURVE_ITEMS
 from reasonscope.precompute.runtime.stage import Part, Plan, chunks, ready
 from reasonscope.precompute.sweep.checks import longest_reply
-from reasonscope.precompute.sweep.effects import effect_rows, first_token_notes
+from reasonscope.precompute.sweep.effects import effect_tables, first_token_notes
 from reasonscope.precompute.sweep.option_scores import OptionsRequest, items_a_part, score_options
 from reasonscope.precompute.sweep.option_tokens import as_question
 from reasonscope.precompute.sweep.readout import readout_parts
@@ -155,7 +155,7 @@ def _sweep_task(
     # On a likelihood task, steering always reaches the first token.
     tried = [trial.vector for trial in trials if task.readout == "generation"]
     notes = first_token_notes(study, results, task, tried)
-    yield [ready({"effects": effect_rows(results, task.name), "notes": notes})]
+    yield [ready(effect_tables(results, task.name) | {"notes": notes})]
 
 
 def _choose(replies: Replies | None, trials: Sequence[Trial]) -> list[dict[str, Any]]:
