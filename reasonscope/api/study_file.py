@@ -20,7 +20,11 @@ from reasonscope.vectors import UNSTEERED, Vector
 
 _HEADING = "# Reasonscope's Python API wrote this study. To change it, edit a copy.\n"
 # A verdict needs none of these, so they are computed only on request.
-_LEAN = {"samples": 0, "circuits": {"patch_items": 0, "span_items": 0}}
+_LEAN = {
+    "samples": 0,
+    "features": {"enabled": False},
+    "circuits": {"patch_items": 0, "span_items": 0},
+}
 
 
 class StudyFile:
