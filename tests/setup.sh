@@ -26,6 +26,10 @@ fi
 .venv/clients/bin/pip install --disable-pip-version-check --quiet \
     inspect-ai==0.3.299 'lm-eval[api]==0.4.13' openai==3.77.0 transformers==5.23.0
 
+# The methods are compared with these. They ask for an older transformers and NumPy, but run on ours.
+.venv/bin/pip install --disable-pip-version-check --quiet --no-deps \
+    steering-vectors==0.12.2 repeng==0.4.0
+
 # torch and transformers act differently once they can import Triton, so it too lives apart.
 # This is the release that the pinned torch uses on CUDA.
 if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import triton' 2>/dev/null; then

@@ -1,19 +1,12 @@
-"""Pairs of activations: from a task's stored train replies, or from given texts."""
+"""Pairs of activations from a task's stored train replies."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from reasonscope.backend.engine import Engine
-from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import Row
-from reasonscope.errors import UserError
 from reasonscope.precompute.methods import Extractor, Pairs
 from reasonscope.precompute.runtime.stage import Output, Part, Worker
-from reasonscope.precompute.sweep.replies import median, pooling_taps
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Floats, vector_rows
@@ -51,28 +44,6 @@ def training_pairs(results: Tables, task: str, layer: int) -> Pairs | None:
         [task, layer],
     )
     return Pairs(matrix(table["strong"]), matrix(table["weak"]), layer, norm)
-
-
-def reply_row(card: ModelCard, prompt: str, reply: str, template: dict[str, Any]) -> Row:
-    """A row in which the model is made to give this reply to this user message."""
-    tokens = card.prompt([{"role": "user", "content": prompt}], **template)
-    forced = card.encode_reply(reply)
-    if not 0 < len(forced) <= card.context - len(tokens):
-        raise UserError(
-            "It is empty or, with its prompt, longer than the model's context of "
-            f"{card.context:,} tokens. Remove or shorten it."
-        )
-    return Row(tokens, forced)
-
-
-def read_pairs(
-    engine: Engine, positive: Sequence[Row], negative: Sequence[Row], layer: int
-) -> Pairs:
-    """The mean residual of each row's reply."""
-    rows, (means, norms) = [*positive, *negative], pooling_taps(layer)
-    engine.run(rows, [means, norms])
-    x = torch.stack([mean for n in range(len(rows)) if (mean := means.take(n)) is not None]).numpy()
-    return Pairs(x[: len(positive)], x[len(positive) :], layer, median(norms, len(rows)))
 
 
 def extraction_part(study: Study, method: str, pairs: Pairs, **about: Any) -> Part:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -12,9 +12,10 @@ import torch
 import transformers
 
 from reasonscope.api import studies
+from reasonscope.api.extract import extract
 from reasonscope.api.results import Run
 from reasonscope.api.study_file import StudyFile
-from reasonscope.api.tables import Table, as_json_lines
+from reasonscope.api.tables import Table
 from reasonscope.api.task import Task
 from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.model import Messages, ModelCard, card_from
@@ -23,14 +24,11 @@ from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.steering import steering_edits
 from reasonscope.disk.weights import identify_all
 from reasonscope.errors import UserError, located
-from reasonscope.precompute.methods import Extractor
 from reasonscope.precompute.runtime.loaded import Loaded, is_lent
 from reasonscope.precompute.runtime.machine import release_memory
 from reasonscope.precompute.runtime.progress import Bar, say
 from reasonscope.precompute.runtime.stage import card_of, number
-from reasonscope.precompute.sweep.checks import check_layer, check_template, default_layer
-from reasonscope.precompute.sweep.pairs import read_pairs, reply_row
-from reasonscope.precompute.tasks.records import read_records
+from reasonscope.precompute.sweep.checks import check_template
 from reasonscope.study import Settings
 from reasonscope.study.files import validate
 from reasonscope.vectors import Vector
@@ -169,36 +167,23 @@ class Model:
 
     def extract(
         self,
-        pairs: Table | str | Path,
-        layer: int | None = None,
+        pairs: Table | str | Path | None = None,
+        layer: int | Iterable[int] | str | None = None,
         *,
-        method: str = "mean_difference",
-        name: str | None = None,
         chat_template: Mapping[str, Any] | None = None,
-    ) -> Vector:
-        """A vector from a table with the columns `prompt`, `positive` and `negative`.
+        **keys: Any,
+    ) -> Any:
+        """A vector from a table, by default with the columns `prompt`, `positive` and `negative`.
 
         Its strength is a share of the residual stream's norm, so 0.1 to 0.5 is the usual range.
-        `layer` is by default 40% of the way up.
+        `layer` is by default 40% of the way up, and several give one vector that acts at all.
+        `keys` are a contrast's, with `name`, `seed`, `sae` and `extraction`. A list of methods
+        gives a list of vectors. Rows that are dev or test questions of `tasks` are left out.
         """
-        layer = default_layer(self.card) if layer is None else layer
-        check_layer(self.card, layer)
-        extractor, template = Extractor.named(method), self._template(chat_template)
-        sides: dict[str, list[Row]] = {"positive": [], "negative": []}
-        with TemporaryDirectory() as folder:
-            if not isinstance(pairs, str | Path):
-                (file := Path(folder, "pairs.jsonl")).write_bytes(as_json_lines(pairs))
-                pairs = file
-            records = read_records(Path(pairs), {"prompt", *sides}, None)
-        for record in records:
-            for side, rows in sides.items():
-                with located(f"{record.where}, {side}"):
-                    rows.append(
-                        reply_row(self.card, record.text("prompt"), record.text(side), template)
-                    )
-        with self._bar("extract", engine := self.engine, 2 * len(records)):
-            read = read_pairs(engine, sides["positive"], sides["negative"], layer)
-        return extractor(read, self, name=name or f"{method}-{layer}", kind="contrast")
+        keys |= {"chat_template": self._template(chat_template)}
+        keys |= {"random_weights": self._settings.random_weights}
+        bar = partial(self._bar, "extract", self.engine) if self.progress else None
+        return extract(self, pairs, layer, bar=bar, **keys)
 
     def sweep(
         self,
