@@ -21,6 +21,7 @@ from reasonscope.precompute.stages import (
     generate,
     imports,
     items,
+    judges,
     layers,
     mechanism,
     ranking,
@@ -52,6 +53,7 @@ STAGES = (
     # Is a gain reasoning, bias, format or noise?
     controls.STAGE,
     verdicts.STAGE,
+    judges.STAGE,
     # Which vector does best, and on which items?
     ranking.STAGE,
     ranking.CATEGORIES,

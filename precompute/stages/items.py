@@ -24,7 +24,12 @@ def load_tasks(study: Study) -> dict[str, Task]:
     """Return the study's tasks by name, read and checked."""
     return {
         name: load_task(
-            name, task_spec(study, name), study.seed, study.limit, lends_train(study, name)
+            name,
+            task_spec(study, name),
+            study.seed,
+            study.limit,
+            lends_train(study, name),
+            study.judge_of(name),
         )
         for name in study.tasks
     }
@@ -34,7 +39,7 @@ def check(study: Study) -> None:
     """Raise a UserError for an unknown scorer or layer, or for a choice with no dev items."""
     for name, spec in study.tasks.items():
         task_spec(study, name)
-        if spec.scorer:
+        if spec.scorer and not study.judge_of(name):
             with located(f"Task {name}"):
                 SCORERS[spec.scorer]
     card = card_of(study)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reasonscope.evidence import tables, verdict
-from reasonscope.evidence.answers import LISTED, TEST, Curve, Replies
+from reasonscope.evidence.answers import LISTED, TEST, Curve
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.rounds import Judgement, Question, Want, judge
 from reasonscope.evidence.side_effects import divergence
@@ -24,9 +24,9 @@ from reasonscope.precompute.stages.controls import (
 )
 from reasonscope.precompute.stages.items import store_task
 from reasonscope.precompute.sweep.checks import reply_room
-from reasonscope.precompute.sweep.effects import effect_rows
+from reasonscope.precompute.sweep.effects import effect_tables
 from reasonscope.precompute.sweep.replies import Pooling
-from reasonscope.precompute.sweep.trials import Ask, Trial, answer, sweep
+from reasonscope.precompute.sweep.trials import Ask, Trial, answer, replies_to, sweep
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Task
@@ -65,7 +65,7 @@ class TaskVerdicts:
 
     def __init__(self, study: Study, results: Tables, task: str, judged: Sequence[Case]) -> None:
         self.study, self.results, self.task = study, results, task
-        self.replies = Replies(results, task, TEST, study.tasks[task].direction)
+        self.replies = replies_to(study, results, task, TEST)
         self.planned = self.replies.asked.items
         self.vectors = {case.vector.name: case.vector for case in judged}
         self.sources: dict[str, Vector] = {}  # what each random direction is a turn of
@@ -84,7 +84,7 @@ class TaskVerdicts:
                     del rounds[name]
             yield from self._draw(max((want.items for want in wants), default=0))
             yield from answer(self.study, self.results, list(self._asks(wants)), Pooling())
-        yield [ready({"effects": effect_rows(self.results, self.task)})]
+        yield [ready(effect_tables(self.results, self.task))]
 
     def _read(self, arms: Sequence[str], variants: Sequence[str]) -> Mapping[str, Curve]:
         """Extra puzzles bring a new reader, so the rounds cannot hold on to one."""
@@ -126,7 +126,7 @@ class TaskVerdicts:
         )
         inputs = len(task.items), extra, study.chat_template, reply_room(study, self.task)
         yield [Part(store_extra, inputs, study.model)]
-        self.replies = Replies(self.results, self.task, TEST, spec.direction)
+        self.replies = replies_to(study, self.results, self.task, TEST)
 
     def _asks(self, wants: Sequence[Want]) -> Iterator[Ask]:
         strengths: dict[tuple[str, int, str], list[float]] = defaultdict(list)

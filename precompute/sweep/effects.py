@@ -69,11 +69,10 @@ def effect_tables(results: Tables, task: str) -> dict[str, list[dict[str, Any]]]
     An arm gets a row when it has gained dev or test items. Replies without a score are left out.
     """
     others = [_effect(**arm) for arm in results.rows(_OTHER, [task])]
-    return {"effects": effect_rows(results, task), "other_effects": others}
+    return {"effects": _main_effects(results, task), "other_effects": others}
 
 
-def effect_rows(results: Tables, task: str) -> list[dict[str, Any]]:
-    """Rows of `effects` for a task's arms that have new dev or test items since they got theirs."""
+def _main_effects(results: Tables, task: str) -> list[dict[str, Any]]:
     rows = []
     for arm in results.rows(_MAIN, [task]):
         rows.append(row := _effect(**arm))

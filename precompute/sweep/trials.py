@@ -24,7 +24,7 @@ from reasonscope.precompute.sweep.option_scores import OptionsRequest, items_a_p
 from reasonscope.precompute.sweep.option_tokens import as_question
 from reasonscope.precompute.sweep.readout import readout_parts
 from reasonscope.precompute.sweep.replies import Pooling, Request, write
-from reasonscope.precompute.sweep.scoring import score_parts
+from reasonscope.precompute.sweep.scoring import only_reported, score_parts
 from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Item, Split, Task
@@ -91,8 +91,13 @@ def answer(study: Study, results: Tables, asks: Sequence[Ask], pooling: Pooling)
     yield lanes
 
 
+def replies_to(study: Study, results: Tables, task: str, splits: Sequence[str]) -> Replies:
+    """A reader of the replies to these splits of a task, which knows what counts as better."""
+    return Replies(results, task, splits, study.tasks[task].direction, only_reported(study, task))
+
+
 def dev_replies(study: Study, results: Tables, task: str) -> Replies:
-    return Replies(results, task, ["dev"], study.tasks[task].direction)
+    return replies_to(study, results, task, ["dev"])
 
 
 def without_dev(study: Study, trial: Trial) -> Trial:

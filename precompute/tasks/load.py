@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 from reasonscope.errors import UserError, located
-from reasonscope.precompute.scorers import SCORERS
 from reasonscope.precompute.scorers.grader import Grader
 from reasonscope.precompute.tasks import puzzles
 from reasonscope.precompute.tasks.benchmarks import PRESETS, read_benchmark
@@ -16,29 +15,36 @@ from reasonscope.precompute.tasks.sources import Source, read_table
 from reasonscope.precompute.tasks.splits import assign_splits
 from reasonscope.precompute.tasks.table import Layout, Question
 from reasonscope.precompute.tasks.task import SPLITS, Split, Task
+from reasonscope.study.scorers import Judge
 from reasonscope.study.tasks import TaskSpec
 
 
 def load_task(
-    name: str, spec: TaskSpec, seed: int = 0, limit: int | None = None, lends_train: bool = False
+    name: str,
+    spec: TaskSpec,
+    seed: int = 0,
+    limit: int | None = None,
+    lends_train: bool = False,
+    judge: Judge | None = None,
 ) -> Task:
     """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each.
 
     With `lends_train`, training rows are set aside for a contrast even if nothing is extracted.
+    `judge` is the study's judge that `spec` names as its scorer, if it names one.
     """
     with located(f"Task {name}"):
-        return _load(name, spec, seed, limit, lends_train)
+        return _load(name, spec, seed, limit, lends_train, judge)
 
 
 def held_out(
-    spec: TaskSpec, seed: int, lends_train: bool
+    spec: TaskSpec, seed: int, lends_train: bool, judge: Judge | None
 ) -> tuple[Collection[str], set[tuple[str, ...]]]:
     """Return the columns that ask a table's questions, and their cells in every row outside train.
 
     The arguments are those of `load_task`. No cap counts, so a longer run holds out the same rows.
     """
     spec, _ = _complete(spec)
-    layout = Layout(spec, _grader(spec).scorer)
+    layout = Layout(spec, _grader(spec, judge).scorer)
     questions = _questions(layout, source := _read(spec, layout.columns))
     needs_train = _extracts(spec) or lends_train
     units = [question.unit for question in questions]
@@ -64,9 +70,11 @@ def _questions(layout: Layout, source: Source) -> list[Question]:
     return questions
 
 
-def _load(name: str, spec: TaskSpec, seed: int, limit: int | None, lends_train: bool) -> Task:
+def _load(
+    name: str, spec: TaskSpec, seed: int, limit: int | None, lends_train: bool, judge: Judge | None
+) -> Task:
     spec, files = _complete(spec)
-    grader = _grader(spec)
+    grader = _grader(spec, judge)
     scorer = grader.scorer
     layout = Layout(spec, scorer)
     extracts = _extracts(spec)
@@ -115,10 +123,10 @@ def _load(name: str, spec: TaskSpec, seed: int, limit: int | None, lends_train: 
     )
 
 
-def _grader(spec: TaskSpec) -> Grader:
+def _grader(spec: TaskSpec, judge: Judge | None) -> Grader:
     """The task's scorer, once the other settings are known to be those that it needs."""
     assert spec.scoring
-    name, scorer = spec.scoring, SCORERS[spec.scoring]
+    name, scorer = spec.scoring, Grader(spec.scoring, judge=judge).code
     for key, given, needed in (
         ("options or choices", spec.has_options, scorer.has_options),
         ("pattern", spec.pattern, scorer.has_pattern),
@@ -131,7 +139,8 @@ def _grader(spec: TaskSpec) -> Grader:
     if spec.direction != "either" and not (spec.target or scorer.behaviour):
         raise UserError("direction is for a behaviour, such as one with a target or a pattern")
     success, failure = scorer.thresholds or ((0.5, 0.5) if scorer.continuous else (1.0, 1.0))
-    return Grader(name, spec.pattern, spec.cue, spec.success or success, spec.failure or failure)
+    success, failure = spec.success or success, spec.failure or failure
+    return Grader(name, spec.pattern, spec.cue, success, failure, judge)
 
 
 def _hashes(files: list[Path]) -> dict[str, str]:

@@ -42,7 +42,9 @@ def training_records(
     question of the named `tasks`. `columns` may be dotted paths, such as a template's `fields`.
     """
     held = {
-        name: held_out(task_spec(study, name), study.seed, lends_train(study, name))
+        name: held_out(
+            task_spec(study, name), study.seed, lends_train(study, name), study.judge_of(name)
+        )
         for name in tasks
         if study.tasks[name].has_table
     }

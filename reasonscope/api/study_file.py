@@ -1,6 +1,7 @@
 """Vectors and tasks from Python, written out as a study that the command line can also run."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -51,6 +52,11 @@ class StudyFile:
             for name, own in keys[section].items():
                 written[section][name] |= {"file": own["file"]} if "file" in own else {}
         self._text = (_HEADING + tomli_w.dumps(written, multiline_strings=False)).encode()
+        # Other scorers lead to the same folder, so that its replies are scored and not rewritten.
+        written.pop("scorers", None)
+        for task in written["tasks"].values():
+            task |= {"scorer": "", "scores": []}
+        self._name = _short_hash(json.dumps(written, sort_keys=True).encode())
 
     def _task(self, task: Task) -> dict[str, Any]:
         keys = task.spec.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -76,7 +82,7 @@ class StudyFile:
 
     def write(self, out: str | Path | None) -> Path:
         """Write it into `out`, or else into the cache, where the same call will find it again."""
-        folder = Path(out).expanduser() if out else cache_folder("runs") / _short_hash(self._text)
+        folder = Path(out).expanduser() if out else cache_folder("runs") / self._name
         study = folder / "study.toml"
         claim(folder, str(study))
         if study.exists() and not _is_ours(study):

@@ -98,7 +98,14 @@ def shrink(study, endpoint):
         bias["heights"] = study.bias.heights[:1]
         bias["mechanism"] = {"items": 8, "min_class": 4, "max_items": 8, "pairs": 1}
         bias["hosted"] = [each | {"base_url": endpoint} for each in bias.get("hosted", ())]
+    for judge in s.get("scorers", {}).values():
+        judge["base_url"] = endpoint
     return Study.model_validate(s)
+
+
+def hosted_answer(body):
+    is_judge = "</reply>" in body["messages"][0]["content"]
+    return chat_server.completion("7" if is_judge else "Every dorv is shy.")
 
 
 class Reader:
@@ -108,8 +115,7 @@ class Reader:
         unanswered = stack.enter_context(socket.socket())
         unanswered.bind(("127.0.0.1", 0))
         self.backend = self._own(f"http://127.0.0.1:{unanswered.getsockname()[1]}")
-        answer = chat_server.completion("Every dorv is shy.")
-        endpoint = self._own(stack.enter_context(chat_server.serve(lambda _: answer)).url)
+        endpoint = self._own(stack.enter_context(chat_server.serve(hosted_answer)).url)
 
         load, bind, wait = files.load_study, listening.bind, Gateway.wait
         connect, look_up = socket.socket.connect, socket.getaddrinfo
