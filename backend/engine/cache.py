@@ -28,6 +28,7 @@ class Prefix:
     pages: np.ndarray
     serial: int
     computed: int  # how many tokens already have keys and values, or will before they are read
+    depth: int = 0  # how many layers have them, or 0 for all
     users: int = 0
     last: Tensor | None = None  # [d_model]: the last token's final hidden state
 
@@ -69,7 +70,7 @@ class Cache:
     def reset(self) -> None:
         """Forget every prefix, and mark all pages as free."""
         self._free = list(range(self.n_pages - 1, -1, -1))
-        self._prefixes: dict[tuple[int, ...], Prefix] = {}
+        self._prefixes: dict[tuple[int, tuple[int, ...]], Prefix] = {}  # by depth and tokens
         self._idle: OrderedDict[Prefix, None] = OrderedDict()
         self._known: dict[_PageKey, tuple[int, int]] = {}  # each shared page and its serial
         self._keys: dict[int, _PageKey] = {}
@@ -80,17 +81,17 @@ class Cache:
         return -(-n_tokens // self.page)
 
     def reserve(
-        self, shared: tuple[int, ...], n_own: int, spare: int
+        self, shared: tuple[int, ...], n_own: int, spare: int, depth: int = 0
     ) -> tuple[Prefix, np.ndarray] | None:
         """Find or add the prefix of `shared` tokens, and take pages for a row's `n_own` tokens.
 
         Returns the prefix and those pages, or None if room for `spare` tokens would not remain.
         """
-        prefix = self._prefixes.get(shared)
+        prefix = self._prefixes.get((0, shared)) or self._prefixes.get((depth, shared))
         own = self._take(self.pages_for(n_own), self.pages_for(spare), prefix)
         if own is None:
             return None
-        if (prefix := prefix or self._add_prefix(shared)) is None:
+        if (prefix := prefix or self._add_prefix(shared, depth)) is None:
             self._free += own.tolist()
             return None
         prefix.users += 1
@@ -111,10 +112,10 @@ class Cache:
             if len(self._idle) > _MOST_IDLE:
                 self._evict(next(iter(self._idle)))
 
-    def _add_prefix(self, tokens: tuple[int, ...]) -> Prefix | None:
+    def _add_prefix(self, tokens: tuple[int, ...], depth: int) -> Prefix | None:
         # The last page is never shared, because its last token must be run to give `last`.
         whole = [tokens[i - self.page : i] for i in range(self.page, len(tokens), self.page)]
-        found, serial = [], -1
+        found, serial = [], -1 - depth  # so only prefixes of one depth share pages
         for chunk in whole:
             if (serial, chunk) not in self._known:
                 break
@@ -132,8 +133,10 @@ class Cache:
             serial = next(self._serials)
             self._known[key] = (page, serial)
         pages = np.concatenate([reused, fresh])
-        prefix = Prefix(tokens, pages, next(self._serials), computed=len(found) * self.page)
-        self._prefixes[tokens] = prefix
+        prefix = Prefix(
+            tokens, pages, next(self._serials), computed=len(found) * self.page, depth=depth
+        )
+        self._prefixes[depth, tokens] = prefix
         return prefix
 
     def _take(self, count: int, spare: int = 0, keep: Prefix | None = None) -> np.ndarray | None:
@@ -147,7 +150,7 @@ class Cache:
         return np.array(taken, np.int32)
 
     def _evict(self, prefix: Prefix) -> None:
-        del self._idle[prefix], self._prefixes[prefix.tokens]
+        del self._idle[prefix], self._prefixes[prefix.depth, prefix.tokens]
         self._drop(prefix.pages)
 
     def _drop(self, pages: np.ndarray) -> None:

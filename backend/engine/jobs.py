@@ -19,7 +19,8 @@ class Job:
     Its given tokens are `shared` up to the first that an edit or a tap touches, so that other rows
     can reuse their KV cache. The rest are its `own`. `room` is the most tokens that it runs beyond
     the shared ones. Its lowest `unedited_layers` compute the same as those of any other row with
-    its tokens, and none of them but the last is read.
+    its tokens, and none of them but the last is read. If it only reads the lowest `depth` layers,
+    its prefix stops there too; otherwise `depth` is 0.
     """
 
     # The fast engine sets these when it admits the job.
@@ -55,7 +56,7 @@ class Job:
         self.position = split - len(row.prompt)  # of the first own token
         self.room = len(self.own) + max(0, self.sampling.max_tokens - 1)
 
-        self.first_layer = self.unedited_layers = 0
+        self.first_layer = self.unedited_layers = self.depth = 0
         if ticket.taps and not self.sampling.max_tokens:
             # If an edit replaces the residual stream at every own token, no earlier layer runs.
             for edit in setting:
@@ -63,6 +64,8 @@ class Job:
                 if edit.at.start <= self.position and stop >= len(row.reply):
                     self.first_layer = max(self.first_layer, edit.site[1] + 1)
             self.unedited_layers = 0 if self.first_layer else int(lowest + 1)
+            if not row.edits and all(tap.site != FINAL for tap in ticket.taps):
+                self.depth = 1 + max(tap.site[1] for tap in ticket.taps)
 
 
 def _depth(card: ModelCard, site: Site) -> float:

@@ -151,12 +151,15 @@ class Scheduler(BaseScheduler):
                 n_tokens += len(job.shared) - job.prefix.computed
             work += n_tokens
             by_layer[job.unedited_layers] += n_tokens
-        self._prefill(list(prefixes))
-        jobs.sort(key=lambda job: (job.first_layer, job.prefix.serial))
+        for depth in {prefix.depth for prefix in prefixes}:
+            self._prefill([prefix for prefix in prefixes if prefix.depth == depth], depth)
+        jobs.sort(key=lambda job: (job.first_layer, job.prefix.depth, job.prefix.serial))
         branching = self._branch(jobs)
         lasts: dict[Job, Tensor] = {}
         others = (job for job in jobs if job not in branching)
-        for first_layer, group in itertools.groupby(others, lambda job: job.first_layer):
+        for (first_layer, _), group in itertools.groupby(
+            others, lambda job: (job.first_layer, job.prefix.depth)
+        ):
             lasts |= self._force(list(group), first_layer)
         if starting := [job for job in jobs if job.sampling.max_tokens]:
             slots = upload(np.array([job.slot for job in starting]), self._executor.device)
@@ -173,7 +176,7 @@ class Scheduler(BaseScheduler):
         usual = self._drawn // self._ended if self._ended else job.room
         room = min(job.room, len(job.own) + len(job.tokens) + usual)
         spare = _GROWTH * len(self._held) if room < job.room else 0
-        return self._executor.cache.reserve(job.shared, room, spare)
+        return self._executor.cache.reserve(job.shared, room, spare, job.depth)
 
     def _pause_admission(self) -> None:
         """Admit no row until there is room for many, since each admission costs a pass."""
@@ -195,13 +198,14 @@ class Scheduler(BaseScheduler):
                 self._pause_admission()
         self._running = [job for job in self._running if not job.ended]
 
-    def _prefill(self, prefixes: Sequence[Prefix]) -> None:
-        """Compute the keys and values that these prefixes still lack."""
+    def _prefill(self, prefixes: Sequence[Prefix], depth: int) -> None:
+        """Compute the keys and values that these prefixes still lack, in `depth` layers or all."""
+        top: Site = ("resid", depth - 1) if depth else FINAL
         todo = [(prefix, prefix.computed, len(prefix.tokens)) for prefix in prefixes]
         for cuts in _passes(todo, self._executor.pass_tokens):
             tokens = [token for p, start, n in cuts for token in p.tokens[start : start + n]]
             pieces = [Piece(None, prefix.pages, start, n) for prefix, start, n in cuts]
-            final = self._executor.forward(tokens, pieces, (), {FINAL}, _ends(pieces))[FINAL]
+            final = self._executor.forward(tokens, pieces, (), {top}, _ends(pieces))[top]
             for (prefix, start, n), last in zip(cuts, self._lasts(final, pieces), strict=True):
                 prefix.computed, prefix.last = start + n, last
 
@@ -212,7 +216,7 @@ class Scheduler(BaseScheduler):
         """
         executor, texts = self._executor, defaultdict(list)
         for job in jobs:
-            if job.unedited_layers and job.own:
+            if job.unedited_layers and job.own and not job.prefix.depth:
                 texts[job.prefix, job.own].append(job)
         groups = [group for group in texts.values() if len(group) > 1]
         by_layer, starts, n_tokens, saved = defaultdict(list), dict[Job, int](), 0, 0
