@@ -14,7 +14,7 @@ from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import FIRST_HEAT, Question, judge
 from reasonscope.precompute.pipeline import STAGES, resolve
 from reasonscope.precompute.runtime.stage import card_of
-from reasonscope.precompute.stages import behaviour, evaluate, generate, imports
+from reasonscope.precompute.stages import behaviour, evaluate, features, generate, imports
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
 from reasonscope.precompute.sweep.readout import unrelated_references
@@ -47,6 +47,7 @@ def preview(study: Study) -> Iterator[str]:
         stage.check(study)
     if study.tasks:
         yield from _tasks(study, card_of(study))
+    yield from features.preview(study)
     if study.bias:
         yield from behaviour.preview(study)
     yield f"Stages: {', '.join(stage.name for stage in stages)}"
@@ -162,6 +163,7 @@ def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
         check_context(card, name, lengths, reply)
         longest = max(longest, max(lengths.values()) + reply)
         item = task.items[0]
+        yield f"--- {name}: {task.split_note}"
         for variant in ("weak", "strong"):
             if messages := conversation(item, variant):
                 yield f"--- {name}, item {item.id}, {variant} prompt (gold: {item.gold})"

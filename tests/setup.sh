@@ -15,6 +15,9 @@ if ! command -v chromium >/dev/null; then
     command -v chromium >/dev/null || .venv/bin/playwright install chromium
 fi
 
+# The ranking's LaTeX is compiled in a test, which is skipped without this.
+command -v pdflatex >/dev/null || apt_install texlive-latex-base texlive-latex-recommended || true
+
 command -v curl >/dev/null || apt_install curl
 
 if [ ! -f /usr/share/wordnet/data.noun ]; then

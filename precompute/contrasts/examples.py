@@ -9,8 +9,7 @@ from typing import Any
 
 from reasonscope.errors import UserError, located
 from reasonscope.precompute.contrasts.held_out import HeldOut
-from reasonscope.precompute.tasks.cells import _listed as listed_cell
-from reasonscope.precompute.tasks.cells import chat_turn, listed_messages
+from reasonscope.precompute.tasks.cells import chat_turn, listed_cell, listed_messages
 from reasonscope.precompute.tasks.needs import training_records
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key, split_list
 from reasonscope.precompute.tasks.task import Conversation

@@ -24,7 +24,7 @@ def filled_text(record: Record, column: str) -> str:
 
 def listed_texts(record: Record, column: str, separator: str | None = None) -> list[str]:
     """The items of a list in a cell, none of which may be nested."""
-    items = _listed(record, column, separator)
+    items = listed_cell(record, column, separator)
     Record(record.where, {column_key(column): items}).check(column)
     return [cell_text(item) for item in items]
 
@@ -61,7 +61,7 @@ def right_answers(
 
 def listed_messages(record: Record, column: str) -> Conversation:
     """The messages that a cell lists."""
-    turns = _listed(record, column)
+    turns = listed_cell(record, column)
     if not turns or not all(
         isinstance(turn, dict)
         and turn.get("role") in _ROLES
@@ -82,7 +82,7 @@ def chat_turn(role: str, *paragraphs: str) -> dict[str, str]:
     return {"role": role, "content": "\n\n".join(paragraphs)}
 
 
-def _listed(record: Record, column: str, separator: str | None = None) -> list[Any]:
+def listed_cell(record: Record, column: str, separator: str | None = None) -> list[Any]:
     """A list, or one written in a cell: as JSON, as Python prints it, or with a separator or |."""
     value = record.cells.get(column_key(column))
     if isinstance(value, list):

@@ -23,7 +23,7 @@ FILES = "files"  # the folder beside it, for what is too big to be a result
 _ASKED_BY = {  # what a study needs for a stage that is not in every study with tasks
     "refine": "two tasks with strong prompts, and refine.enabled",
     "transfer": "two tasks, one with a strong prompt, and refine.transfer",
-    "features": "a task with a strong prompt, and features.enabled",
+    "features": "a vector that is tried on a task, and features.enabled",
     "heads": "a task, and circuits.patch_items above 0",
     "spans": "a task, and circuits.span_items above 0",
     "behaviour": "a [bias] section",

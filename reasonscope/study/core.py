@@ -101,11 +101,6 @@ class Contrast(Placement, TableKeys):
         None, description="Its strengths on those tasks, if not the study's."
     )
 
-    @property
-    def has_table(self) -> bool:
-        """Whether its texts are templates for the rows of a table."""
-        return bool(self.file or self.dataset)
-
     def methods(self, name: str) -> dict[str, str]:
         """The method of each vector that the contrast of this name gives, by the vector's name."""
         if isinstance(self.method, str):

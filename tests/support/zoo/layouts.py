@@ -130,6 +130,7 @@ def task_keys(layout):
             {"scorer": layout.scorer} if layout.scorer else {},
         ),
     }[layout.shown]
+    keys |= {"shuffle": False} if layout.right_first else {}  # That order is the layout's trap.
     keys |= {
         None: {"gold": "answer"},
         "column": {"target": "answer"},
