@@ -28,7 +28,7 @@ import tiny
 from streamlit.testing.v1 import AppTest
 
 from reasonscope import cli, schema
-from reasonscope.api import serving, studies
+from reasonscope.api import studies
 from reasonscope.backend.server.gateway import Gateway
 from reasonscope.precompute.pipeline import STAGES
 from reasonscope.processes import launch, listening
@@ -135,7 +135,7 @@ class Reader:
         self.strayed = []  # what the commands tried to reach besides these servers
         patch.setattr(socket.socket, "connect", lambda sock, to: connect(sock, only_ours(to)))
         patch.setattr(socket, "getaddrinfo", lambda *a, **k: look_up(*only_ours(a), **k))
-        for module in (files, studies, serving):
+        for module in (files, studies):
             patch.setattr(module, "load_study", lambda *a, **k: shrink(load(*a, **k), endpoint))
         patch.setattr(listening, "bind", bind_any)
         patch.setattr(Gateway, "wait", lambda own: self.gateways.append(own) or wait(own))
