@@ -96,8 +96,8 @@ class Cluster:
 
     def _sharing(self, job: Job) -> Any:
         """The actor that is at work on the same prompts for another lane, however busy it is."""
-        for actor, other in self._running.values() if job[0].together else ():
-            if other[0].together == job[0].together and actor in self._actors:
+        for actor, other in self._running.values() if job[0].prompts else ():
+            if other[0].prompts == job[0].prompts and actor in self._actors:
                 return actor
         return None
 

@@ -74,7 +74,7 @@ def pack(parts: Sequence[Part]) -> Sequence[Job]:
 def _joins(part: Part, job: Job) -> bool:
     if not part.packed or part.work is not job[-1].work:
         return False
-    bound = part.together is not None and part.together == job[-1].together
+    bound = part.prompts is not None and part.prompts == job[-1].prompts
     return bound or sum(each.size for each in job) < JOB_ROWS
 
 

@@ -69,7 +69,7 @@ class Part:
     model: str | None = None  # the model that `worker.engine` is to give; it joins the key
     size: int = 1  # engine rows, roughly: for progress and packing
     packed: bool = False
-    together: str | None = None  # packed parts with one label go to one call or one GPU
+    prompts: str | None = None  # packed neighbours with this same label share a call, or an engine
     files: tuple[str, ...] = ()  # earlier parts' files, which `worker.file` is to give
     holds_gil: bool = False  # it is all plain Python, so several at once only slow the engine
 

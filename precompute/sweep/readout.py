@@ -88,7 +88,7 @@ def readout_parts(
         others = {id: references[id] for id in ids if id in references and not control}
         batch = Batch(task.scorer, asked, others, replies, vector, *settings)
         label = str((task.name, variant, blocks[block][0].id))
-        parts.append(Part(read_out, batch, study.model, count, packed=True, together=label))
+        parts.append(Part(read_out, batch, study.model, count, packed=True, prompts=label))
     return parts
 
 

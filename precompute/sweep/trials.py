@@ -288,6 +288,6 @@ def _reply_parts(
                 )
             work = score_options if scored else write
             by_items[label].append(
-                Part(work, request, study.model, len(cells), packed=True, together=label)
+                Part(work, request, study.model, len(cells), packed=True, prompts=label)
             )
     return list(chain(*by_items.values()))

@@ -256,7 +256,7 @@ def _listed(sort: type[T], given: T | Iterable[T]) -> list[T]:
 def _numbers(strengths: Any) -> list[float]:
     """One strength or several. They are rounded, as a range's 0 may come out as 1e-17."""
     try:
-        several = isinstance(strengths, Iterable) and getattr(strengths, "ndim", 1)
+        several = isinstance(strengths, Iterable) and getattr(strengths, "ndim", None) != 0
         numbers = [round(float(each), 12) for each in (strengths if several else [strengths])]
     except (TypeError, ValueError):
         numbers = [math.nan]

@@ -33,8 +33,8 @@ def test_lanes_on_the_same_prompts_go_to_one_gpu(tmp_path):
     actors = [Listener() for _ in range(3)]
     cluster = Cluster(actors, tmp_path)
     for label in "aabbac":
-        cluster.start([Part(write, None, "model", packed=True, together=label)])
-    assert ["".join(job[0].together for job in each.jobs) for each in actors] == ["aaa", "bb", "c"]
+        cluster.start([Part(write, None, "model", packed=True, prompts=label)])
+    assert ["".join(job[0].prompts for job in each.jobs) for each in actors] == ["aaa", "bb", "c"]
 
 
 def test_a_private_cluster_still_finds_packages_installed_for_the_user(monkeypatch):

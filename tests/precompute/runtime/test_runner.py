@@ -303,7 +303,7 @@ def test_the_bar_follows_the_engine_between_jobs_and_gives_the_time_left(monkeyp
 def test_packing_fills_jobs_and_keeps_a_prompts_arms_together():
     half = JOB_ROWS // 2
     parts = [
-        Part(say, n, size=half, packed=True, together=label) for n, label in enumerate("aaabcd")
+        Part(say, n, size=half, packed=True, prompts=label) for n, label in enumerate("aaabcd")
     ]
     jobs = pack([*parts, Part(say, 6), Part(say, 7)])
     assert [[part.inputs for part in job] for job in jobs] == [[0, 1, 2], [3, 4], [5], [6], [7]]
