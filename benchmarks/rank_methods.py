@@ -80,7 +80,7 @@ def main() -> None:
         run = model.judge(
             [], task, STRENGTHS, args.out / name, contrasts={"v": contrast}, limit=args.limit
         )
-        print(run.ranking().to_string(), flush=True)
+        print(run.ranking_table(name), flush=True)
 
 
 if __name__ == "__main__":
