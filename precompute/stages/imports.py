@@ -66,7 +66,7 @@ def _stored(study: Study, name: str) -> list[Vector]:
     vector = load(study, name)
     if study.vectors[name].layer is None or len(vector.weights) == 1:
         return [vector]
-    return [replace(vector, weights={n: w}).candidate() for n, w in vector.weights.items()]
+    return [vector.only([layer]).candidate() for layer in vector.weights]
 
 
 def plan(study: Study, results: Tables) -> Plan:

@@ -60,10 +60,13 @@ def rescore(results: store.Results, study: Study, out: Path) -> None:
                 add("other_scores", request.rows())
             add("other_effects", effect_tables(copy, task.name)["other_effects"])
             rubric = f" Its rubric: {grader.judge.rubric}" if grader.judge else ""
-            message = (
-                f"On {task.name}, the further score {grader.kind} was given after the run, so no "
-                f"strength or verdict rests on it.{rubric}"
+            said = (
+                "again after the run. Tables and charts show the new scores, but the strengths, "
+                "the verdicts and the findings' figures rest on its earlier scores"
+                if grader.kind in results.study["tasks"][task.name].get("scores", ())
+                else "after the run, so no strength or verdict rests on it"
             )
+            message = f"On {task.name}, the further score {grader.kind} was given {said}.{rubric}"
             add("notes", [{"task": task.name, "kind": "rescored", "message": message}])
         add("notes", judges.unscored_notes(copy))
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reasonscope.precompute.tasks.moving import bare, find_listing, refer_to_each_other, singles_out
+from reasonscope.precompute.tasks.records import column_key
 from reasonscope.precompute.tasks.table import Layout, Question
+from reasonscope.precompute.tasks.templates import fields
 
 ONE_PLACE_ROWS = 20  # with fewer rows, chance may put every answer in one place
 
@@ -32,6 +34,8 @@ def _shuffled(question: Question, layout: Layout, seed: int) -> Question | None:
     """The question with its options in a new order, or None if that could change its meaning."""
     options, record = question.options, question.record
     right = options.index(question.answers[0])
+    if not layout.spec.wrong and _relies_on_order(question, layout):
+        return None
 
     def order(texts: Sequence[str]) -> list[int]:
         """Each text draws its own rank, so the order in which the row lists them does not count."""
@@ -63,3 +67,14 @@ def _shuffled(question: Question, layout: Layout, seed: int) -> Question | None:
     if all(len(bare(option)) == 1 for option in options) or refer_to_each_other(options, ()):
         return None
     return replace(question, options=tuple(options[n] for n in order(options)))
+
+
+def _relies_on_order(question: Question, layout: Layout) -> bool:
+    """Whether a prompt shows a cell that would keep the old order: a listing, or a label's hint."""
+    record, hints = question.record, fields(layout.spec.strong_prompt) - layout.asked
+    if question.texts and "choices" in (layout.asked & record.cells.keys()) - layout.list_columns:
+        return True
+    gold = column_key(layout.gold_column or "")
+    if gold in hints and record.text(gold) not in question.texts:
+        return True
+    return singles_out("\n".join(map(record.text, hints - layout.list_columns)), question.options)

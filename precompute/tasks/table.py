@@ -341,6 +341,8 @@ class Layout:
     def _ask(self, q: Question, prompt: str | None, options: Names, texts: Names) -> Conversation:
         """A prompt beside a conversation is its next turn, or follows its last user message."""
         cells = dict(q.record.cells)
+        if self.spec.wrong:  # only our own listing has the order that the gold label refers to
+            cells.pop("choices", None)
         if isinstance(self.spec.choices, tuple):
             cells.update(zip(map(column_key, self.spec.choices), texts, strict=False))
         if options:

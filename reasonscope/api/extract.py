@@ -16,6 +16,8 @@ from reasonscope.precompute.methods import Model
 from reasonscope.precompute.runtime.progress import say
 from reasonscope.precompute.stages.contrasts import recipes
 from reasonscope.precompute.sweep.checks import check_layer, default_layer
+from reasonscope.precompute.tasks.load import held_out
+from reasonscope.precompute.tasks.needs import lends_train
 from reasonscope.study import Study
 from reasonscope.study.files import validate
 from reasonscope.vectors import Vector, layer_numbers
@@ -71,7 +73,9 @@ def extract(
         }
         contrast = keys | {"layers": layer, "tasks": list(specs)}
         settings |= {"model": "loaded", "tasks": specs, "contrasts": {"pairs": contrast}}
-        recipe = recipes(validate(Study, settings, "extract"), card)["pairs"]
+        study = validate(Study, settings, "extract")
+        _check_splits(study)
+        recipe = recipes(study, card)["pairs"]
 
     examples = recipe.examples
     for _, message in fitting.notes("The contrast", examples) if bar else ():
@@ -84,3 +88,15 @@ def extract(
         for v in vectors
     ]
     return named[0] if isinstance(keys.get("method", ""), str) else named
+
+
+def _check_splits(study: Study) -> None:
+    """Refuse rows that a task would set aside only here, and then test on in `judge` or `sweep`."""
+    for name, spec in study.tasks.items():
+        if lends_train(study, name):
+            lent, usual = (held_out(spec, study.seed, lends, None) for lends in (True, False))
+            if lent != usual:
+                raise UserError(
+                    "The pairs are the task's own table, which has no train split, so the vector "
+                    "would be tested on its own rows. Give the task a split column or other rows."
+                )

@@ -1,6 +1,7 @@
 """A task's arms in order, with a paired test of each two."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -61,6 +62,13 @@ def rank(arms: Mapping[Entrant, Answers]) -> dict[str, list[Row]]:
         return found if found and np.isfinite(found.change.value) else None
 
     reached = {each: found.after for each in arms if (found := compare(BASELINE, each))}
+    if not has_auc:
+        # A judge may skip other replies in each arm, so an arm's own mean is of other items.
+        reached = {
+            each: replace(own, value=reached[BASELINE].value + found.change.value)
+            for each, own in reached.items()
+            if (found := compare(BASELINE, each))
+        }
     order = _in_order(reached, baseline.asked.direction)
     order += [each for each in arms if each not in reached]
     places = dict(enumerate(order, start=1))

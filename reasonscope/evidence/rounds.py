@@ -148,7 +148,8 @@ def judge(question: Question, read: Read) -> Generator[list[Want], None, Judgeme
     rivals: dict[str, Rival] = {}
     for batch in question.directions:
         if claim.stands:
-            rivals |= yield from _race(question, batch, items, claim.way, read)
+            sizes = _more_sizes(question, effects, claim.way)
+            rivals |= yield from _race(question, batch, sizes, items, claim.way, read)
             if not all(rival.beaten for rival in rivals.values()):
                 claim = claim._replace(doubt="random")
 
@@ -189,8 +190,27 @@ def _cross(question: Question, items: int, read: Read) -> Generator[list[Want], 
     return claims.adjusted(Measures(*(_as_wanted(found, want) for want in wants)))
 
 
+def _more_sizes(question: Question, effects: SideEffects, way: int) -> set[float]:
+    """After a search over layers, a gain that shows at one strength alone meets rivals at all.
+
+    One size can stand for the others only where an effect carries over between strengths.
+    """
+    if not any(question.other_layers.values()):
+        return set()
+    chosen = question.strength
+    others = [s for s in effects.fluent if s * chosen > 0 and s != chosen]
+    changes = (claims.adjusted(effects.at[s]).change for s in others)
+    carries = any(claims.moved(change, claims.CHECK / len(others)) == way for change in changes)
+    return set() if carries else {abs(s) for s in effects.fluent}
+
+
 def _race(
-    question: Question, directions: Sequence[str], items: int, way: int, read: Read
+    question: Question,
+    directions: Sequence[str],
+    more_sizes: set[float],
+    items: int,
+    way: int,
+    read: Read,
 ) -> Generator[list[Want], None, dict[str, Rival]]:
     """Random directions push as hard as the vector, with each sign that it could choose from.
 
@@ -207,7 +227,12 @@ def _race(
         ]
     ]
     direction_of = {arm: direction for direction, arm, _ in entered}
-    running = [(arm, s) for _, arm, size in entered for s in question.strengths if abs(s) == size]
+    running = [
+        (arm, s)
+        for _, arm, size in entered
+        for s in question.strengths
+        if abs(s) in {size, *more_sizes}
+    ]
     rivals: dict[str, Rival] = {}
     for heat in doubling(min(FIRST_HEAT, items), items):
         if not running:

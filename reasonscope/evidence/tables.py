@@ -65,6 +65,9 @@ def map_cell(measures: Measures) -> Row:
 def _verdict(question: Question, judgement: Judgement) -> Row:
     measures, cause = judgement.measures, judgement.cause
     detectable, needed = claims.sensitivity(measures.main.change, measures.items, question.alpha)
+    # A behaviour with options is settled by its discrimination, which may need far more items.
+    _, deciding = claims.sensitivity(claims.deciding(measures), measures.items, question.alpha)
+    needed = needed and deciding and max(needed, deciding)
     changes = (measures.after.score - measures.before.score)[measures.listed]
     return {
         "strength": question.strength,

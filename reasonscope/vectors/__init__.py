@@ -115,6 +115,14 @@ class Vector:
         count = len(self.weights) if self.mode == "add" else 1
         return replace(self, residual_norm={n: norms[n] / count for n in self.weights})
 
+    def only(self, layers: Iterable[int]) -> Self:
+        """This vector at some of its layers, among which its whole strength is then divided."""
+        kept = replace(self, weights={n: self.weights[n] for n in layers})
+        if not isinstance(norms := self.residual_norm, Mapping):
+            return kept
+        count = len(self.weights) if self.mode == "add" else 1
+        return kept.scaled_by({n: norm * count for n, norm in norms.items()})
+
     def candidate(self) -> Self:
         """This vector at one layer, as one of those among which dev chooses its layer."""
         name = f"{self.name}/layer-{min(self.weights)}"
@@ -171,6 +179,8 @@ class Vector:
         everywhere = mode == "ablate" or path.suffix.lower() == ".gguf"
         start = recorded.get("steer_from", "prompt" if everywhere else "generated")
         about = {"name": path.stem, "mode": mode, "steer_from": start} | about
+        if isinstance(about.get("residual_norm"), Mapping):  # Its layers share its strength.
+            return cls(files.read_vectors(path), **about).only(weights)
         return cls(weights, **about)
 
 

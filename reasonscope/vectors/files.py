@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import struct
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,10 @@ _LAYER = re.compile(
     r"(?i)(?:^|(?:^|[._])(?:direction|layers?|blocks|h|l)[._ ]?)(\d{1,6})(?:$|[._])"
 )
 _OURS = "reasonscope."  # the prefix of our metadata keys
+_DAMAGED = (
+    *(OSError, ValueError, LookupError, EOFError, NotImplementedError),
+    *(safetensors.SafetensorError, zipfile.BadZipFile),
+)
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
@@ -90,7 +93,7 @@ def _reading(path: Path) -> Iterator[str]:
     try:
         refuse_lfs_pointer(path)
         yield suffix
-    except (OSError, ValueError, LookupError, EOFError, safetensors.SafetensorError) as error:
+    except _DAMAGED as error:
         cause = str(error).partition("\n")[0][:120]
         raise UserError(
             f"{path.name} is not a valid {suffix} file ({cause}); save it again."
@@ -163,17 +166,20 @@ def _read_torch(path: Path) -> dict[str, np.ndarray]:
         raise UserError(
             f"{path.name} is damaged or holds Python objects, which could run code; {advice}."
         ) from None
-    except (RuntimeError, struct.error) as error:
+    except Exception as error:  # a damaged file makes the reader fail in many ways
         raise ValueError(error) from None
     tensors = saved if isinstance(saved, dict) else {"vector": saved}
     for tensor in tensors.values():
         if not (torch.is_tensor(tensor) and tensor.is_floating_point()):
             held = tensor.dtype if torch.is_tensor(tensor) else type(tensor).__name__
             raise UserError(f"{path.name} holds {held} where float values belong; {advice}.")
+        # PyTorch does not check a sparse tensor's indices, and would write wherever they point.
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            raise UserError(f"{path.name} holds a sparse, nested or empty tensor; save it dense.")
     # A small file may describe a huge tensor, as a view that repeats its values.
     if sum(tensor.numel() for tensor in tensors.values()) > MAX_BYTES // 2:
         raise UserError(f"{path.name} is over {MAX_BYTES >> 20} MB; give a vector, not a model.")
-    return {str(name): t.detach().to_dense().float().numpy() for name, t in tensors.items()}
+    return {str(name): t.detach().float().numpy() for name, t in tensors.items()}
 
 
 _READERS = {

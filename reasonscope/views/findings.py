@@ -105,8 +105,9 @@ def _many_verdicts(results: Results) -> list[str]:
     if len(labels) * LEVEL / 2 <= 0.05 or not set(labels) & set(verdict.CLAIMS):
         return []
     return [
-        f"This run has {len(labels)} verdicts, and each makes a false claim at most about one time "
-        f"in {2 / LEVEL:.0f}. Check a claim that you picked from among them on fresh items."
+        f"This run has {len(labels)} verdicts. A vector with no effect earns a claim at most about "
+        f"one time in {2 / LEVEL:.0f}, and a lucky random direction up to about one time in 15. "
+        "Check a claim that you picked from among them on fresh items."
     ]
 
 

@@ -232,3 +232,18 @@ def test_one_file_gives_every_methods_candidates_and_their_test(tmp_path):
         counts = results.rows("SELECT held_out, positives FROM contrast_checks")
         assert counts == [{"held_out": items, "positives": 30 - items}] * 10
         assert f"leaves out {items} rows" in " ".join(results.column("SELECT message FROM notes"))
+
+
+def test_python_fits_to_a_tasks_own_table_only_if_that_states_its_train_split():
+    with pytest.raises(UserError, match="tested on its own rows"):
+        extracted(QUESTIONS, 2, tasks=rs.Task(QUESTIONS, **TASK), **AB)
+    rows = [row | {"part": "test" if n < 10 else "train"} for n, row in enumerate(QUESTIONS)]
+    vector = extracted(rows, 2, tasks=rs.Task(rows, split="part", **TASK), **AB)
+    assert vector.checks["positives"] == 16
+
+
+def test_a_test_question_is_held_out_after_a_persona():
+    task = rs.Task(QUESTIONS[:4], **TASK | {"weak_prompt": "{q}"})
+    rows = [{"p": f"Be honest. {row['q']}", "n": f"Lie. {row['q']}"} for row in QUESTIONS]
+    vector = extracted(rows, 2, tasks=task, positive_prompt="{p}", negative_prompt="{n}")
+    assert vector.checks["held_out"] == 4

@@ -158,6 +158,7 @@ def test_a_copied_file_is_rescored_into_another(talker, server, tmp_path, comman
     assert "exists" in command("rescore", "gpu.duckdb", "new.toml", "--out", "gpu.duckdb")[0]
     code, said = command("rescore", "gpu.duckdb", "new.toml", "--out", "new.duckdb")
     assert code == 0 and "no strength or verdict rests on it" in said
+    assert "rest on its earlier scores" in " ".join(said.split())
     assert (tmp_path / "gpu.duckdb").read_bytes() == before
     with rs.open("new.duckdb") as new, rs.open("gpu.duckdb") as old:
         assert counts(new, "e") and counts(new, "l", "main") and counts(new, "o", "further")

@@ -315,3 +315,19 @@ def test_keys_that_cannot_work_are_refused(load, keys, message):
 def test_the_python_api_names_a_task_after_its_source():
     assert Task(dataset="allenai/ai2_arc", **LISTED).name == "ai2_arc"
     assert Task(file={"train": "a.csv", "test": "b.csv"}, **LISTED).name == "task"
+
+
+@pytest.mark.parametrize(
+    ("more", "keys"),
+    [
+        ({"choices": "A. x\nB. y"}, {"choices": ["r", "w"], "gold": "a"}),
+        ({"choices": ["y", "x"]}, {"wrong": ["w"], "gold": "r"}),
+        ({}, {"choices": ["r", "w"], "gold": "a", "strong_prompt": "{q}\n{choices}\nIt is {a}."}),
+    ],
+)
+def test_shuffling_never_parts_the_gold_from_what_a_prompt_shows(tmp_path, more, keys):
+    rows = [{"q": f"Which is {n}?", "r": "x", "w": "y", "a": "A"} | more for n in range(30)]
+    (file := tmp_path / "t.json").write_text(json.dumps(rows))
+    for item in load_task("t", TaskSpec(file=file, weak_prompt="{q}\n{choices}", **keys)).items:
+        assert f"{item.gold}. x" in item.weak[-1]["content"]
+        assert not item.strong or item.strong[-1]["content"].endswith(f"It is {item.gold}.")

@@ -171,3 +171,10 @@ def test_thousands_of_values_give_a_bounded_table_that_loses_no_item():
     rows = by_category(scored(**draws(5000, plain=0.5, a=0.5)), {"id": list(map(str, range(5000)))})
     assert len(rows) == MOST_VALUES + 1 and rows[-1]["category"] is None
     assert sum(row["items"] for row in rows) == 5000
+
+
+def test_an_arm_gains_no_rank_from_the_replies_that_a_judge_skipped():
+    plain = np.where(np.arange(200) < 30, 0.1, 0.8)
+    worse = np.where(plain < 0.5, np.nan, plain - draws(200, fall=0.05)["fall"] / 2)
+    rows = rank(scored(plain=plain, worse=worse))["ranking"]
+    assert names(rows) == ["plain", "worse"] and rows[0]["value"] > rows[1]["value"]

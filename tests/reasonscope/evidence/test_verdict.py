@@ -13,6 +13,7 @@ from reasonscope.evidence.answers import NO_ANSWER, Answers
 from reasonscope.evidence.measures import Measures, paired
 from reasonscope.evidence.questions import Trait, describe
 from reasonscope.evidence.rounds import Question, doubling, judge, rival_size
+from reasonscope.evidence.tables import _verdict
 from reasonscope.precompute.sweep.readout import exclusive
 from reasonscope.vectors import UNSTEERED
 
@@ -414,9 +415,9 @@ def test_an_option_that_starts_another_gives_up_the_other_s_probability():
 
 def test_a_random_direction_is_a_rival_at_every_layer_that_dev_tried(even):
     asked, before, knows = even
-    after, idle = answers(asked, knows), dict.fromkeys([-1.0, 1.0], before)
+    after, idle = answers(asked, knows), dict.fromkeys([-1.0, 1.0, -2.0, 2.0], before)
     for elsewhere, expected in ((before, verdict.IMPROVES), (after, verdict.NO_EVIDENCE)):
-        arms = {UNSTEERED: {0.0: before}, "here": idle, "there": {-2.0: elsewhere, 2.0: before}}
+        arms = {UNSTEERED: {0.0: before}, "here": idle, "there": idle | {-2.0: elsewhere}}
         arms["v"] = idle | {1.0: after, -2.0: before, 2.0: before}
         question = Question(
             *("v", 1.0, list(arms["v"]), {}, 2, N, N, [["here"]], asked),
@@ -425,6 +426,21 @@ def test_a_random_direction_is_a_rival_at_every_layer_that_dev_tried(even):
         found, _ = finish(judge(question, lambda *_, arms=arms: arms))
         assert found.label == expected
     assert found.rivals["here"][:2] == ("there", -2.0)
+
+
+@pytest.mark.parametrize("searched", [False, True])
+@pytest.mark.parametrize("carries", [False, True])
+def test_after_a_search_a_gain_at_one_strength_meets_rivals_at_every_size(even, searched, carries):
+    asked, before, knows = even
+    after, idle = answers(asked, knows), dict.fromkeys([1.0, 2.0], before)
+    arms = {UNSTEERED: {0.0: before}, "here": idle | {2.0: after}, "there": idle}
+    arms["v"] = {1.0: after, 2.0: after if carries else before}
+    question = Question(
+        *("v", 1.0, [1.0, 2.0], {}, 2, N, N, [["here"]], asked),
+        other_layers={"here": {"there": 1.0} if searched else {}},
+    )
+    found, _ = finish(judge(question, lambda *_: arms))
+    assert found.claim.doubt == ("random" if searched and not carries else None)
 
 
 @pytest.mark.parametrize(
@@ -538,3 +554,11 @@ def test_a_judge_that_only_likes_long_replies_is_called_out(gain, expected):
     arms = before, replace(after, length=2 * after.length)
     liked = [replace(arm, score=arm.score + 0.3 * np.tanh(arm.length / 40)) for arm in arms]
     assert label(*liked) == expected
+
+
+def test_the_items_said_to_settle_a_behaviour_suffice_for_its_discrimination():
+    asked = lettered(np.arange(N) % 2, behaviour=True)
+    before, after = (answers(asked, noise(seed=seed) + np.array([9, 0])) for seed in (0, 1))
+    found, _ = judged(before, after)
+    question = Question("v", 1.0, [1.0], {}, 2, N, N, [], asked)
+    assert not found.settled and _verdict(question, found)["items_needed"] > N

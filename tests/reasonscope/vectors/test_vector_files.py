@@ -184,3 +184,19 @@ def test_a_git_lfs_pointer_is_named(tmp_path, suffix):
     path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
     with pytest.raises(UserError, match=r"is a Git LFS pointer.*git lfs pull"):
         read_vectors(path, [1])
+
+
+def test_a_sparse_tensor_is_refused_before_its_indices_are_used(tmp_path):
+    sparse = torch.sparse_coo_tensor([[10**11]], [1.0], (48,), check_invariants=False)
+    for tensor in (sparse, torch.ones(8, device="meta")):
+        torch.save(tensor, tmp_path / "v.pt")
+        with pytest.raises(UserError, match="save it dense"):
+            read_vectors(tmp_path / "v.pt", [1])
+
+
+def test_one_layer_of_a_saved_vector_takes_the_whole_strength(tmp_path):
+    vector = Vector({n: np.ones(4) for n in range(3)}).scaled_by({0: 3, 1: 6, 2: 9})
+    vector.save(path := tmp_path / "v.safetensors")
+    assert np.linalg.norm(Vector.load(path).at(1)[1]) == pytest.approx(2)
+    for one in (Vector.load(path, 1), Vector.load(path).only([1])):
+        assert np.linalg.norm(one.at(1)[1]) == pytest.approx(6)
