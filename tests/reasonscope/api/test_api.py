@@ -65,6 +65,14 @@ def task(home):
     return rs.Task(pd.read_csv(home / "questions.csv"), **KEYS)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background would ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def asked(model, text):
     return model.card.prompt([{"role": "user", "content": text}])
 
@@ -245,17 +253,19 @@ def test_a_scorer_may_use_the_model_that_it_scores(known, home):
     assert scores[1] == 1 and scores[0] + scores[2] < 1.2
 
 
-def test_an_interrupt_inside_a_query_is_still_an_interrupt(known, task, monkeypatch):
+def test_an_interrupt_inside_a_query_is_still_an_interrupt(known, task, monkeypatch, ctrl_c):
     def slow_query(self, *_):
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-        self.value("SELECT sum(hash(range)) FROM range(100_000_000_000)")
+        self.value("SELECT sum(hash(range)) FROM range(3_000_000_000)")
 
     monkeypatch.setattr("reasonscope.precompute.runtime.folder.Working.add", slow_query)
     with pytest.raises(KeyboardInterrupt):
         known.sweep(HELPS, task, 1)
 
 
-def test_an_interrupted_call_stops_at_once_and_the_same_call_then_finishes(known, task, tmp_path):
+def test_an_interrupted_call_stops_at_once_and_the_same_call_then_finishes(
+    known, task, tmp_path, ctrl_c
+):
     engine, settings = known.engine, process_settings()
     start = engine.rows_run
 
