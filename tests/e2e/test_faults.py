@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reasonscope.precompute.runtime import machine, runner
+from reasonscope.precompute.pipeline import run_study
+from reasonscope.precompute.runtime import machine
 from reasonscope.precompute.runtime.stage import Part, Stage, card_of, ready
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
@@ -41,7 +42,7 @@ def folder(talker, tmp_path_factory):
 
 
 def run(folder, out, **options):
-    runner.run_study(load_study(folder / "study.toml"), folder / out, "sweep", **options)
+    run_study(load_study(folder / "study.toml"), folder / out, "sweep", **options)
 
 
 def assert_same_results(ours, unbroken):
@@ -78,7 +79,7 @@ def kill_and_resume(folder):
     import reasonscope.precompute.pipeline  # noqa: F401
 
     # This fills the caches of the schema and the model's card, and starts no thread pool.
-    runner.run_study(load_study(folder / "study.toml"), folder / "warm", "items")
+    run_study(load_study(folder / "study.toml"), folder / "warm", "items")
     assert card_of(load_study(folder / "study.toml")).parameters
     whole = run_for(folder, "timed", float("inf"))
     rng, kills, midway = random.Random(0), 0, 0
