@@ -233,7 +233,7 @@ def test_rescoring_and_new_vectors_leave_replies_alone(talker, tmp_path, monkeyp
     other = TONE | {"negative": ["Bright."], "tasks": ["talk"]}
     results = run(small(talker, contrasts={**study.contrasts, "other": other}), tmp_path)
     added = parts(tmp_path).items() - before.items()
-    assert len(added) == len(parts(tmp_path)) - len(before) == 2  # its dev and its test
+    assert len(added) == len(parts(tmp_path)) - len(before) == 1  # One strength needs no dev.
     assert results.value("SELECT count(*) FROM replies WHERE arm = 'other'") == 10
 
 

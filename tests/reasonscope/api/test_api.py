@@ -166,7 +166,7 @@ def test_a_sweeps_scores_are_those_of_the_generated_replies(known, task, home):
 
 def test_a_study_file_runs_on_the_loaded_model(known, home, tmp_path, monkeypatch):
     monkeypatch.setattr("reasonscope.precompute.runtime.machine.load_engine", None)
-    (tmp_path / "s.toml").write_text('contrasts.c = { positive = ["A"], negative = ["B"] }\n')
+    (tmp_path / "s.toml").write_text('contrasts.c = { positive = ["+"], negative = ["-"] }\n')
     with rs.run(tmp_path / "s.toml", tmp_path / "out", model=known, progress=False) as run:
         assert run.run["model"] == str(home / "model") and list(run.vectors()) == ["c"]
 
@@ -253,6 +253,7 @@ def test_a_scorer_may_use_the_model_that_it_scores(known, home):
     assert scores[1] == 1 and scores[0] + scores[2] < 1.2
 
 
+@pytest.mark.slow
 def test_an_interrupt_inside_a_query_is_still_an_interrupt(known, task, monkeypatch, ctrl_c):
     def slow_query(self, *_):
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
