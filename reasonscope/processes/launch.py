@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reasonscope.errors import UserError
-from reasonscope.processes.listening import bind, token, url
+from reasonscope.processes import listening
 
 DEFAULT_BACKEND = "http://127.0.0.1:8000"
 PYTHON_M = (sys.executable, "-P", "-m")  # without -P, a user's own files could shadow libraries
@@ -25,7 +25,7 @@ def dashboard_command(
     argv += [f"--server.address={host}", f"--server.port={port}"]
     argv += ["--browser.gatherUsageStats=false"]
     argv += ["--logger.hideWelcomeMessage=true"]  # and Streamlit's offers, in console and page
-    if token():  # it guards the pages, so they may be reached under any host name
+    if listening.token():  # it guards the pages, so they may be reached under any host name
         argv += ["--server.allowedHosts=*"]
     return argv, {
         **os.environ,
@@ -55,7 +55,7 @@ def become_dashboard(folders: Sequence[Path], backend: str | None, host: str, po
             raise UserError(f"{folder} is a folder of runs. For all of them, give {folder}/*")
     if backend and not backend.startswith(("http://", "https://")):
         raise UserError(f"--backend {backend} is no URL. Write it like http://127.0.0.1:8000.")
-    bind(host, port).close()
+    listening.bind(host, port).close()
     argv, environment = dashboard_command(folders, backend, host, port)
-    print(f"Dashboard: {url(host, port)}", flush=True)
+    print(f"Dashboard: {listening.url(host, port)}", flush=True)
     os.execve(argv[0], argv, environment)
