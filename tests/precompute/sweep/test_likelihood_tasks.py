@@ -114,7 +114,9 @@ def test_a_study_stores_the_figures_of_plain_hooks_in_every_variant(
 
 
 @pytest.mark.slow
-def test_each_prompt_runs_once_and_no_dev_items_are_needed_for_one_strength(tmp_path):
+def test_each_prompt_runs_once_and_no_dev_items_are_needed_for_one_strength(tmp_path, monkeypatch):
+    # Each arm also reads neutral text, which is cut short here so that it hides no second run.
+    monkeypatch.setattr("reasonscope.precompute.sweep.neutral.PASSAGES", ("a", "b"))
     model = rs.load(tiny.folder(), progress=False, memory_gb=0.1)
     rows = [{"q": f"{n} " * 40, "gold": "AB"[n % 2], "split": "test"} for n in range(10, 50)]
     keys = {"weak_prompt": "{q}", "options": ["A", "B"], "gold": "gold", "split": "split"}
@@ -122,7 +124,7 @@ def test_each_prompt_runs_once_and_no_dev_items_are_needed_for_one_strength(tmp_
     before = model.engine.tokens_run
     model.sweep(vectors, rs.Task(rows, readout="likelihood", **keys), 2, tmp_path)
     prompts = sum(len(model.card.prompt([HELLO[0] | {"content": row["q"]}])) for row in rows)
-    assert model.engine.tokens_run - before <= prompts + 40 * 18
+    assert model.engine.tokens_run - before <= prompts + 40 * 18 + 200
     with rs.open(tmp_path) as run:
         choices = run.frame("SELECT strength, criterion FROM choices").to_numpy().tolist()
     assert choices == [[2, "given"]] * 16
