@@ -114,16 +114,16 @@ def _planned(study: Study, task: Task) -> tuple[set[Reply], int]:
         asks += sweep([replace(trial, vector=each, test=False) for each in unchosen])
         grid = trial.strengths or study.strengths
         question = Question(
-            trial.vector.name,
-            grid[0],
-            grid,
-            {},
-            0,
-            tested.items,
-            tested.items,
-            [],
-            tested,
-            study.verdict.swap,
+            vector=name,
+            strength=grid[0],
+            strengths=grid,
+            kl={},
+            max_kl=study.verdict.max_kl,
+            items=tested.items,
+            budget=tested.items,
+            directions=[],
+            asked=tested,
+            swap=study.verdict.swap,
         )
         for arm, strength, items, variants in next(judge(question, lambda *_: {})):
             vector = vectors.get(arm)

@@ -117,6 +117,11 @@ class Engine(Driver):
             self.run([Row([0, n // arms], (), two, tuple(edits)) for n in range(most_rows)])
         self.run([Row([0], [0])] * 2, [Keep(FINAL)])  # and so have short given replies
 
+    def announce(self, say: Say) -> None:
+        """Tell `say` if the model runs through plain hooks, and why."""
+        if self.plain_reason:
+            say(f"{self.card.name} runs through plain hooks, which is slower: {self.plain_reason}.")
+
     def forget(self) -> None:
         """Empty the KV cache, so that timings do not gain from earlier work."""
         with self._lock:
@@ -176,6 +181,5 @@ def load_engine(
     """Load a card's weights into an engine. `say` is told where and how the model will run."""
     network = load_network(card, device, dtype, random_weights, say)
     engine = Engine(card, network, memory_gb, max_rows)
-    if engine.plain_reason:
-        say(f"{card.name} runs through plain hooks, which is slower: {engine.plain_reason}.")
+    engine.announce(say)
     return engine

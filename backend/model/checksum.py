@@ -32,6 +32,13 @@ def checksum(network: Any, tokenizer: Any) -> str:
     return digest.hexdigest()[:32]
 
 
+def foreign_hooks(module: nn.Module) -> list[Any]:
+    """The forward hooks that a module's owner has put on it."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    # transformers leaves hooks of its own on a model that was once asked for its hidden states.
+    return [h for h in hooks if not getattr(h, "__module__", "").startswith("transformers.")]
+
+
 def _state(module: nn.Module) -> tuple[Any, ...]:
     """A module's plain settings, such as whether an adapter is on, and the code of its hooks."""
     settings = {
@@ -39,14 +46,10 @@ def _state(module: nn.Module) -> tuple[Any, ...]:
         for name, value in vars(module).items()
         if _is_plain(value) and value and name != "training"
     }
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    if "forward" in vars(module) and not hasattr(
-        module, "_hf_hook"
-    ):  # accelerate's only moves data
-        hooks.append(module.forward)
-    foreign = [
-        each for each in hooks if not getattr(each, "__module__", "").startswith("transformers.")
-    ]
+    foreign = foreign_hooks(module)
+    # The `forward` that accelerate sets only moves data between devices.
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        foreign.append(module.forward)
     return type(module).__name__, settings, foreign and live_fingerprint(foreign)[0]
 
 

@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from rich.filesize import decimal
 
+from reasonscope.backend.model.loading import Say, silent
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime import ownership
 from reasonscope.precompute.runtime.cluster import cluster
@@ -24,8 +25,6 @@ from reasonscope.precompute.runtime.progress import Bar
 from reasonscope.precompute.runtime.provenance import Provenance, ask_precision, local_models
 from reasonscope.precompute.runtime.stage import Output, Part, Stage
 from reasonscope.study import Study
-
-Say = Callable[[str], object]
 
 PUBLISH_SECONDS = 10  # the shortest wait between publishes inside a stage
 PUBLISH_SHARE = 0.03  # and the most of the run's time that they take
@@ -174,7 +173,7 @@ class Run:
         self, study: Study, folder: Folder, stages: Sequence[Stage], source: str, say: Say | None
     ) -> None:
         self.study, self.folder, self.source = study, folder, source
-        self.say, self._shows_bars = say or (lambda _: None), bool(say)
+        self.say, self._shows_bars = say or silent, bool(say)
         self.stages: dict[str, StageRun] = {}
         for stage in stages:
             if stage.wanted(study):

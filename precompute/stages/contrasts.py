@@ -6,6 +6,7 @@ from reasonscope.errors import UserError
 from reasonscope.precompute.contrasts.activations import tokenise
 from reasonscope.precompute.contrasts.fitting import Recipe, extract, notes, prepare
 from reasonscope.precompute.contrasts.held_out import HeldOut
+from reasonscope.precompute.methods import Extractor
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.store import Tables
@@ -32,17 +33,16 @@ def recipes(study: Study, card: ModelCard) -> dict[str, Recipe]:
 
 
 def check(study: Study) -> None:
-    """Refuse a contrast that does not suit the model, or whose vectors' names are taken."""
-    made = [each for name, contrast in study.contrasts.items() for each in contrast.methods(name)]
-    names = [*made, *study.tasks, *study.vectors]
-    for name in (name for name in made if names.count(name) > 1):
-        raise UserError(f'The name "{name}" is taken by a contrast\'s vector. Rename that section.')
+    """Refuse a contrast that does not suit the model."""
     for recipe in recipes(study, card_of(study)).values():
         tokenise(card_of(study), recipe.examples, recipe.pool, recipe.template)
 
 
 def fetch(study: Study) -> None:
     """Download an SAE for each contrast that uses published ones, to prove access."""
+    methods = {m for name, each in study.contrasts.items() for m in each.methods(name).values()}
+    if not any(Extractor.named(method).needs_sae for method in methods):
+        return  # A recipe reads every table again, which only an SAE makes worthwhile.
     for recipe in recipes(study, card_of(study)).values():
         if recipe.sae and recipe.saes:
             try_loading(recipe.sae, card_of(study), recipe.saes[0].layer, explained=False)

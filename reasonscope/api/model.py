@@ -20,6 +20,7 @@ from reasonscope.api.task import Task
 from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.model import Messages, ModelCard, card_from
 from reasonscope.backend.model.checksum import checksum
+from reasonscope.backend.model.loading import silent
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.steering import steering_edits
 from reasonscope.disk.weights import identify_all
@@ -87,7 +88,7 @@ class Model:
 
     def loaded(self) -> Loaded:
         """The engine, with what identifies its weights. It is built when there is none."""
-        s, tell = self._settings, say if self.progress else lambda _: None
+        s, tell = self._settings, say if self.progress else silent
         weights: str | None
         if self._loaded and is_lent(self._loaded):
             return self._loaded  # A scorer may use the model in the middle of a run.
@@ -100,8 +101,7 @@ class Model:
                 card = replace(card, name=f"{Path(card.name).name} (in memory)")
                 check_template(card, s)
                 engine = Engine(card, self._given[0], s.memory_gb, s.max_rows)
-                if reason := engine.plain_reason:
-                    tell(f"{card.name} runs through plain hooks, which is slower: {reason}.")
+                engine.announce(tell)
                 self._loaded = Loaded(engine, weights)
         elif self._loaded is None:
             card = card_of(s)

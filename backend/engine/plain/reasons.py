@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from reasonscope.backend.model.checksum import foreign_hooks
+
 
 def is_quantised(network: Any) -> bool:
     """Whether transformers says so, or some weights are not ordinary floating-point ones."""
@@ -22,13 +24,6 @@ def reason_for_hooks(network: Any) -> str | None:
         return "its weights are spread over several devices or offloaded"
     if any(type(module).__module__.startswith("peft.") for module in modules):
         return "its adapter is not merged"
-    hooks = (
-        hook
-        for module in modules
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
-    # transformers leaves hooks of its own on a model that was once asked for its hidden states.
-    foreign = any(not getattr(h, "__module__", "").startswith("transformers.") for h in hooks)
-    if foreign or any("forward" in vars(module) for module in modules):
+    if any(foreign_hooks(module) or "forward" in vars(module) for module in modules):
         return "it already has hooks"
     return None
