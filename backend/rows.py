@@ -14,7 +14,9 @@ Tokens = Sequence[int]
 
 # "resid": a block's output, [d_model]. "z": its heads' outputs side by side, [head * d_head], of
 # which the attention output is a fixed function. "final": after the last norm, [d_model].
-Site = tuple[Literal["resid", "z", "final"], int]
+# "kv", which only the fast engine's taps can read: the keys and values of every block up to this
+# one, [block * kv_head * 2 * d_head].
+Site = tuple[Literal["resid", "z", "final", "kv"], int]
 FINAL: Site = ("final", 0)
 
 

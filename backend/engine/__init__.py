@@ -128,17 +128,18 @@ class Engine(Driver):
             self._scheduler.restart()
 
     @contextlib.contextmanager
-    def lending(self, n_bytes: int, longest: int) -> Iterator[None]:
+    def lending(self, n_bytes: int, longest: int) -> Iterator[float]:
         """Meanwhile the KV cache is `n_bytes` smaller, so that the caller can use that memory.
 
-        It keeps at least a quarter of its size, and room for a row of `longest` tokens.
+        It keeps at least a quarter of its size, and room for a row of `longest` tokens. It yields
+        the bytes that the caller then shares with the engine's own passes.
         """
         if self._hooks:
-            with self._hooks.lending(n_bytes):
-                yield
+            with self._hooks.lending(n_bytes) as spare:
+                yield spare
             return
         if n_bytes < self._executor.working_bytes / 4:  # it fits, so keep the cached prompts
-            yield
+            yield self._executor.working_bytes
             return
         with self._lock:
             before = self._executor.cache.n_cells
@@ -147,7 +148,7 @@ class Engine(Driver):
             self._fast.resize(max(before - n_bytes // self._executor.cell_bytes, least))
             lent = before - self._executor.cache.n_cells
         try:
-            yield
+            yield self._executor.working_bytes + lent * self._executor.cell_bytes
         finally:
             with self._lock:
                 self._fast.resize(self._executor.cache.n_cells + lent)

@@ -93,7 +93,7 @@ class Stack:
         tokens: Tensor,  # [token]
         positions: Tensor,  # [token]
         attend: Attention,
-        cache: Sequence[Tensor],
+        cache: Sequence[Any],  # for each layer, what `attend` is given
         tables: Mapping[edits.Kind, edits.Table],
         read: Collection[Site],
         first: int = 0,
@@ -106,6 +106,7 @@ class Stack:
         not given, a "set" edit must supply it.
         """
         changes, seen = edits.by_site(tables), {}
+        reads_keys, keys = any(kind == "kv" for kind, _ in read), []
 
         def visit(site: Site, x: Tensor) -> Tensor:
             for op, table in changes.get(site, ()):
@@ -116,6 +117,10 @@ class Stack:
             return x
 
         def attend_in(layer: int, q: Tensor, k: Tensor, v: Tensor, how: Scoring) -> Tensor:
+            if reads_keys:
+                keys.append(torch.cat([k, attention.widened(v, k)], -1).flatten(1))
+                if ("kv", layer) in read:
+                    seen["kv", layer] = torch.cat(keys, 1)
             z = attention.with_any_values(attend, q, k, v, cache[layer], how)
             return visit(("z", layer), z.flatten(1)).view(z.shape)
 

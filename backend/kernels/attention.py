@@ -16,7 +16,8 @@ from reasonscope.backend.kernels.transfer import upload
 
 NAME = "reasonscope"
 NO_WINDOW = 2**30
-_MOST_ELEMENTS = 2**24  # in the scores or gathered keys of one block
+# The most numbers in the scores or gathered keys of one block. On a CPU they stay in its cache.
+_MOST_ELEMENTS, _MOST_ON_CPU = 2**24, 2**21
 
 
 class AttentionShape(NamedTuple):
@@ -78,7 +79,8 @@ def _from_transformers(
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     scale = q.shape[2] ** -0.5 if scaling is None else scaling
     how = Scoring(scale, module.engine_window, softcap or 0.0, s_aux)  # the survey set the window
-    return _operator(q, k, v, *how)[None], None
+    attend = _attend if q.requires_grad else _operator  # the operator has no gradient
+    return attend(q, k, v, *how)[None], None
 
 
 AttentionInterface.register(NAME, _from_transformers)
@@ -88,11 +90,14 @@ def with_any_values(
     attend: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring
 ) -> Tensor:
     """Call `attend` with values that may be narrower than the keys, as in latent attention."""
-    width = v.shape[2]
-    if width == k.shape[2]:
-        return attend(q, k, v, cache, how)
-    padded = torch.nn.functional.pad(v, (0, k.shape[2] - width))
-    return attend(q, k, padded, cache, how)[..., :width].contiguous()
+    z = attend(q, k, widened(v, k), cache, how)
+    return z if z.shape[2] == v.shape[2] else z[..., : v.shape[2]].contiguous()
+
+
+def widened(v: Tensor, k: Tensor) -> Tensor:
+    """Values, [token, kv_head, d_value], padded with zeros to the width of the keys."""
+    missing = k.shape[2] - v.shape[2]
+    return torch.nn.functional.pad(v, (0, missing)) if missing else v
 
 
 @dataclass
@@ -122,8 +127,9 @@ class TorchAttention:
         self._cells = upload(batch.cells.astype(np.int64), device)
         # Columns: the tokens, a segment's place and length, and the position at which it begins.
         segments = batch.shared_tiles[:, :5], batch.own_tiles[:, [0, 1, 4, 5, 3]]
+        most_keys = (_MOST_ON_CPU if device.type == "cpu" else _MOST_ELEMENTS) // width
         self._segments = [
-            [_block(batch, part, page, device) for part in _similar(tiles, width)]
+            [_block(batch, part, page, device) for part in _similar(tiles, most_keys)]
             for tiles in segments
         ]
 
@@ -156,14 +162,14 @@ class TorchAttention:
         return merged.transpose(0, 1).reshape(n_tokens, n_heads, d_head).to(k.dtype).contiguous()
 
 
-def _similar(tiles: np.ndarray, width: int) -> list[np.ndarray]:
+def _similar(tiles: np.ndarray, most_keys: int) -> list[np.ndarray]:
     """Group tiles of about one shape, so that padding them to it wastes little."""
     tiles = tiles[tiles[:, 3] > 0]
     _, count, _, length, _ = tiles.T
     kind = np.ceil(np.log2(count) / 2) * 64 + np.ceil(np.log2(np.maximum(length, 32)))
     parts = []
     for group in (tiles[kind == each] for each in np.unique(kind)):
-        most = max(1, _MOST_ELEMENTS // (int(group[:, 3].max()) * width))
+        most = max(1, most_keys // int(group[:, 3].max()))
         parts += [group[i : i + most] for i in range(0, len(group), most)]
     return parts
 

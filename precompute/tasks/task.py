@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from reasonscope.precompute.scorers.grader import Grader
 
-Split = Literal["train", "dev", "test", "extra"]  # a verdict may draw extra test puzzles
+# A verdict may draw extra test puzzles, and a claim is tried on harder and on reworded items.
+Split = Literal["train", "dev", "test", "extra", "harder", "reworded"]
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]
 

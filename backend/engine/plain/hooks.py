@@ -1,6 +1,7 @@
 """One forward pass of a transformers model, with hooks that last only as long as the pass."""
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -28,13 +29,13 @@ class _AllVisited(Exception):
 
 
 @contextlib.contextmanager
-def evaluating(network: Any) -> Iterator[None]:
-    """Meanwhile dropout is off and no gradient is kept. Each module then gets its own flag back."""
+def evaluating(network: Any, gradients: bool = False) -> Iterator[None]:
+    """Meanwhile dropout is off, and so by default are gradients. Each module gets its flag back."""
     training = [module for module in network.modules() if module.training]
     try:
         for module in training:
             module.training = False
-        with torch.no_grad():
+        with torch.set_grad_enabled(gradients and torch.is_grad_enabled()):
             yield
     finally:
         for module in training:
@@ -42,9 +43,13 @@ def evaluating(network: Any) -> Iterator[None]:
 
 
 class HookedModel:
-    """A model's passes and its logits. It also serves the `Sampler` in place of a `Stack`."""
+    """A model's passes and its logits. It also serves the `Sampler` in place of a `Stack`.
 
-    def __init__(self, card: ModelCard, network: Any) -> None:
+    With `gradients`, autograd can follow its passes.
+    """
+
+    def __init__(self, card: ModelCard, network: Any, gradients: bool = False) -> None:
+        self._evaluating = functools.partial(evaluating, gradients=gradients)
         self.card, self.network, self.device = card, network, device_of(network)
         self.anatomy = anatomy_of(network)
         self.logit_cap = self.anatomy.logit_cap
@@ -75,7 +80,7 @@ class HookedModel:
     def _through(self, modules: list[Any], x: Tensor) -> Tensor:
         y = x.to(self.device, self.network.dtype).reshape(1, -1, x.shape[-1])
         for module in modules:
-            with self._lock, evaluating(module):
+            with self._lock, self._evaluating(module):
                 weight = getattr(module, "weight", None)  # some are kept in float32
                 y = module(y.float() if getattr(weight, "dtype", None) == torch.float32 else y)
         return y.to(self.device).reshape(*x.shape[:-1], y.shape[-1])
@@ -140,7 +145,7 @@ class HookedModel:
             return lambda _, *given: hook(*given) if threading.get_ident() == thread else None
 
         projections = {parts.attention_outputs[n] for kind, n in sites if kind == "z"}
-        with self._lock, evaluating(self.network), contextlib.ExitStack() as hooks:
+        with self._lock, self._evaluating(self.network), contextlib.ExitStack() as hooks:
             for module in projections:
                 hooks.enter_context(module.register_forward_pre_hook(ours(before_projection)))
             for module in set(parts.blocks):

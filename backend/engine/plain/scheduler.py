@@ -89,11 +89,11 @@ class PlainScheduler(BaseScheduler):
         self._waiting.extend(jobs)
 
     @contextlib.contextmanager
-    def lending(self, n_bytes: int) -> Iterator[None]:
-        """Meanwhile, new batches leave this much of the cache's memory unused."""
+    def lending(self, n_bytes: int) -> Iterator[float]:
+        """Meanwhile, new batches leave this much of the cache unused. Yields the bytes to spare."""
         self._loans.append(n_bytes)
         try:
-            yield
+            yield self._working_bytes + min(n_bytes, self._cache_bytes * 3 / 4)
         finally:
             self._loans.remove(n_bytes)
 
