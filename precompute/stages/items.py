@@ -15,24 +15,31 @@ from reasonscope.precompute.sweep.checks import (
 )
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.needs import lends_train, task_spec
-from reasonscope.precompute.tasks.task import Task
+from reasonscope.precompute.tasks.task import SPLITS, Seen, Task
 from reasonscope.store import Tables
 from reasonscope.study import Study
+from reasonscope.vectors.files import read_seen
 
 
 def load_tasks(study: Study) -> dict[str, Task]:
-    """Return the study's tasks by name, read and checked."""
-    return {
-        name: load_task(
-            name,
-            task_spec(study, name),
-            study.seed,
-            study.limit,
-            lends_train(study, name),
-            study.judge_of(name),
-        )
-        for name in study.tasks
-    }
+    """Return the study's tasks by name, read and checked.
+
+    No task chooses or tests on a question that one of the study's vectors was trained on.
+    """
+    trained = {each.task for each in study.trained.values()}
+
+    def load(name: str, *met: Seen) -> Task:
+        seen = {s: frozenset().union(*(each.get(s, ()) for each in met)) for s in SPLITS}
+        settings = study.seed, study.limit, lends_train(study, name), study.judge_of(name)
+        return load_task(name, task_spec(study, name), *settings, name in trained, seen)
+
+    sources = {name: load(name) for name in study.tasks if name in trained}
+    imported = [read_seen(each.file) for each in study.vectors.values()]
+    tasks = {}
+    for name in study.tasks:
+        met = [*imported, *(task.seen for task in sources.values() if task.name != name)]
+        tasks[name] = sources[name] if name in sources and not any(met) else load(name, *met)
+    return tasks
 
 
 def check(study: Study) -> None:

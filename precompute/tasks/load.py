@@ -12,9 +12,9 @@ from reasonscope.precompute.tasks.crossing import cross
 from reasonscope.precompute.tasks.records import Record, check_columns, read_text
 from reasonscope.precompute.tasks.shuffling import shuffle_options
 from reasonscope.precompute.tasks.sources import Source, read_table
-from reasonscope.precompute.tasks.splits import assign_splits
+from reasonscope.precompute.tasks.splits import assign_splits, leave_out_seen
 from reasonscope.precompute.tasks.table import Layout, Question
-from reasonscope.precompute.tasks.task import SPLITS, Split, Task
+from reasonscope.precompute.tasks.task import SPLITS, Seen, Split, Task
 from reasonscope.study.scorers import Judge
 from reasonscope.study.tasks import TaskSpec
 
@@ -26,14 +26,17 @@ def load_task(
     limit: int | None = None,
     lends_train: bool = False,
     judge: Judge | None = None,
+    trains: bool = False,
+    seen: Seen | None = None,
 ) -> Task:
     """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each.
 
     With `lends_train`, training rows are set aside for a contrast even if nothing is extracted.
-    `judge` is the study's judge that `spec` names as its scorer, if it names one.
+    `judge` is the study's judge that `spec` names as its scorer, if it names one. `trains` says that
+    a vector is trained on it. What other vectors have `seen` is kept out of its later splits.
     """
     with located(f"Task {name}"):
-        return _load(name, spec, seed, limit, lends_train, judge)
+        return _load(name, spec, seed, limit, lends_train, judge, trains, seen or {})
 
 
 def held_out(
@@ -71,7 +74,14 @@ def _questions(layout: Layout, source: Source) -> list[Question]:
 
 
 def _load(
-    name: str, spec: TaskSpec, seed: int, limit: int | None, lends_train: bool, judge: Judge | None
+    name: str,
+    spec: TaskSpec,
+    seed: int,
+    limit: int | None,
+    lends_train: bool,
+    judge: Judge | None,
+    trains: bool,
+    seen: Seen,
 ) -> Task:
     spec, files = _complete(spec)
     grader = _grader(spec, judge)
@@ -82,7 +92,7 @@ def _load(
         split: min((n for n in (getattr(spec, split), limit) if n is not None), default=None)
         for split in SPLITS
     }
-    if not extracts:
+    if not (extracts or trains):
         caps["train"] = 0
     chosen: dict[Split, list[Question]]
     if spec.puzzles:
@@ -97,9 +107,11 @@ def _load(
         source, questions = table.title, _questions(layout, table)
         files += table.paths
         units = [question.unit for question in questions]
-        order, note = assign_splits(units, seed, extracts or lends_train, source, spec.dev != 0)
+        needs_train = extracts or lends_train or trains
+        order, note = assign_splits(units, seed, needs_train, source, spec.dev != 0)
         if skipped := len(table.records) - len(questions):
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
+        note += leave_out_seen(units, order, seen, source)
         questions, shuffled = shuffle_options(questions, layout, seed)
         note += shuffled
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
@@ -109,6 +121,8 @@ def _load(
         own = [layout.item(question, split) for question in chosen[split]]
         items += cross(own) if split == "test" and not behaviour else own
     golds = [item.gold for item in items if item.split == "test"]
+    # Puzzles need no record, as each belongs to one split in every task.
+    fitted_to = SPLITS[:2] if trains and not spec.puzzles else ()
     return Task(
         name=name,
         items=items,
@@ -120,6 +134,7 @@ def _load(
         behaviour=behaviour,
         readout=spec.readout,
         floor=scorer.floor(golds) if scorer.continuous else None,
+        seen={split: frozenset(q.unit.content for q in chosen[split]) for split in fitted_to},
     )
 
 

@@ -27,7 +27,9 @@ def task_spec(study: Study, name: str) -> TaskSpec:
 
 
 def lends_train(study: Study, name: str) -> bool:
-    """Return whether a contrast that is judged on this task is made from the task's own table."""
+    """Return whether a vector is trained on this task, or a contrast is made from its table."""
+    if any(trained.task == name for trained in study.trained.values()):
+        return True
     tables = [contrast for contrast in study.contrasts.values() if name in contrast.tasks]
     with located(f"Task {name}"):
         return any(_share_a_file(table, study.tasks[name]) for table in tables)
@@ -69,6 +71,11 @@ def _choice(study: Study, name: str) -> str | None:
         strengths = contrast.strengths or study.strengths
         if name in contrast.tasks and (len(strengths) > 1 or _several(contrast.layer)):
             return f"the strength or layer of {vector}"
+    for vector, trained in study.trained.items():
+        if name == trained.task:
+            return f"when to stop training {vector}"
+        if name in study.tasks_of_trained(vector) and len(trained.strengths) > 1:
+            return f"the strength of {vector}"
     for vector, file in study.vectors.items():
         # A file may record that it ablates, but only one that says so here is known to.
         usual = len(study.strengths) > 1 or file.scale == "own"

@@ -4,9 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.tasks.task import SPLITS, Split
+from reasonscope.precompute.tasks.task import SPLITS, Seen, Split
 
 TEST_SHARE, DEV_SHARE = 0.3, 0.2
 MAX_DEV_GROUPS = 500
@@ -78,6 +79,25 @@ def assign_splits(
     if dropped := len(units) - sum(map(len, order.values())):
         note += f"; left out for repeating a later split's question or group: {dropped:,}"
     return order, note + "."
+
+
+def leave_out_seen(
+    units: Sequence[Unit], order: dict[Split, list[int]], seen: Seen, source: str
+) -> str:
+    """Take out of `order` each group that a vector met in an earlier split of another task.
+
+    Returns a sentence for the note on the splits, or nothing if no group was taken out.
+    """
+    met, dropped = set[str](), 0
+    for earlier, split in pairwise(SPLITS):
+        met |= {unit.group for unit in units if unit.content in seen.get(earlier, ())}
+        kept = [n for n in order[split] if units[n].group not in met]
+        if order[split] and not kept:
+            raise UserError(
+                f"A vector was trained on every {split} item of {source}; judge it on other rows"
+            )
+        dropped, order[split] = dropped + len(order[split]) - len(kept), kept
+    return f" Left out because a vector was trained on them: {dropped:,}." if dropped else ""
 
 
 def _shuffled_groups(units: Sequence[Unit], indices: Sequence[int], seed: int) -> list[list[int]]:

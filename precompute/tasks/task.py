@@ -1,6 +1,7 @@
 """Items and tasks, as the loaders make them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -11,6 +12,7 @@ from reasonscope.precompute.scorers.grader import Grader
 Split = Literal["train", "dev", "test", "extra", "harder", "reworded"]
 SPLITS: tuple[Split, ...] = ("train", "dev", "test")
 Conversation = list[dict[str, str]]
+Seen = Mapping[str, frozenset[str]]  # hashes of the questions in "train" and in "dev"
 
 
 class Item(BaseModel):
@@ -55,6 +57,7 @@ class Task:
     behaviour: bool = False  # the score measures a behaviour, not correctness
     floor: float | None = None  # of continuous scores: that of a reply with no content
     readout: str = "generation"  # or "likelihood", where the options are scored and nothing written
+    seen: Seen = field(default_factory=dict)  # by a vector that is trained on this task
 
     def split(self, name: Split) -> list[Item]:
         """Return the items of the split of this name, in order."""

@@ -11,6 +11,7 @@ from reasonscope.study.core import Contrast, Extraction, Thinking
 from reasonscope.study.sae import FeatureSettings, RefineSettings, SaeSettings
 from reasonscope.study.scorers import Judge
 from reasonscope.study.tasks import TaskSpec
+from reasonscope.study.trained import Trained
 from reasonscope.study.verdict import VectorFile, VerdictSettings
 from reasonscope.vectors import UNSTEERED
 
@@ -75,6 +76,7 @@ class Study(Settings):
 
     tasks: dict[Name, TaskSpec] = Field({}, description="What the model is asked.")
     contrasts: dict[Name, Contrast] = Field({}, description="Vectors from contrasting texts.")
+    trained: dict[Name, Trained] = Field({}, description="Vectors that are fitted by gradient.")
     vectors: dict[Name, VectorFile] = Field({}, description="Your own vectors, from files.")
     scorers: dict[Name, Judge] = Field({}, description="Judges, which score replies by a rubric.")
     extraction: Extraction = Field(Extraction(), description="How a task's vector is made.")
@@ -89,9 +91,25 @@ class Study(Settings):
         """Return the judge that a task names as its main scorer, if it names one."""
         return self.scorers.get(self.tasks[task].scorer or "")
 
+    def tasks_of_trained(self, name: str) -> tuple[str, ...]:
+        """Return the tasks on which the trained vector of this name is judged."""
+        spec = self.trained[name]
+        own = self.contrasts[spec.contrast].tasks if spec.contrast else (str(spec.task),)
+        return own if spec.tasks is None else spec.tasks
+
+    def _check_pairs(self, name: str, contrast: str) -> None:
+        if contrast not in self.contrasts:
+            raise ValueError(
+                f'trained.{name}.contrast names "{contrast}"; add [contrasts.{contrast}] or '
+                "correct the name"
+            )
+        # Only the questions of a contrast's own tasks are kept out of its pairs.
+        for task in set(self.tasks_of_trained(name)) - set(self.contrasts[contrast].tasks):
+            raise ValueError(f'trained.{name} is judged on "{task}"; add that to its contrast too')
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = [*self.tasks, *self.contrasts, *self.vectors]
+        names = [*self.tasks, *self.contrasts, *self.trained, *self.vectors]
         if not (names or self.bias):
             raise ValueError("there is nothing to do; add a [tasks.NAME] or [bias] section")
         has_others = self.bias and (self.bias.hosted or self.bias.models)
@@ -104,10 +122,16 @@ class Study(Settings):
                 raise ValueError(f'the name "{name}" is taken; rename that section')
         named = {f"contrasts.{name}.tasks": each.tasks for name, each in self.contrasts.items()}
         named |= {f"vectors.{name}.tasks": each.tasks or () for name, each in self.vectors.items()}
+        for name, trained in self.trained.items():
+            named[f"trained.{name}.task"] = (trained.task,) if trained.task else ()
+            named[f"trained.{name}.tasks"] = trained.tasks or ()
         named["verdict.cost_task"] = (self.verdict.cost_task,) if self.verdict.cost_task else ()
         for key, tasks in named.items():
             for task in set(tasks) - set(self.tasks):
                 raise ValueError(f'{key} names "{task}"; add [tasks.{task}] or correct the name')
+        for name, trained in self.trained.items():
+            if trained.contrast:
+                self._check_pairs(name, trained.contrast)
         for name, spec in self.tasks.items():
             if spec.readout == "likelihood" and (spec.scores or self.judge_of(name)):
                 raise ValueError(

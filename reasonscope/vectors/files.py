@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -75,6 +75,18 @@ def read_metadata(path: Path) -> dict[str, str]:
         else:
             stored = {}
     return {k.removeprefix(_OURS): str(v) for k, v in stored.items() if k.startswith(_OURS)}
+
+
+def read_seen(path: Path) -> dict[str, frozenset[str]]:
+    """By split, the hashes of the questions that a trained vector's file records."""
+    recorded = read_metadata(path).get("seen", "")
+    splits = (line.partition(" ") for line in recorded.splitlines())
+    return {split: frozenset(hashes.split()) for split, _, hashes in splits}
+
+
+def seen_text(seen: Mapping[str, Iterable[str]]) -> str | None:
+    """Those hashes as a vector holds them, with a line for each split."""
+    return "\n".join(" ".join([split, *sorted(each)]) for split, each in seen.items()) or None
 
 
 @contextmanager
