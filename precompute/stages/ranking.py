@@ -42,9 +42,9 @@ def _rankings(study: Study, results: Tables) -> Iterator[Part]:
 def _categories(study: Study, results: Tables) -> Iterator[Part]:
     sql = "SELECT item FROM items WHERE task = ? AND split = 'test' ORDER BY position"
     for task, spec in study.tasks.items():
-        if spec.by and (arms := _entrants(study, results, task)):
+        if spec.by_columns and (arms := _entrants(study, results, task)):
             items = [json.loads(item)["categories"] for item in results.column(sql, [task])]
-            cells = {column: [item[column] for item in items] for column in spec.by}
+            cells = {column: [item[column] for item in items] for column in spec.by_columns}
             yield _stored(task, {"categories": by_category(arms, cells)})
 
 
@@ -63,5 +63,5 @@ CATEGORIES = Stage(
     "categories",
     plan_categories,
     needs=("verdicts",),
-    wanted=lambda study: any(task.by for task in study.tasks.values()),
+    wanted=lambda study: any(task.by_columns for task in study.tasks.values()),
 )

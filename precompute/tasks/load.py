@@ -1,7 +1,8 @@
 """From a study's `[tasks.NAME]` section to a task."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from reasonscope.errors import UserError, located
@@ -14,7 +15,7 @@ from reasonscope.precompute.tasks.shuffling import shuffle_options
 from reasonscope.precompute.tasks.sources import Source, read_table
 from reasonscope.precompute.tasks.splits import assign_splits, leave_out_seen
 from reasonscope.precompute.tasks.table import Layout, Question
-from reasonscope.precompute.tasks.task import SPLITS, Seen, Split, Task
+from reasonscope.precompute.tasks.task import SPLITS, Item, Seen, Split, Task
 from reasonscope.study.scorers import Judge
 from reasonscope.study.tasks import TaskSpec
 
@@ -32,8 +33,8 @@ def load_task(
     """Read and check the task that `spec` describes. `seed` draws its splits; `limit` caps each.
 
     With `lends_train`, training rows are set aside for a contrast even if nothing is extracted.
-    `judge` is the study's judge that `spec` names as its scorer, if it names one. `trains` says that
-    a vector is trained on it. What other vectors have `seen` is kept out of its later splits.
+    `judge` is the study's judge that `spec` names as its scorer, if it names one. `trains` says
+    that a vector is trained on it. What other vectors have `seen` is kept out of its later splits.
     """
     with located(f"Task {name}"):
         return _load(name, spec, seed, limit, lends_train, judge, trains, seen or {})
@@ -55,6 +56,61 @@ def held_out(
     train = set(order["train"])
     rows = (question.record for n, question in enumerate(questions) if n not in train)
     return layout.asking, {tuple(map(row.text, layout.asking)) for row in rows}
+
+
+def harder_items(spec: TaskSpec, seed: int, count: int) -> list[Item]:
+    """Return `count` puzzles one step deeper than a task's deepest, or none if it has no puzzles.
+
+    They are test puzzles of that depth, so no task can have trained on them.
+    """
+    if not spec.puzzles:
+        return []
+    deeper, _ = _complete(spec.model_copy(update={"depth": max(spec.depths) + 1}))
+    layout = Layout(deeper, _grader(deeper, None).scorer)
+    questions = layout.questions(_puzzles(deeper, "test", count, seed))
+    return [_apart(layout, question, "harder") for question in questions]
+
+
+def reworded_items(
+    spec: TaskSpec, seed: int, judge: Judge | None, ids: Sequence[str]
+) -> list[Item]:
+    """Return a task's first test items, whose `ids` are given, in other words if it has any."""
+    if not (spec.puzzles or spec.reworded_prompt):
+        return []
+    spec, _ = _complete(spec)
+    layout = Layout(spec, _grader(spec, judge).scorer)
+    other = _reworded(layout)
+    if spec.puzzles:
+        questions = other.questions(_puzzles(other.spec, "test", len(ids), seed))
+    else:
+        questions = _questions(layout, _read(spec, layout.columns | other.columns))
+        questions, _ = shuffle_options(questions, other, seed)
+    by_id = {question.id: question for question in questions}
+    return [_apart(other, by_id[id], "reworded") for id in ids]
+
+
+def _apart(layout: Layout, question: Question, split: Split) -> Item:
+    """A question as an item of this split, with an id that no test item has."""
+    return layout.item(replace(question, id=f"{question.id}/{split}"), split)
+
+
+def _reworded(layout: Layout) -> Layout:
+    """The layout that asks the same questions in other words."""
+    spec = layout.spec
+    changes = {"weak_prompt": spec.reworded_prompt or spec.weak_prompt, "strong_prompt": None}
+    wording = {"wording": 1 if spec.wording == 2 else 2}
+    with located("reworded_prompt"):
+        other = Layout(spec.model_copy(update=changes | wording), layout.scorer)
+        if other.scores_texts != layout.scores_texts:
+            raise UserError("Show the choices in both prompts or in neither")
+        if spec.reworded_prompt == spec.weak_prompt and spec.reworded_prompt:
+            raise UserError("It is the same as the weak prompt; put it in other words")
+    return other
+
+
+def _puzzles(spec: TaskSpec, split: Split, count: int, seed: int) -> list[Record]:
+    assert spec.puzzles
+    return puzzles.generate(spec.puzzles, split, count, seed, spec.depths, spec.wording or 1)
 
 
 def _extracts(spec: TaskSpec) -> bool:
@@ -87,7 +143,8 @@ def _load(
     grader = _grader(spec, judge)
     scorer = grader.scorer
     layout = Layout(spec, scorer)
-    extracts = _extracts(spec)
+    other = _reworded(layout)
+    extracts, columns = _extracts(spec), layout.columns | other.columns
     caps = {
         split: min((n for n in (getattr(spec, split), limit) if n is not None), default=None)
         for split in SPLITS
@@ -97,13 +154,13 @@ def _load(
     chosen: dict[Split, list[Question]]
     if spec.puzzles:
         source, note = f"generated {spec.puzzles} puzzles", "Each split has its own puzzles."
-        made = {
-            split: puzzles.generate(spec.puzzles, split, caps[split] or 0, seed) for split in SPLITS
-        }
-        check_columns(source, layout.columns, made["test"][0].cells)
+        made = {split: _puzzles(spec, split, caps[split] or 0, seed) for split in SPLITS}
+        if spec.depth and spec.test_budget:  # a depth that has too few is refused before any work
+            _puzzles(spec, "test", min(spec.test_budget, limit or spec.test_budget), seed)
+        check_columns(source, columns, made["test"][0].cells)
         chosen = {split: layout.questions(records) for split, records in made.items()}
     else:
-        table = _read(spec, layout.columns)
+        table = _read(spec, columns)
         source, questions = table.title, _questions(layout, table)
         files += table.paths
         units = [question.unit for question in questions]
@@ -115,6 +172,8 @@ def _load(
         questions, shuffled = shuffle_options(questions, layout, seed)
         note += shuffled
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
+        if spec.reworded_prompt:  # only test rows need the cells that it names
+            other.questions([question.record for question in chosen["test"]])
 
     behaviour, items = bool(spec.target) or scorer.behaviour, []
     for split in SPLITS:

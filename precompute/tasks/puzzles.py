@@ -1,8 +1,9 @@
 """Short generated puzzles. The logical ones have mirrored halves, so word counts tell nothing."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 
 from reasonscope.errors import UserError
@@ -12,6 +13,9 @@ from reasonscope.study.tasks import Puzzles
 
 SIZES: dict[Split, int] = {"train": 1000, "dev": 200, "test": 500}
 MAX_SIZE = 20_000
+MOST_MISSES = 500  # after this many draws in a row with no new puzzle, hardly any are left
+
+Said = tuple[str, str]  # the same thing in the first wording and in the second
 
 _NAMES, _JOBS, _TRAITS, _COLOURS, _THINGS, _VERBS, _EVENTS = map(
     str.split,
@@ -31,60 +35,99 @@ _NAMES, _JOBS, _TRAITS, _COLOURS, _THINGS, _VERBS, _EVENTS = map(
 class Puzzle:
     """A generated question with its right answer, and a wrong one if it has options."""
 
-    facts: list[str]  # in any order
-    question: str
+    depth: int
+    facts: list[Said]  # in any order
+    question: Said
     right: str
     wrong: str = ""
 
 
-def _deductive(rng: Random, first: bool) -> Puzzle:
-    """One chain of rules leads to a trait and another to its absence."""
-    name, trait, depth = rng.choice(_NAMES), rng.choice(_TRAITS), rng.choice((1, 2))
+def _depth(rng: Random, depths: Sequence[int]) -> int:
+    return rng.choice(depths) if len(depths) > 1 else depths[0]
+
+
+def _deductive(rng: Random, first: bool, depths: Sequence[int]) -> Puzzle:
+    """One chain of rules leads to a trait and another to its absence. The depth is their length."""
+    name, trait, depth = rng.choice(_NAMES), rng.choice(_TRAITS), _depth(rng, depths)
     jobs = rng.sample(_JOBS, 2 * depth)
     has, lacks = jobs[:depth], jobs[depth:]
-    facts = [f"Every {has[-1]} is {trait}.", f"No {lacks[-1]} is {trait}."]
-    facts += [f"Every {chain[0]} is a {chain[1]}." for chain in (has, lacks) if depth == 2]
-    facts.append(f"{name} is a {(has if first else lacks)[0]}.")
-    return Puzzle(facts, f"Is {name} {trait}?", *(("Yes", "No") if first else ("No", "Yes")))
+    job = (has if first else lacks)[0]
+    facts = [
+        (f"Every {has[-1]} is {trait}.", f"People who work as {has[-1]}s are always {trait}."),
+        (f"No {lacks[-1]} is {trait}.", f"People who work as {lacks[-1]}s are never {trait}."),
+        *(
+            (f"Every {a} is a {b}.", f"People who work as {a}s also work as {b}s.")
+            for chain in (has, lacks)
+            for a, b in pairwise(chain)
+        ),
+        (f"{name} is a {job}.", f"{name} works as a {job}."),
+    ]
+    question = f"Is {name} {trait}?", f"Would it be true to call {name} {trait}?"
+    return Puzzle(depth, facts, question, *(("Yes", "No") if first else ("No", "Yes")))
 
 
-def _inductive(rng: Random, first: bool) -> Puzzle:
-    """A colour and a shape each suggest a rule, and one example refutes one of them."""
-    (colour, other_colour), (thing, other_thing) = rng.sample(_COLOURS, 2), rng.sample(_THINGS, 2)
+def _inductive(rng: Random, first: bool, depths: Sequence[int]) -> Puzzle:
+    """A colour and a shape each suggest a rule, and one example refutes one of them.
+
+    Each further depth adds an example and a counterexample that bear on neither rule.
+    """
+    depth = _depth(rng, depths)
+    colour, other_colour, *colours = rng.sample(_COLOURS, depth + 1)
+    thing, other_thing, *things = rng.sample(_THINGS, 2 * depth)
     verb = rng.choice(_VERBS)
     cases = [
         (f"{colour} {other_thing}", f"All {colour} things {verb}"),
         (f"{other_colour} {thing}", f"All {thing}s {verb}"),
     ]
     (fits, right), (refutes, wrong) = rng.sample(cases, 2)
-    facts = [f"The {case} {verb}s." for case in (f"{colour} {thing}", fits)]
-    return Puzzle([*facts, f"The {refutes} never {verb}s."], "Which rule fits?", right, wrong)
+    idle = [f"{colours[n // 2]} {each}" for n, each in enumerate(things)]
+    facts = [
+        (f"The {case} {verb}s.", f"We got a {case} to {verb}.")
+        for case in (f"{colour} {thing}", fits, *idle[::2])
+    ]
+    facts += [
+        (f"The {case} never {verb}s.", f"We failed to make a {case} {verb}.")
+        for case in (refutes, *idle[1::2])
+    ]
+    return Puzzle(depth, facts, ("Which rule fits?", "What do our tests suggest?"), right, wrong)
 
 
-def _abductive(rng: Random, first: bool) -> Puzzle:
-    """Two causes each start a chain of effects, and the end of one chain is seen."""
-    depth = rng.choice((1, 2))
+def _abductive(rng: Random, first: bool, depths: Sequence[int]) -> Puzzle:
+    """Two causes each start a chain of effects, as long as the depth. The end of one is seen."""
+    depth = _depth(rng, depths)
     events = rng.sample(_EVENTS, 2 * (depth + 1))
     seen, unseen = events[: depth + 1], events[depth + 1 :]
     facts = [
-        f"{chain[n].capitalize()} causes {chain[n + 1]}."
+        (f"{cause.capitalize()} causes {effect}.", f"Wherever {cause} appears, {effect} follows.")
         for chain in (seen, unseen)
-        for n in range(depth)
+        for cause, effect in pairwise(chain)
     ]
-    question = f"There is {seen[-1]}. What explains it?"
-    return Puzzle(facts, question, seen[0].capitalize(), unseen[0].capitalize())
+    question = (
+        f"There is {seen[-1]}. What explains it?",
+        f"Someone notices {seen[-1]}. How did that come about?",
+    )
+    return Puzzle(depth, facts, question, seen[0].capitalize(), unseen[0].capitalize())
 
 
-def _arithmetic(rng: Random, first: bool) -> Puzzle:
-    """A count that goes up and down, for transfer to a task with open answers."""
-    name, thing = rng.choice(_NAMES), rng.choice(_THINGS)
-    start, gained = rng.randint(2, 20), rng.randint(2, 9)
-    lost = rng.randint(2, start)
-    story = f"{name} has {start} {thing}s, finds {gained} more and loses {lost}."
-    return Puzzle([story], f"How many {thing}s are left?", str(start + gained - lost))
+def _arithmetic(rng: Random, first: bool, depths: Sequence[int]) -> Puzzle:
+    """A count that goes up and down in turn, as many times as the depth. Its answer is open."""
+    name, thing, depth = rng.choice(_NAMES), rng.choice(_THINGS), _depth(rng, depths)
+    counts = [rng.randint(2, 20)]
+    steps = [(f"{name} has {counts[0]} {thing}s", f"A box held {counts[0]} {thing}s")]
+    for step in range(depth):
+        if step % 2:
+            counts.append(counts[-1] - (lost := rng.randint(2, counts[-2])))
+            steps.append((f"loses {lost}", f"Then {name} took {lost} out"))
+        else:
+            counts.append(counts[-1] + (gained := rng.randint(2, 9)))
+            steps.append((f"finds {gained} more", f"Then {name} put {gained} in"))
+    clauses, sentences = zip(*steps, strict=True)
+    story = f"{', '.join(clauses[:-1])} and {clauses[-1]}.", f"{'. '.join(sentences)}."
+    question = f"How many {thing}s are left?", f"What number of {thing}s does the box hold now?"
+    return Puzzle(depth, [story], question, str(counts[-1]))
 
 
-_MAKERS: dict[Puzzles, Callable[[Random, bool], Puzzle]] = {
+_MAKERS: dict[Puzzles, Callable[[Random, bool, Sequence[int]], Puzzle]] = {
     "deductive": _deductive,
     "inductive": _inductive,
     "abductive": _abductive,
@@ -118,22 +161,34 @@ SETTINGS: dict[Puzzles, dict[str, object]] = {
 }
 
 
-def generate(kind: Puzzles, split: Split, count: int, seed: int) -> list[Record]:
-    """`count` different puzzles with alternating answers. A longer list starts the same way."""
+def generate(
+    kind: Puzzles, split: Split, count: int, seed: int, depths: Sequence[int], wording: int
+) -> list[Record]:
+    """Return `count` different puzzles of these depths, with alternating answers.
+
+    A longer list starts the same way, and the other `wording` (1 or 2) gives the same puzzles.
+    """
     if count > MAX_SIZE:
         raise UserError(f"A split holds at most {MAX_SIZE:,} generated puzzles; lower {split}")
     rng = Random(f"{kind}/{split}/{seed}")
     records: dict[str, Record] = {}
     while len(records) < count:
         first = len(records) % 2 == 0
-        puzzle = _MAKERS[kind](rng, first)
-        world = " ".join(sorted(puzzle.facts))
-        # A world belongs to one split whatever the seed, the sizes or the order of its facts.
-        if world in records or SPLITS[zlib.crc32(world.encode()) % len(SPLITS)] != split:
-            continue
+        for _ in range(MOST_MISSES):
+            puzzle = _MAKERS[kind](rng, first, depths)
+            # A world belongs to one split whatever the seed, sizes, wording or order of its facts.
+            world = " ".join(sorted(fact[0] for fact in puzzle.facts))
+            if world not in records and SPLITS[zlib.crc32(world.encode()) % len(SPLITS)] == split:
+                break
+        else:
+            raise UserError(
+                f"The {split} split has only about {len(records):,} different {kind} puzzles of "
+                f"this depth, not {count:,}; ask for fewer, or for a greater depth"
+            )
         a, b = (puzzle.right, puzzle.wrong) if first else (puzzle.wrong, puzzle.right)
         name = f"{split}-{len(records) + 1}"
-        facts = " ".join(rng.sample(puzzle.facts, len(puzzle.facts)))
-        cells = {"facts": facts, "question": puzzle.question, "a": a, "b": b}
-        records[world] = Record(name, {**cells, "id": name, "gold": puzzle.right})
+        facts = " ".join(fact[wording - 1] for fact in rng.sample(puzzle.facts, len(puzzle.facts)))
+        cells = {"facts": facts, "question": puzzle.question[wording - 1], "a": a, "b": b}
+        cells |= {"id": name, "gold": puzzle.right, "depth": str(puzzle.depth)}
+        records[world] = Record(name, cells)
     return list(records.values())

@@ -76,7 +76,7 @@ class Layout:
         if spec.target and _place(spec.target, tuple(labels)) is not None:
             self.gold_column = None
         named = [self.gold_column, spec.id, spec.split, spec.group, spec.messages]
-        named += [spec.also_right, *spec.by]
+        named += [spec.also_right, *spec.by_columns]
         self.columns = (
             (self.asked | fields(spec.strong_prompt)) - (_LISTS if scorer.has_options else set())
             | self.list_columns
@@ -172,7 +172,7 @@ class Layout:
             options=options,
             texts=texts,
             also_right=question.also_right,
-            categories={column: question.record.text(column) for column in spec.by},
+            categories={column: question.record.text(column) for column in spec.by_columns},
             weak=self._ask(question, spec.weak_prompt, options, texts),
             strong=self._ask(question, spec.strong_prompt, options, texts)
             if spec.strong_prompt

@@ -1,7 +1,7 @@
 """The `[tasks.NAME]` sections of a study file."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,9 @@ from reasonscope.study.base import Name, Section, StudyPath
 
 Puzzles = Literal["deductive", "inductive", "abductive", "arithmetic"]
 Benchmark = Literal["justlogic", "deer", "art", "gsm8k"]
+Depth = Annotated[int, Field(ge=1, le=5)]  # the puzzles' words suffice for one step beyond this
+
+_DEPTHS = {"deductive": (1, 2), "inductive": (1,), "abductive": (1, 2), "arithmetic": (2,)}
 
 # What sources call their splits, and ours for each.
 SPLIT_NAMES: dict[str, Literal["train", "dev", "test"]] = {
@@ -82,6 +85,12 @@ class TaskSpec(TableKeys):
     )
     puzzles: Puzzles | None = Field(None, description="Generated puzzles, which need no download.")
     benchmark: Benchmark | None = Field(None, description="A public benchmark.")
+    depth: Depth | Annotated[tuple[Depth, ...], Field(min_length=1)] | None = Field(
+        None, description="How hard the puzzles are, from 1 to 5, or a list of depths to mix."
+    )
+    wording: Literal[1, 2] | None = Field(
+        None, description="Which of their two wordings the puzzles have; by default the first."
+    )
 
     scorer: str | None = Field(
         None, description="A registered scorer's name. Follows from options, choices or pattern."
@@ -137,6 +146,9 @@ class TaskSpec(TableKeys):
     strong_prompt_file: StudyPath | None = Field(
         None, description="A text file with the strong prompt."
     )
+    reworded_prompt: str | None = Field(
+        None, min_length=1, description="The weak prompt in other words, to see if a claim holds."
+    )
     system: str | None = Field(None, description="A system prompt, which may name columns too.")
     messages: str | None = Field(
         None, description="A column with whole conversations, as lists of role and content."
@@ -148,7 +160,11 @@ class TaskSpec(TableKeys):
     scores: tuple[Name, ...] = Field(
         (), description="Further scorers of each reply, such as a judge of coherence."
     )
-    by: tuple[str, ...] = Field((), description="Columns for whose values results are also given.")
+    by: tuple[str, ...] | None = Field(
+        None,
+        description="Columns for whose values results are also given. By default depth, for "
+        "puzzles of several depths.",
+    )
     cue: str = Field("Answer:", description="What the forced readout appends to get an answer.")
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest reply, if it differs from the study's."
@@ -170,6 +186,17 @@ class TaskSpec(TableKeys):
         description="For puzzles: the most test items that an unsettled verdict may draw. By "
         "default 2,000, or no more than test if that is set.",
     )
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The depths of the puzzles, in order. Other tasks have none."""
+        given = (self.depth,) if isinstance(self.depth, int) else self.depth
+        return tuple(sorted(set(given or _DEPTHS.get(self.puzzles or "", ()))))
+
+    @property
+    def by_columns(self) -> tuple[str, ...]:
+        """The columns that results are also given by: `by`, or else the puzzles' several depths."""
+        return ("depth",) * (len(self.depths) > 1) if self.by is None else self.by
 
     @property
     def has_options(self) -> bool:
@@ -201,6 +228,8 @@ class TaskSpec(TableKeys):
             raise ValueError("folder holds a benchmark or a dataset; name one, or remove it")
         if self.readout != "likelihood" and (self.prefill or self.also_right):
             raise ValueError('prefill and also_right need readout = "likelihood"')
+        if not self.puzzles and (extra := self._given("depth", "wording")):
+            raise ValueError(f"{extra[0]} applies only to generated puzzles; remove it")
         if self.test_budget and not self.puzzles:
             raise ValueError("test_budget draws more generated puzzles; for other tasks, set test")
         if self.test_budget and self.test_budget < (self.test or 0):
