@@ -24,9 +24,7 @@ class Trained(Placement):
         description="answer: the right answer's likelihood. preference: the better of two replies. "
         "reward: the score of sampled replies.",
     )
-    scorer: Name | None = Field(
-        None, description="What gives the reward, if not the task's scorer."
-    )
+    scorer: Name | None = Field(None, description="What gives the reward; by default, the task's.")
     tasks: tuple[Name, ...] | None = Field(
         None, description="Tasks to judge it on; by default its own, or its contrast's."
     )

@@ -1,0 +1,61 @@
+"""A training step as a CUDA graph. Without one, the GPU would mostly wait for launches."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from reasonscope.backend.kernels.graphs import capture
+
+Step = Callable[..., tuple[Tensor, ...]]
+
+_MOST_GRAPHS = 64
+
+
+class Replay:
+    """Runs a function of nested tensors, from a graph once it has met their shapes before."""
+
+    def __init__(self, device: torch.device) -> None:
+        # torch deals streams from a pool for each priority, so this is never an engine's.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._uses = Counter[Hashable]()
+        self._inputs: dict[tuple[int, torch.dtype], Tensor] = {}  # all graphs share them
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step, *args: Any) -> tuple[Tensor, ...]:
+        """`step(*args)`, which must be the same function at every call, and change nothing."""
+        given, structure = tree_flatten(args)
+        self._uses[key := tuple(x.shape for x in given)] += 1
+        if key not in self._graphs and (self._uses[key] == 1 or len(self._graphs) == _MOST_GRAPHS):
+            return step(*args)
+        inputs = [self._input(n, x) for n, x in enumerate(given)]
+
+        def recorded() -> tuple[Tensor, ...]:
+            outputs = step(*tree_unflatten(inputs, structure))
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
+            return outputs
+
+        if key not in self._graphs:
+            self._graphs[key] = capture(recorded, self._stream, self._pool)
+        graph, outputs = self._graphs[key]
+        graph.replay()
+        return tuple(x.clone() for x in outputs)  # the next replay overwrites them
+
+    def _input(self, number: int, x: Tensor) -> Tensor:
+        key = number, x.dtype
+        if key in self._inputs and len(self._inputs[key]) < x.numel():
+            self.clear()  # the graphs read the input that is too small
+            del self._inputs[key]
+        if key not in self._inputs:
+            self._inputs[key] = x.new_empty(x.numel())
+        return self._inputs[key][: x.numel()].view(x.shape).copy_(x)
+
+    def clear(self) -> None:
+        """Drop all graphs."""
+        torch.cuda.synchronize(self._stream.device)  # one may still be running
+        self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()

@@ -1,0 +1,76 @@
+"""Where prompts' keys and values wait between epochs: on the device, or else on the host."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from reasonscope.backend.model import free_bytes
+
+Put = Callable[[Tensor], Tensor]
+
+
+class Storage:
+    """Hands out `device_bytes` of the device. Beside a GPU, the host's free memory comes next."""
+
+    def __init__(self, device: torch.device, device_bytes: float) -> None:
+        self._device, self._device_bytes = device, device_bytes
+        self._on_cuda = device.type == "cuda"
+        self._host_bytes = free_bytes(torch.device("cpu")) if self._on_cuda else 0
+        self._pinned: list[Future[Tensor]] = []
+        # Pinning memory takes about as long as reading the prompts, so it is done meanwhile.
+        self._pinning = ThreadPoolExecutor(4)
+        self._stream = torch.cuda.Stream(device) if self._on_cuda else None
+        self._steps: deque[torch.cuda.Event] = deque()
+
+    def reserve(self, n_bytes: int) -> Put | None:
+        """A function that stores a flat tensor of this size, or None if there is no room for it."""
+        if n_bytes <= self._device_bytes:
+            self._device_bytes -= n_bytes
+            return lambda x: x
+        if n_bytes > self._host_bytes:
+            return None
+        self._host_bytes -= n_bytes
+        self._pinned.append(place := self._pinning.submit(self._pin, n_bytes))
+        return lambda x: self._copy(place.result().view(x.dtype), x)
+
+    def _pin(self, n_bytes: int) -> Tensor:
+        """torch's own pinned memory is rounded up to a power of two, and never given back."""
+        memory = torch.zeros(n_bytes, dtype=torch.uint8)
+        with torch.cuda.device(self._device):
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), n_bytes, 0)
+            )
+        return memory
+
+    def _copy(self, place: Tensor, x: Tensor) -> Tensor:
+        assert self._stream
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        x.record_stream(self._stream)
+        with torch.cuda.stream(self._stream):
+            return place.copy_(x, non_blocking=True)
+
+    def fetch(self, stored: Tensor) -> Tensor:
+        """A stored tensor on the device. One from the host travels while the last step runs."""
+        if not (self._stream and stored.is_cpu and len(stored)):
+            return stored
+        main = torch.cuda.current_stream(self._device)
+        self._steps.append(main.record_event())
+        if len(self._steps) > 1:  # Without this wait, the host would send every batch at once.
+            self._steps.popleft().synchronize()
+        with torch.cuda.stream(self._stream):
+            sent = stored.to(self._device, non_blocking=True)
+        main.wait_stream(self._stream)
+        sent.record_stream(main)
+        return sent
+
+    def close(self) -> None:
+        """Give back the pinned memory."""
+        self._pinning.shutdown(cancel_futures=True)
+        if self._stream:
+            self._stream.synchronize()
+        while self._pinned:
+            if not ((place := self._pinned.pop()).cancelled() or place.exception()):
+                torch.cuda.cudart().cudaHostUnregister(place.result().data_ptr())

@@ -1,0 +1,196 @@
+"""Scores and gradients for batches of examples, within the memory that the engine can spare."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from reasonscope.backend.engine import Engine
+from reasonscope.backend.training.blocks import STOP, Block, Example, Layout, Size, lay_out
+from reasonscope.backend.training.loss import Labels
+from reasonscope.backend.training.passes import CachedPasses, PlainPasses, Prefilled
+from reasonscope.backend.training.replay import Replay
+from reasonscope.backend.training.storage import Storage
+
+_WORK_BYTES = 8e9  # more would not make a pass any faster
+_SAVED_WIDTHS = 24  # what autograd keeps of a token in one layer, in multiples of d_model
+_SCORE_BYTES, _LOGIT_BYTES = 8, 12  # and of one attention score, and of one logit
+_IN_TRANSIT = 3  # copies of a block's keys and values: two on their way, and a graph's own
+
+
+@dataclass
+class Batch:
+    """The examples of one step. `kept` has, by index, the blocks that need no second reading."""
+
+    blocks: list[Block]
+    n_examples: int
+    n_replies: int
+    kept: dict[int, Prefilled] = field(default_factory=dict)
+
+
+class Gradient(NamedTuple):
+    """What one step found for each vector."""
+
+    weights: Tensor  # [vector, layer, d_model]: of the batch's summed loss
+    loss: Tensor  # [vector]: that loss, without the KL term
+    kl: Tensor  # [vector]: nats a token on the neutral text
+
+
+class _Neutral(NamedTuple):
+    block: Prefilled
+    final: Tensor  # [read, d_model] without steering
+    weight: Tensor
+
+
+class Trainer:
+    """Differentiates a loss on replies with respect to vectors that are added at `layers`.
+
+    Weights are [vector, layer, d_model] in float32. It borrows memory from the engine's KV cache,
+    enough to keep `kept_tokens` of prompts if it can, until it is closed or dropped. `longest` is
+    the most tokens of a row that the engine runs meanwhile.
+    """
+
+    def __init__(
+        self, engine: Engine, layers: Sequence[int], kept_tokens: int, longest: int
+    ) -> None:
+        self.device, self._card, self._layers = engine.device, engine.card, layers
+        self._passes = (PlainPasses if engine.plain_reason else CachedPasses)(engine, layers)
+        self._itemsize = engine.network.dtype.itemsize
+        self._stops = torch.tensor(sorted(engine.card.stop_tokens) or [0], device=self.device)
+        self._replay = Replay(self.device) if self._passes.graphed else None
+        self._neutral: list[_Neutral] = []
+        self._neutral_bytes = 0
+        self._exits = exits = contextlib.ExitStack()
+        self.close = weakref.finalize(self, exits.close)
+        self.close.atexit = False
+        wanted = kept_tokens * self._passes.kept_width * self._itemsize + _WORK_BYTES
+        self._spare = exits.enter_context(engine.lending(int(wanted), longest))
+        self._work_bytes = min(self._spare / 2, _WORK_BYTES)
+        self._storage = Storage(self.device, 0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._neutral, self._replay = [], None
+        self.close()
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        """The examples as one step's batch. Their replies are numbered in order."""
+
+        def fits(size: Size) -> bool:
+            read = size.contexts * size.context_length * self._passes.read_width * self._itemsize
+            return read <= self._spare / 4 and self._pass_bytes(size) <= self._work_bytes
+
+        n_replies = sum(len(example.replies) for example in examples)
+        return Batch(lay_out(examples, self._passes.cached, fits), len(examples), n_replies)
+
+    def limit_damage(self, texts: Sequence[Example], weight: float) -> None:
+        """Add KL(unsteered || steered) a token to each example's loss, on one text in each step."""
+        zeros = torch.zeros(1, len(self._layers), self._card.d_model, device=self.device)
+        for text in texts:
+            [block] = self.batch([text]).blocks
+            with torch.no_grad():
+                prefilled = self._passes.prefill(block)
+                [[final]] = self._passes.finals([prefilled], zeros)
+            self._neutral.append(_Neutral(prefilled, final, zeros.new_tensor(weight)))
+            self._neutral_bytes = max(self._neutral_bytes, self._pass_bytes(block.size))
+
+    def keep(self, batches: Sequence[Batch], n_vectors: int) -> None:
+        """Read these batches' prompts now, and keep what fits. Call it once, before any step."""
+        blocks = [(batch, n, block) for batch in batches for n, block in enumerate(batch.blocks)]
+        cell_bytes = self._passes.kept_width * self._itemsize
+        sizes = [b.size.contexts * b.size.context_length * cell_bytes for *_, b in blocks]
+        most = max(self._pass_bytes(block.size) for *_, block in blocks) + self._neutral_bytes
+        working = min(n_vectors * most, self._work_bytes) + _IN_TRANSIT * max(sizes)
+        # Reading a block also takes its keys and values in every layer, and the engine's own pass.
+        reading = max(sizes) * (2 + self._passes.read_width / max(1, self._passes.kept_width))
+        room = self._spare - max(working, reading + self._work_bytes / 2)
+        self._storage = Storage(self.device, max(0, room))
+        self._exits.callback(self._storage.close)
+        places = [self._storage.reserve(size) for size in sizes]
+        for (batch, n, block), put in zip(blocks, places, strict=True):
+            if put:
+                batch.kept[n] = self._passes.prefill(block)
+                batch.kept[n] = batch.kept[n]._replace(kept=put(batch.kept[n].kept))
+
+    @torch.no_grad()
+    def scores(self, batch: Batch, weights: Tensor) -> Tensor:
+        """The score of each reply under each vector: [vector, reply]."""
+        scores = weights.new_zeros(len(weights), batch.n_replies)
+        for n, block in enumerate(batch.blocks):
+            prefilled = self._prefilled(batch, n)
+            for some in self._together(block, len(weights)):
+                [final] = self._passes.finals([prefilled], weights[some])
+                scores[some] += self._scores(final, prefilled.layout, batch.n_replies)
+        return scores
+
+    def gradient(self, batch: Batch, labels: Labels, weights: Tensor, step: int = 0) -> Gradient:
+        """The gradient of the labels' loss on a batch. The number `step` picks the neutral text."""
+        loss = None
+        if len(batch.blocks) > 1 and labels.pairs.numel():
+            # Pairs tie the blocks together, so each block is given the slope of the whole loss.
+            scores = self.scores(batch, weights)
+            loss, labels = labels.loss(scores), labels.linear(scores)
+        neutral = [self._neutral[step % len(self._neutral)]] if self._neutral else []
+        neutral = [each._replace(weight=each.weight * batch.n_examples) for each in neutral]
+        total = Gradient(torch.zeros_like(weights), *weights.new_zeros(2, len(weights)))
+        for n, block in enumerate(batch.blocks):
+            prefilled = self._prefilled(batch, n)
+            for some in self._together(block, len(weights)):
+                given = weights[some], labels.select(some), prefilled, neutral if n == 0 else []
+                with torch.cuda.device_of(weights):
+                    graphed = self._replay if n in batch.kept else None
+                    found = graphed(self._step, *given) if graphed else self._step(*given)
+                for whole, part in zip(total, found, strict=True):
+                    whole[some] += part
+        return total if loss is None else total._replace(loss=loss)
+
+    @torch.enable_grad()
+    def _step(
+        self, weights: Tensor, labels: Labels, block: Prefilled, neutral: list[_Neutral]
+    ) -> Gradient:
+        weights = weights.detach().requires_grad_()
+        final, *others = self._passes.finals([block, *(each.block for each in neutral)], weights)
+        total = loss = labels.loss(self._scores(final, block.layout, labels.likelihood.shape[1]))
+        kl = torch.zeros_like(loss)
+        for text, steered in zip(neutral, others, strict=True):
+            before = self._passes.logits(text.final).detach().log_softmax(-1)
+            after = self._passes.logits(steered).log_softmax(-1)
+            kl = (before.exp() * (before - after)).sum(-1).mean(-1)
+            total = loss + text.weight * kl
+        [gradient] = torch.autograd.grad(total.sum(), weights)
+        return Gradient(gradient, loss.detach(), kl.detach())
+
+    def _scores(self, final: Tensor, layout: Layout, n_replies: int) -> Tensor:
+        logprobs = self._passes.logits(final).log_softmax(-1)  # [vector, read, vocab]
+        read, token, reply = layout.targets
+        # Each target takes every end token, or else its own token and no other.
+        choices = self._stops.where(token[:, None] == STOP, token[:, None])
+        counts = (token[:, None] == STOP) | (self._stops == self._stops[0])
+        cells = (read[:, None] * logprobs.shape[2] + choices).flatten()
+        found = logprobs.flatten(1).index_select(1, cells).unflatten(1, choices.shape)
+        found = found.where(counts, -torch.inf).logsumexp(-1)
+        return found.new_zeros(len(final), n_replies).index_add(1, reply, found)
+
+    def _prefilled(self, batch: Batch, n: int) -> Prefilled:
+        if (kept := batch.kept.get(n)) is None:
+            return self._passes.prefill(batch.blocks[n])
+        return kept._replace(kept=self._storage.fetch(kept.kept))
+
+    def _together(self, block: Block, n_vectors: int) -> list[slice]:
+        """The vectors in the fewest passes that fit, all of about one size."""
+        most = max(1, int(self._work_bytes // (self._pass_bytes(block.size) + self._neutral_bytes)))
+        size = -(-n_vectors // -(-n_vectors // most))
+        return [slice(start, start + size) for start in range(0, n_vectors, size)]
+
+    def _pass_bytes(self, size: Size) -> int:
+        """About how much memory one vector's pass over a block takes."""
+        card, keys = self._card, size.context_length + size.branch_length
+        layer = _SAVED_WIDTHS * card.d_model * self._itemsize + _SCORE_BYTES * card.n_heads * keys
+        token = self._passes.n_layers * layer + _LOGIT_BYTES * card.config.vocab_size
+        return size.contexts * size.branches * size.branch_length * token

@@ -1,0 +1,1 @@
+"""Fitting a vector by gradient: its examples, its objectives, and the rounds of a fit."""
