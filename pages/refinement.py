@@ -14,6 +14,7 @@ if len(run.study["tasks"]) < 2:
     st.stop()
 
 if shell.require(run, "refinements", "refine", stop=False):
+    widgets.show(refinement.weights(run))
     if shell.require(run, "ablations", stop=False) and (ablations := refinement.ablations(run)):
         open_replies(widgets.show(ablations))
         if beside:

@@ -1,13 +1,15 @@
 """SAE subspaces and the joint refinement of probes (equations 3 to 10 of Wang and Lei)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from reasonscope.evidence.refinement import APART
 from reasonscope.precompute.methods.probe import fit_probes
+from reasonscope.study.sae import PAPER_WEIGHTS
 
 EPSILON = 1e-6
 
@@ -17,6 +19,11 @@ class Weights(NamedTuple):
 
     complementary: float
     subspace: float
+
+
+PAPER = Weights(*PAPER_WEIGHTS)
+# The paper's weights, and then ever less of the loss that draws the vectors together.
+LADDER = [PAPER] + [Weights(w, PAPER.subspace) for w in (0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 0.0)]
 
 
 def candidates(success: Tensor, failure: Tensor, quantile: float) -> Tensor:
@@ -71,6 +78,17 @@ def other_cosines(vectors: Tensor) -> Tensor:
     """[..., task, d_model] -> [..., task]: each vector's cosines with the others, summed."""
     unit = normalize(vectors, dim=-1)
     return (unit * (unit.sum(-2, keepdim=True) - unit)).sum(-1)
+
+
+def largest_cosine(vectors: Tensor) -> float:
+    """The cosine of the two most alike among the tasks' vectors, [task, d_model]."""
+    unit = normalize(vectors, dim=-1)
+    return float((unit @ unit.T).fill_diagonal_(-1).max())
+
+
+def first_apart(fitted: Mapping[Weights, Tensor]) -> Weights:
+    """The first step of the ladder whose vectors, [task, d_model], stay apart; else its last."""
+    return next((step for step in LADDER if largest_cosine(fitted[step]) <= APART), LADDER[-1])
 
 
 def refine(

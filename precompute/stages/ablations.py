@@ -40,7 +40,9 @@ def _trial(study: Study, results: Tables, vector: Vector, task: str, like: str |
 
 def plan_ablations(study: Study, results: Tables) -> Plan:
     """Sweep each variant of the refinement, and compare it with the full one."""
-    variants = results.vectors(method=refining.METHOD, role=["variant", "control"]).values()
+    # The candidate that dev chose is not listed, as it is the complementary vector again.
+    listed = results.column("SELECT vector FROM refinements")
+    variants = results.vectors(name=listed, role=["variant", "control"]).values()
     trials = [_trial(study, results, v, v.task, v.parent) for v in variants if v.task]
     yield from sweep(study, results, trials)
     paired = results.rows(_PAIRED, [study.refine.items])

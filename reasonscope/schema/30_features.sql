@@ -64,7 +64,7 @@ CREATE TABLE refinements (
 );
 COMMENT ON TABLE refinements IS 'Each task''s vector under each variant of the refinement.';
 COMMENT ON COLUMN refinements.task IS 'Name of the task.';
-COMMENT ON COLUMN refinements.variant IS 'naive, complementary, no-complementary, no-subspace, neither, random-subspace or grid.';
+COMMENT ON COLUMN refinements.variant IS 'naive, complementary, no-complementary, no-subspace, neither, random-subspace or grid. Where dev chose the weights, also paper and apart (the start), unless they were chosen.';
 COMMENT ON COLUMN refinements.vector IS 'Name of the vector. Variants with equal weights share one.';
 COMMENT ON COLUMN refinements.complementary_weight IS 'Weight of the complementary loss.';
 COMMENT ON COLUMN refinements.subspace_weight IS 'Weight of the subspace loss.';

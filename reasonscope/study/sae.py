@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeFloat, model_validator
 
 from reasonscope.study.base import Section, StudyPath
 
+PAPER_WEIGHTS = (0.1, 0.01)  # Wang and Lei's, of the complementary and the subspace loss
+
 
 class SaeSettings(Section):
     """With no source named: the model's published SAE if we know of one, else one trained here."""
@@ -37,11 +39,15 @@ class RefineSettings(Section):
     """Joint refinement of two or more tasks' probes."""
 
     enabled: bool = Field(True, description="Refine, given two or more tasks with a vector.")
-    complementary_weight: NonNegativeFloat = Field(
-        0.1, description="Weight of the loss that draws the vectors together."
+    complementary_weight: NonNegativeFloat | None = Field(
+        None,
+        description="Weight of the loss that draws the vectors together. With neither weight "
+        "given, dev chooses both; with only the other, this is the paper's 0.1.",
     )
-    subspace_weight: NonNegativeFloat = Field(
-        0.01, description="Weight of the loss that holds each vector in its SAE subspace."
+    subspace_weight: NonNegativeFloat | None = Field(
+        None,
+        description="Weight of the loss that holds each vector in its SAE subspace. With only the "
+        "other weight given, this is the paper's 0.01.",
     )
     quantile: float = Field(
         0.9, ge=0, lt=1, description="Quantile of the success-to-failure ratio that features reach."
@@ -66,6 +72,17 @@ class RefineSettings(Section):
     items: int | None = Field(
         None, ge=1, description="Items of a split for ablations, grid and transfer. Default: all."
     )
+
+    @property
+    def given_weights(self) -> tuple[float, float] | None:
+        """The complementary and the subspace weight, or None if dev is to choose them."""
+        complementary, subspace = self.complementary_weight, self.subspace_weight
+        if complementary is None and subspace is None:
+            return None
+        return (
+            PAPER_WEIGHTS[0] if complementary is None else complementary,
+            PAPER_WEIGHTS[1] if subspace is None else subspace,
+        )
 
 
 class FeatureSettings(Section):

@@ -1,12 +1,15 @@
-"""The refinement's exhibits: ablations, sensitivity, subspaces and transfer."""
+"""The refinement's exhibits: its weights, ablations, sensitivity, subspaces and transfer."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import pandas as pd
 
+from reasonscope.evidence.claims import LEAST
+from reasonscope.evidence.refinement import APART
 from reasonscope.store import Results
 from reasonscope.study import published
+from reasonscope.study.sae import PAPER_WEIGHTS
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
@@ -15,6 +18,8 @@ from reasonscope.views.wording import clear_moves, counted, extent
 VARIANTS = {
     "naive": "Naive probe",
     "complementary": "Complementary",
+    "apart": "Weights that keep the vectors apart",
+    "paper": "The paper's weights",
     "no-complementary": "No complementary loss",
     "no-subspace": "No subspace loss",
     "neither": "Neither loss, only longer training",
@@ -61,6 +66,52 @@ def _by_task(
     table = published.beside(ours.rename_axis(columns=None), theirs, ours.index.name)
     note, formats = published.NOTE * (theirs is not None), dict.fromkeys(table, spec)
     return Exhibit(name, title, how, table, note=note, formats=formats)
+
+
+def weights(run: Results) -> Exhibit:
+    """Returns which weights the complementary vectors have, and why."""
+    table = run.frame(
+        """SELECT complementary_weight AS "Complementary weight",
+            subspace_weight AS "Subspace weight", chosen AS "Chosen", cosine AS "Largest cosine",
+            gain AS "Gain on dev", gain_low AS "From", gain_high AS "To", sound AS "Sound"
+        FROM weight_choice ORDER BY position"""
+    )
+    [used] = run.rows(
+        """SELECT complementary_weight AS "Complementary weight",
+            subspace_weight AS "Subspace weight", max(other_cosine) AS "Cosine with the other tasks"
+        FROM refinements WHERE variant = 'complementary' GROUP BY ALL"""
+    )
+    complementary, subspace, _ = used.values()
+    whose = "the paper's weights" if (complementary, subspace) == PAPER_WEIGHTS else "the weights"
+    named = f"{whose} {complementary:g} (complementary) and {subspace:g} (subspace)"
+    formats = {"Complementary weight": "g", "Subspace weight": "g"}
+    if table.empty:
+        how = (
+            "They were not chosen on dev. To let dev choose, run the study with neither "
+            "refine.complementary_weight nor refine.subspace_weight."
+        )
+        title = f"The study fixed {named}"
+        return Exhibit("weights", title, how, pd.DataFrame([used]), formats=formats)
+    start, items = table.iloc[0], run.value("SELECT max(items) FROM weight_choice")
+    if not start["Chosen"]:
+        title = f"Dev chose {named}, which steer clearly better than the start"
+    else:
+        apart = start["Largest cosine"] <= APART
+        state = "keep the vectors apart" if apart else "add no pull to vectors that are alike"
+        asked = "no others steer clearly better on dev" if items else "dev compared no others"
+        title = f"Refinement uses {named}: they {state}, and {asked}"
+    how = (
+        "The first row is the start: the paper's weights, with the complementary one lowered until "
+        f"no two vectors have a cosine above {APART}. Another row wins only if its gain over the "
+        f"start is at least {LEAST}, its interval lies above 0, and it is sound: it keeps the "
+        "fluency and the answers that the start keeps."
+    )
+    note = (
+        f"{items or 0:,} dev items, and no test item. The gain is in the main measure, as a mean "
+        "over tasks. Its paired 95% interval is widened for the number of rows compared."
+    )
+    formats |= dict.fromkeys(["Gain on dev", "From", "To"], "+.3f")
+    return Exhibit("weights", title, how, table, note=note, formats=formats)
 
 
 def ablations(run: Results) -> Exhibit | None:
@@ -139,7 +190,7 @@ def sensitivity(run: Results, task: str, beside: bool = False) -> list[Exhibit]:
     scores = Exhibit(
         "sensitivity",
         f"Across {len(cells)} pairs of weights, {task} scores {extent(cells['Score'], '.1%')}",
-        "Each cell's score minus the score at the study's own weights.",
+        "Each cell's score minus the complementary vector's.",
         cells,
         partial(charts.heatmap, cells, *axes, "Change", limit=limit, value_format="+.1%"),
         f"{cells['Items'].max():,} test items, greedy decoding.",
@@ -227,7 +278,8 @@ def unseen(run: Results, transfer: Exhibit, beside: bool = False) -> Iterator[Ex
 
 def sentences(run: Results) -> list[str]:
     """Returns the titles of the main exhibits, for a report."""
-    described = filter(None, [geometry(run) if tasks(run) else None, subspaces(run)])
+    refined = [weights(run), geometry(run)] if tasks(run) else []
+    described = filter(None, [*refined, subspaces(run)])
     tested = filter(None, [ablations(run), transfer(run)])
     lines = [f"{each.title}." for each in described]
     return lines + [f"{each.title} (95% intervals, uncorrected)." for each in tested]

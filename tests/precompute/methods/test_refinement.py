@@ -105,3 +105,28 @@ def test_a_joint_fit_of_all_settings_minimises_equation_10_for_each(problem):
             loss.backward()
             adam.step()
         torch.testing.assert_close(found, theta.detach(), atol=1e-4, rtol=0)
+
+
+def test_pairs_that_the_papers_weights_merge_keep_three_vectors_at_the_start(draw):
+    # Few pairs, far apart and of a large norm, so that one direction separates every task's.
+    width = 128
+    planted, ys = torch.eye(width)[:TASKS], [(torch.arange(30) % 2).float()] * TASKS
+    xs = [
+        3 * torch.randn(len(y), width, generator=draw) + 15 * (2 * y[:, None] - 1) * direction
+        for y, direction in zip(ys, planted, strict=True)
+    ]
+    extras = torch.randn(TASKS, 15, width, generator=draw)
+    bases = [refinement.span(rows) for rows in torch.cat([planted[:, None], extras], 1)]
+    probes = fit_probes(xs, ys, STEPS, LR)
+    vectors = refinement.refine(xs, ys, probes, bases, refinement.LADDER, STEPS, LR)
+    fitted = dict(zip(refinement.LADDER, vectors, strict=True))
+    start = refinement.first_apart(fitted)
+    merged, kept = (cosine_similarity(v, v.roll(1, 0)) for v in (vectors[0], fitted[start]))
+    assert merged.min() > 0.95 and kept.max() <= 0.7 and start.complementary > 0
+    assert (fitted[start] @ planted.T).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_the_start_is_the_papers_setting_unless_that_merges():
+    apart, alike = torch.eye(3), torch.tensor([[1.0, 0, 0], [1, 0.1, 0], [0, 0, 1]])
+    assert refinement.first_apart(dict.fromkeys(refinement.LADDER, apart)) == (0.1, 0.01)
+    assert refinement.first_apart(dict.fromkeys(refinement.LADDER, alike)) == (0, 0.01)

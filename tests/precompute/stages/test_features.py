@@ -135,7 +135,9 @@ def test_every_variant_and_transfer_is_scored_on_the_same_items(study, results):
         )
 
     table = refinement.ablations(results).table
-    assert len(table) == 5 * 3
+    # The paper's setting is one more, unless it is both the start and the one chosen.
+    kept = "SELECT complementary_weight = 0.1 FROM weight_choice WHERE chosen AND position = 0"
+    assert len(table) == (5 if results.value(kept) else 6) * 3
     assert [len(refinement.sensitivity(results, task)[0].table) for task in TASKS] == [9] * 3
     for row in table.to_dict("records"):
         own, full = (
@@ -158,12 +160,12 @@ def test_the_stored_vectors_are_the_variants_that_they_are_named_for(results):
             [x @ y / np.linalg.norm(x) / np.linalg.norm(y) for x, y in ((a, b), (a, c), (b, c))]
         )
 
-    order = ("neither", "grid-0.01-0.01", "complementary", "grid-1.0-0.01")
+    order = ("neither", "grid-0.01-0.01", "grid-0.1-0.01", "grid-1.0-0.01")
     assert (np.diff([cosine(variant) for variant in order]) > 0).all()
     assert cosine("no-complementary") < cosine("no-subspace")
     sql = "SELECT avg({}) FROM refinements WHERE vector LIKE '%/' || ?"
-    assert results.value(sql.format("other_cosine"), [order[2]]) == pytest.approx(
-        cosine(order[2]), abs=1e-5
+    assert results.value(sql.format("other_cosine"), ["complementary"]) == pytest.approx(
+        cosine("complementary"), abs=1e-5
     )
     outside = [results.value(sql.format("outside"), [f"grid-0.01-{w}"]) for w in (0.001, 0.01, 0.1)]
     assert (np.diff(outside) < 0).all()
