@@ -163,12 +163,13 @@ def test_the_stored_vectors_are_the_variants_that_they_are_named_for(results):
     order = ("neither", "grid-0.01-0.01", "grid-0.1-0.01", "grid-1.0-0.01")
     assert (np.diff([cosine(variant) for variant in order]) > 0).all()
     assert cosine("no-complementary") < cosine("no-subspace")
-    sql = "SELECT avg({}) FROM refinements WHERE vector LIKE '%/' || ?"
-    assert results.value(sql.format("other_cosine"), ["complementary"]) == pytest.approx(
-        cosine("complementary"), abs=1e-5
+    sql = "SELECT avg(other_cosine) FROM refinements WHERE variant = 'complementary'"
+    assert results.value(sql) == pytest.approx(cosine("complementary"), abs=1e-5)
+    outside = results.column(
+        """SELECT avg(outside) FROM refinements WHERE variant = 'grid'
+        AND complementary_weight = 0.01 GROUP BY subspace_weight ORDER BY subspace_weight"""
     )
-    outside = [results.value(sql.format("outside"), [f"grid-0.01-{w}"]) for w in (0.001, 0.01, 0.1)]
-    assert (np.diff(outside) < 0).all()
+    assert len(outside) == 3 and (np.diff(outside) < 0).all()
 
 
 def test_weights_stay_beside_the_results_and_a_file_cannot_name_others(
