@@ -57,6 +57,9 @@ search = search_box.text_input(
     max_chars=200,
 )
 found = generations.find(run, arm, search.strip())
+if members := generations.categories(run, task, split):
+    category = choose("category", "Category", ["All", *members], width=320)
+    found = found[found["item_id"].isin(members.get(category, found["item_id"]))]
 possible = generations.outcomes(run, task, found)
 counts = {name: f"{name.capitalize()} ({found[name].sum():,})" for name in possible}
 outcome = choose("outcome", "Outcome", counts, describe=counts.get, buttons=True, within=outcomes)

@@ -10,7 +10,7 @@ from reasonscope.ui import shell, widgets
 from reasonscope.ui.replies import open_replies
 from reasonscope.ui.runs import has_rows, progress
 from reasonscope.ui.selection import choose, go
-from reasonscope.views import findings, making, scores, verdicts
+from reasonscope.views import findings, making, reach, scores, verdicts
 from reasonscope.views.markup import md
 
 BADGES = {
@@ -27,6 +27,8 @@ run = shell.start("Overview", "Does steering make the model reason better, or on
 
 
 def show_evidence(finding: findings.Finding, index: int) -> None:
+    if places := reach.exhibit(run, finding.task, finding.vector):
+        open_replies(widgets.show(replace(places, name=f"{places.name}-{index}")))
     for exhibit in verdicts.evidence(run, finding.task, finding.vector):
         widgets.show(replace(exhibit, name=f"{exhibit.name}-{index}"))
     links = {"examples": "Read the replies"}
@@ -51,7 +53,7 @@ def show_verdicts() -> None:
                 name = f"**{md(finding.vector)}** on {'its own task' if own else md(finding.task)}"
                 st.markdown(f"{badge} &nbsp;{name}", width="stretch")
                 is_open = st.toggle("Evidence", key=f"evidence-{index}")
-            st.markdown(md(finding.headline))
+            st.markdown(md(f"{finding.headline} {finding.reach}".strip()))
             lines = [f"**{name}:** {md(text)}" for name, text in finding.aspects.items()]
             st.caption("  \n".join([*lines, *map(md, finding.caveats)]))
             if is_open:
@@ -86,6 +88,7 @@ def show_analyses() -> None:
 if has_rows(run, "tasks"):
     if shell.require(run, "verdicts", stop=False):
         show_verdicts()
+        widgets.show(reach.shares(run))
     if shell.require(run, "effects", "sweep", stop=False):
         show_scores()
 elif run.study.get("tasks"):

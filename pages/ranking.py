@@ -26,5 +26,5 @@ if task in columns:
     widgets.show(changes)
     vector = choose("vector", "Vector", changes.table["vector"], width=320)
     widgets.show(categories.of_vector(run, task, column, vector))
-elif any(spec.get("by") for spec in run.study["tasks"].values()):
+elif run.value("SELECT 1 FROM stages WHERE stage = 'categories'"):
     shell.require(run, "categories")

@@ -25,6 +25,7 @@ from reasonscope.precompute.stages import (
     layers,
     mechanism,
     ranking,
+    reach,
     refine,
     saes,
     subspace,
@@ -54,6 +55,7 @@ STAGES = (
     controls.STAGE,
     verdicts.STAGE,
     judges.STAGE,
+    reach.STAGE,  # Where does a claim hold?
     # Which vector does best, and on which items?
     ranking.STAGE,
     ranking.CATEGORIES,

@@ -28,7 +28,8 @@ def _new_arms(table: str, scored: str, kind: str, more: str = "") -> str:
     WITH by_item AS (
         SELECT {arm}, item_id, avg(score::DECIMAL(18, 12)) AS score, count(*) AS replies,
             count(answer) AS parsed, count(*) FILTER (finish = 'length') AS cut
-        FROM {scored} WHERE task = ? AND split <> 'train' AND score IS NOT NULL GROUP BY ALL
+        FROM {scored} WHERE task = ? AND split IN ('dev', 'test', 'extra') AND score IS NOT NULL
+        GROUP BY ALL
     ), grown AS (
         SELECT {arm}, count(*) AS items FROM by_item GROUP BY ALL
         EXCEPT SELECT {arm}, items FROM {table}

@@ -33,7 +33,7 @@ from reasonscope.study import Study
 from reasonscope.study.core import Thinking
 from reasonscope.vectors import UNSTEERED, Vector
 
-ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32, "extra": 32}
+ITEMS_A_PART = {"train": 128, "dev": 32, "test": 32, "extra": 32, "harder": 32, "reworded": 32}
 LANES = 4  # for a split. Each costs a few queries, and only the last one's grading holds up the GPU
 LANE_ROWS = 256  # fewer are graded in less time than another lane's queries take
 

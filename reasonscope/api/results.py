@@ -67,6 +67,18 @@ class Run(Results):
 
         return self.frame(categories.ROWS)
 
+    def reach(self) -> "pd.DataFrame":
+        """Where each claim holds: by category, on harder items, reworded, and on other tasks."""
+        from reasonscope.views import reach
+
+        return self.frame(reach.ROWS)
+
+    def beside_trained(self) -> "pd.DataFrame":
+        """Each other vector's share of each trained vector's gain, and their cosine."""
+        from reasonscope.views import reach
+
+        return self.frame(reach.BESIDE_TRAINED)
+
     def notes(self) -> list[str]:
         """What a reader should know about this run, such as a task that gave no vector."""
         return self.column("SELECT message FROM notes")

@@ -22,7 +22,7 @@ def by_category(arms: Mapping[Entrant, Answers], cells: Mapping[str, Sequence[st
     asked = arms[BASELINE].asked
     groups, scores = asked.groups[~asked.swapped], {each: _scores(arms[each]) for each in arms}
     baseline, rows = scores.pop(BASELINE), []
-    for position, (column, value, members) in enumerate(_categories(cells)):
+    for position, (column, value, members) in enumerate(members_of(cells)):
         about = {"by_column": column, "category": value, "position": position}
         for entrant, score in scores.items():
             if (both := members & ~np.isnan(score - baseline)).any():
@@ -38,8 +38,8 @@ def _scores(arm: Answers) -> Array:
     return scores
 
 
-def _categories(cells: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, str | None, Array]]:
-    """Each column's commonest values and then the rest, with whether each item has that value."""
+def members_of(cells: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, str | None, Array]]:
+    """Yields each column's commonest values and then the rest, with whether each item has it."""
     for column, values in cells.items():
         counts = Counter(values)
         kept = sorted(counts, key=lambda value: (-counts[value], value))[:MOST_VALUES]

@@ -16,10 +16,13 @@ from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
 
 
 def open_replies(point: pd.Series | None) -> None:
-    """Goes to the test replies behind a clicked row that names a task, vector and strength."""
+    """Goes to the replies behind a clicked row that names a task, vector and strength.
+
+    They are all of the test replies, unless the row also names a split or a category.
+    """
     if point is not None:
-        opened = point.filter(["Run", "Task", "Vector", "Strength"]).rename(str.lower)
-        selection.go("examples", split="test", **opened)
+        opened = point.filter(["Run", "Task", "Vector", "Strength", "Split", "Category"])
+        selection.go("examples", **{"split": "test", **opened.rename(str.lower)})
 
 
 def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()) -> None:

@@ -9,7 +9,7 @@ from reasonscope.evidence.stored import Row, read_figures
 from reasonscope.store import Results
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.vectors import UNSTEERED
-from reasonscope.views import features, heads, refinement, spans
+from reasonscope.views import features, heads, reach, refinement, spans
 from reasonscope.views.bias import behaviour
 from reasonscope.views.story import Story
 
@@ -37,10 +37,11 @@ class Finding:
     strength: float  # chosen on dev
     verdict: str
     headline: str  # the label, and what to do
-    sentence: str  # the headline, then the aspects
+    sentence: str  # the headline, the reach, then the aspects
     caveats: tuple[str, ...]
     aspects: dict[str, str]  # what happened to reasoning, bias, format and fluency
     shown_at: float  # the strength whose replies show the verdict
+    reach: str  # where a claim holds and what it costs; empty for other verdicts
 
     @property
     def title(self) -> str:
@@ -56,10 +57,13 @@ def verdicts(results: Results) -> list[Finding]:
         row = figures.verdict
         story = Story(figures, row["task"] in unreachable)
         headline, aspects = story.headline(), story.aspects()
-        sentence = " ".join([headline, *(f"{name}: {text}" for name, text in aspects.items())])
+        where = reach.sentence(results, *figures.key)
+        told = [headline, where, *(f"{name}: {text}" for name, text in aspects.items())]
+        sentence = " ".join(filter(None, told))
+        caveats = story.caveats() + reach.untried(results, *figures.key)
         about = row["task"], row["arm"], row["strength"], row["verdict"]
         shown_at = (figures.cause or row)["strength"]
-        found.append(Finding(*about, headline, sentence, story.caveats(), aspects, shown_at))
+        found.append(Finding(*about, headline, sentence, caveats, aspects, shown_at, where))
     return found
 
 

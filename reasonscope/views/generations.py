@@ -127,6 +127,24 @@ def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
     return found.merge(matches)
 
 
+def category_label(column: str | None, value: str | None) -> str:
+    """Returns the name by which a reader chooses a category."""
+    return f"{column}: {value}"
+
+
+def categories(run: Results, task: str, split: str) -> dict[str, list[str]]:
+    """Returns the ids of a split's items by category, if the task's results are given by any."""
+    found: dict[str, list[str]] = {}
+    if run.value("SELECT 1 FROM categories WHERE task = ? LIMIT 1", [task]):
+        sql = (
+            "SELECT item_id, item ->> 'categories' AS cells FROM items WHERE task = ? AND split = ?"
+        )
+        for row in run.rows(sql, [task, split]):
+            for pair in json.loads(row["cells"]).items():
+                found.setdefault(category_label(*pair), []).append(row["item_id"])
+    return dict(sorted(found.items()))
+
+
 def telling(found: pd.DataFrame, count: int) -> list[str]:
     """Returns the ids of `count` items from `find`.
 

@@ -47,7 +47,8 @@ def summary_html(results: Results) -> str:
     if found := findings.verdicts(results):
         table = pd.DataFrame(
             {"Vector": each.vector, "Task": each.task, "Verdict": each.verdict}
-            | {"Strength": each.strength, "Finding": " ".join([each.headline, *each.caveats])}
+            | {"Strength": each.strength}
+            | {"Finding": " ".join(filter(None, [each.headline, each.reach, *each.caveats]))}
             for each in found
         )
         body = markup.table(table, {"Strength": "+g"})

@@ -18,6 +18,7 @@ from reasonscope.views import (
     formats,
     markup,
     ranking,
+    reach,
     scores,
     vectors,
 )
@@ -92,7 +93,8 @@ def to_json(results: Results) -> str:
     report = {"run": about, "verdicts": verdicts, "analyses": findings.analyses(results)}
     report |= {"ranking": ranking.rows(results), "ranking_tests": results.rows(ranking.TESTS)}
     report |= {"layer_map": results.rows("FROM layer_map ORDER BY ALL")}
-    report |= {"categories": results.rows(categories.ROWS)}
+    report |= {"categories": results.rows(categories.ROWS), "reach": results.rows(reach.ROWS)}
+    report |= {"beside_trained": results.rows(reach.BESIDE_TRAINED)}
     return json.dumps(report | {"notes": findings.notes(results)}, indent=2)
 
 
@@ -103,7 +105,10 @@ def to_html(results: Results) -> str:
         body.append(picture(summary(results)))
     for finding in verdicts:
         body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
-        body += [_aside(finding.caveats), "<details><summary>Evidence</summary>"]
+        body.append(_aside(finding.caveats))
+        places = reach.exhibit(results, finding.task, finding.vector)
+        body += [picture(places) if places else "", "<details><summary>Evidence</summary>"]
+        body += [markup.table(places.table, places.formats)] if places else []
         for exhibit in evidence(results, finding.task, finding.vector):
             body.append(picture(exhibit) + markup.table(exhibit.table, exhibit.formats))
         if layers := vectors.layer_map(results, finding.task, finding.vector):
@@ -125,11 +130,11 @@ def _title(results: Results) -> str:
 
 
 def _comparisons(results: Results) -> list[Exhibit]:
-    """Returns each task's ranking, and then its results by category."""
+    """Returns each task's ranking, its results by category, and the shares of a trained gain."""
     tables = [ranking.table(results, task) for task in ranking.tasks(results)]
     for task, columns in categories.columns(results).items():
         tables += [categories.table(results, task, column) for column in columns]
-    return tables
+    return [*tables, *filter(None, [reach.shares(results)])]
 
 
 def _lists(results: Results) -> dict[str, list[str]]:

@@ -1,0 +1,268 @@
+"""How far each claim reaches, in words and as a chart, and the shares of a trained gain."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+import altair as alt
+import pandas as pd
+
+from reasonscope.evidence.reach import ABSENT, HARMS, HOLDS, MOVES, OPEN, REVERSES, WEAKER
+from reasonscope.evidence.stored import Row
+from reasonscope.store import Results
+from reasonscope.views import charts
+from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
+from reasonscope.views.generations import category_label
+from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
+from reasonscope.views.wording import estimate
+
+ROWS = """SELECT task, arm AS vector, r.* EXCLUDE (task, arm, position)
+FROM reach r JOIN verdicts v USING (task, arm) ORDER BY v.position, r.position"""
+BESIDE_TRAINED = """SELECT task, arm AS vector, verdict, b.* EXCLUDE (task, arm)
+FROM beside_trained b JOIN verdicts v USING (task, arm) ORDER BY task, trained, v.position"""
+_PLACES = """SELECT r.*, behaviour, continuous, score_name
+FROM reach r JOIN scored_tasks t ON t.task = on_task WHERE r.task = ? AND arm = ?
+ORDER BY r.position"""
+
+_NAMED = 3  # of a column's categories with one status; a sentence only counts any more
+_DRAWN = 12  # with more categories than this, the chart leaves out those that are unsettled
+_STEPS = dict(zip("123456", ["one", "two", "three", "four", "five", "six"], strict=True))
+_STATUSES = {
+    HOLDS: ("Holds", GREEN),
+    WEAKER: ("Holds, but weaker", BLUE),
+    OPEN: ("Not shown either way", GREY),
+    ABSENT: ("Absent", ORANGE),
+    HARMS: ("Harms", RED),
+    REVERSES: ("Reverses", RED),
+    MOVES: ("Moves", BLUE),
+}
+_TO_ADD = {
+    "category": "by category, give the task a by column",
+    "reworded": "in other words, give the task a reworded_prompt",
+    "harder": "on harder items, add a task that has them",
+    "task": "on other tasks, add one to the study",
+}
+
+
+def _places(run: Results, task: str, vector: str) -> list[Row]:
+    """A claim's rows of `reach`, each with a `label` for a chart and a `phrase` for a sentence."""
+    puzzles, rows = run.study["tasks"].get(task, {}).get("puzzles"), []
+    for row in run.rows(_PLACES, [task, vector]):
+        column, value = row["by_column"], row["category"]
+        if puzzles and column == "depth":
+            steps = f"depth-{value}" if puzzles == "inductive" else f"{_STEPS.get(value)}-step"
+            label, phrase = f"{steps.capitalize()} puzzles", f"on {steps} puzzles"
+        elif value is None:
+            label, phrase = f"{column}: the rest", f"on the rarer values of {column}"
+        else:
+            label, phrase = category_label(column, value), f"where {column} is “{value}”"
+        label, phrase = {
+            "test": ("All test items", ""),
+            "harder": (f"Harder: {label.lower()}", "on harder puzzles"),
+            "reworded": ("In other words", "in other words"),
+            "task": (f"Another task: {row['on_task']}", f"on {row['on_task']}"),
+        }.get(row["kind"], (label, phrase))
+        rows.append(row | {"label": label, "phrase": phrase})
+    return rows
+
+
+def _measure(place: Row) -> str:
+    if place["measure"] == "discrimination":
+        return "AUC"
+    if place["behaviour"]:
+        return "mean score" if place["continuous"] else "rate"
+    return str(place["score_name"])
+
+
+def _move(place: Row) -> str:
+    """The main measure without and with steering, as in "AUC 0.53 to 0.98"."""
+    spec = ".2f" if place["measure"] == "discrimination" or place["continuous"] else ".0%"
+    return f"{_measure(place)} {cell(place['before'], spec)} to {cell(place['after'], spec)}"
+
+
+def _joined(parts: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def _named(places: Sequence[Row], status: str, word: str = "and") -> str:
+    """The places with this status as a phrase, with the figures of those where it shows."""
+    parts = []
+    own = (place for place in places if place["status"] == status)
+    for column, run in groupby(own, lambda p: p["kind"] == "category" and p["by_column"]):
+        if len(group := list(run)) > _NAMED and column:
+            parts.append(f"for {len(group)} values of {column}")
+        elif status in (OPEN, ABSENT):
+            parts += [place["phrase"] for place in group]
+        else:
+            parts += [f"{p['phrase']} ({_cost(p) if status == HARMS else _move(p)})" for p in group]
+    return _joined(parts, word)
+
+
+def _cost(place: Row) -> str:
+    """The fall of the score if that is clear, and else the move of the main measure."""
+    if place["score_change_high"] is None or place["score_change_high"] >= 0:
+        return _move(place)
+    return f"{cell(-100 * place['score_change'], '.0f')} points of {place['score_name']}"
+
+
+def sentence(run: Results, task: str, vector: str) -> str:
+    """Returns where a claim holds and what it costs, or nothing if it was tried nowhere else."""
+    return _tell(_places(run, task, vector))
+
+
+def _tell(places: Sequence[Row]) -> str:
+    if not places[1:]:
+        return ""
+    whole, *others = places
+    unlike = [p for p in others if p["kind"] == "task" and (whole["behaviour"] or p["behaviour"])]
+    alike = [place for place in others if place not in unlike]
+    found = {"holds": _named(alike, HOLDS), "is weaker": _named(alike, WEAKER)}
+    reach = ", and ".join(f"{verb} {where}" for verb, where in found.items() if where)
+    if absent := _named(alike, ABSENT, "or"):
+        lead = f"{reach}, but " if reach else ""
+        reach = lead + ("not" if lead and not found["is weaker"] else "does not hold")
+        reach += f" {absent}"
+    first = {"it": reach, "it is not shown either way": _named(alike, OPEN, "or")}
+    second = {
+        "it has a cost": _named(others, HARMS),
+        "it reverses": _named(others, REVERSES),
+        "it also moves the score": _named(unlike, MOVES),
+        "it changes little": _named(unlike, ABSENT),
+        "no change is shown": _named(unlike, OPEN, "or"),
+    }
+    told = ("; ".join(f"{k} {x}" for k, x in part.items() if x) for part in (first, second))
+    return " ".join(f"{text[0].upper()}{text[1:]}." for text in told if text)
+
+
+def untried(run: Results, task: str, vector: str) -> tuple[str, ...]:
+    """Returns a sentence on what to add to the study, if a claim could not be tried somewhere."""
+    tried = set(run.column("SELECT kind FROM reach WHERE task = ? AND arm = ?", [task, vector]))
+    if not tried:
+        return ()
+    # Without puzzles, harder items are another task, so one piece of advice serves for both.
+    tried |= {"harder"} if "task" in tried else set() if "harder" in tried else {"task"}
+    advice = _TO_ADD.copy()
+    if "harder" in tried and run.study["tasks"].get(task, {}).get("puzzles"):
+        advice["category"] = "by depth, give the task a list of depths"
+    wanted = [text for kind, text in advice.items() if kind not in tried]
+    return (f"To try it {'; '.join(wanted)}.",) if wanted else ()
+
+
+def exhibit(run: Results, task: str, vector: str) -> Exhibit | None:
+    """Returns a claim's main measure in every place, or None if it was tried nowhere else."""
+    if len(places := _places(run, task, vector)) < 2:
+        return None
+    table = pd.DataFrame(
+        {"Place": p["label"], "Finding": _STATUSES[p["status"]][0], "Items": p["items"]}
+        | {"Measure": _measure(p), "Unsteered": p["before"], "Steered": p["after"]}
+        | {"Change": estimate(p["change"], p["change_low"], p["change_high"], "+.3f")}
+        | {"Score unsteered": p["score_before"], "Score steered": p["score_after"]}
+        | {"Task": p["on_task"], "Vector": vector, "Strength": p["strength"]}
+        | {"Split": p["kind"] if p["kind"] in ("harder", "reworded") else "test"}
+        | {"Category": category_label(p["by_column"], p["category"]) * (p["kind"] == "category")}
+        for p in places
+    )
+    held = sum(place["status"] in (HOLDS, WEAKER) for place in places[1:])
+    auc = " AUC is how well the model tells right options from wrong, and a bias cannot move it."
+    return Exhibit(
+        "reach",
+        f"The effect of {vector} on {task} is shown in {held} of {len(places) - 1} further places",
+        "Each line runs from the unsteered model (ring) to the steered one (dot), and the band is "
+        "the 95% interval of that change." + auc * ("AUC" in set(table["Measure"])),
+        table,
+        partial(_chart, places),
+        "“Absent” needs an interval that rules out a worthwhile change. The findings are corrected "
+        "for the number of places. Click a dot to read its replies.",
+        {"Strength": "+g"},
+    )
+
+
+def _chart(places: Sequence[Row]) -> charts.Chart:
+    many = sum(place["kind"] == "category" for place in places) > _DRAWN
+    data = pd.DataFrame(
+        {key: p[key] for key in ("label", "before", "after", "items")}
+        | {"low": max(0, p["before"] + p["change_low"]), "row": row, "move": _move(p)}
+        | {"high": min(1, p["before"] + p["change_high"]), "measure": _measure(p)}
+        | dict(zip(("finding", "colour"), _STATUSES[p["status"]], strict=True))
+        for row, p in enumerate(places)
+        if p["change"] is not None
+        and not (many and p["kind"] == "category" and p["status"] == OPEN)
+    )
+    names = {"AUC": "AUC (0.5 is chance, 1 is perfect)"}
+    title = " or ".join(names.get(each, each) for each in data["measure"].unique())
+    least = min(0.4, data[["low", "before"]].min(axis=None))
+    scale = alt.Scale(domain=[math.floor(10 * least) / 10, 1])
+    axis = alt.Axis(title=title[0].upper() + title[1:], format=".1f", tickCount=6, gridOpacity=0.5)
+    x = partial(alt.X, scale=scale, axis=axis)
+    labels = alt.Axis(title=None, labelFontSize=13, labelPadding=12)
+    y = alt.Y("label:N", axis=labels).scale(domain=data["label"].tolist(), type="band")
+    plain = alt.Chart().encode(y)
+    base = plain.encode(alt.Color("colour:N", scale=None))
+    tips = {"label:N": "Place", "finding:N": "Finding", "move:N": "Change", "items:Q": "Items"}
+    tooltip = [alt.Tooltip(field, title=name) for field, name in tips.items()]
+    beside = {"x": alt.ExprRef("width + 16"), "align": "left"}
+    chance = plain.mark_tick(color=GREY, size=42, thickness=1).encode(
+        alt.XDatum(0.5, type="quantitative")
+    )
+    # The first line names its ends, so that the picture explains itself away from its page.
+    key = plain.transform_filter(alt.datum.row == 0).mark_text(
+        dy=-16, color=charts.INK, opacity=0.7
+    )
+    layers = [
+        key.encode(x("before:Q"), alt.TextValue("unsteered")),
+        key.encode(x("after:Q"), alt.TextValue("steered")).transform_filter(
+            "abs(datum.after - datum.before) > 0.1"
+        ),
+        base.mark_bar(size=16, cornerRadius=8, opacity=0.2).encode(x("low:Q"), alt.X2("high")),
+        chance.transform_filter(alt.datum.measure == "AUC"),
+        base.mark_rule(strokeWidth=2.5).encode(x("before:Q"), alt.X2("after")),
+        plain.mark_point(size=110, color=GREY, strokeWidth=2, opacity=1).encode(x("before:Q")),
+        base.mark_text(dy=-7, fontSize=13, fontWeight=600, **beside).encode(alt.Text("finding:N")),
+        plain.mark_text(dy=8, color=charts.INK, opacity=0.7, **beside).encode(alt.Text("move:N")),
+        base.mark_circle(size=150, opacity=1, cursor="pointer")
+        .encode(x("after:Q"), tooltip=tooltip)
+        .add_params(charts.PICK),
+    ]
+    return charts.layered(layers, alt.Step(42), data)
+
+
+def shares(run: Results) -> Exhibit | None:
+    """Returns each vector's share of a trained one's gain, or None if no task has both kinds."""
+    if not (rows := run.rows(BESIDE_TRAINED)):
+        return None
+    table = pd.DataFrame(
+        {"Task": r["task"], "Vector": r["vector"], "Verdict": r["verdict"], "Trained": r["trained"]}
+        | {"Gain": r["gain"], "Trained gain": r["trained_gain"]}
+        | {"Share": _share(r), "Cosine": r["cosine"], "Chance (±)": r["chance"]}
+        | {"Layers": _layers(r)}
+        for r in rows
+    )
+    title = "No trained vector has a clear gain, so no share of one is given"
+    if clear := [row for row in rows if row["share"] is not None]:
+        top = max(clear, key=lambda row: row["share"])
+        title = (
+            f"On {top['task']}, {top['vector']} reaches {_share(top)} of the gain of the trained "
+            f"vector {top['trained']}" + ", the largest share" * (len(clear) > 1)
+        )
+    return Exhibit(
+        "beside-trained",
+        title,
+        "Gains are changes of the main measure on the test items that both vectors answered. A "
+        "share, with its paired 95% interval, is given only where the trained gain is clear.",
+        table,
+        note="95% of random directions have a cosine within the band of chance.",
+        formats=dict.fromkeys(["Gain", "Trained gain"], "+.3f")
+        | {"Cosine": "+.2f", "Chance (±)": ".2f"},
+    )
+
+
+def _share(row: Row) -> str | None:
+    ends = row["share_low"], row["share_high"]
+    return None if row["share"] is None else estimate(row["share"], *ends, ".0%")
+
+
+def _layers(row: Row) -> str:
+    layers = dict.fromkeys([row["layer"], row["trained_layer"]])
+    return " against ".join(map(cell, layers))
