@@ -203,7 +203,7 @@ def _chart(places: Sequence[Row]) -> charts.Chart:
     tips = {"label:N": "Place", "finding:N": "Finding", "move:N": "Change", "items:Q": "Items"}
     tooltip = [alt.Tooltip(field, title=name) for field, name in tips.items()]
     beside = {"x": alt.ExprRef("width + 16"), "align": "left"}
-    chance = plain.mark_tick(color=GREY, size=42, thickness=1).encode(
+    chance = plain.mark_tick(color=GREY, size=20, thickness=1.5).encode(
         alt.XDatum(0.5, type="quantitative")
     )
     # The first line names its ends, so that the picture explains itself away from its page.
