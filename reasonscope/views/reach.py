@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import altair as alt
 import pandas as pd
@@ -202,7 +203,7 @@ def _chart(places: Sequence[Row]) -> charts.Chart:
     base = plain.encode(alt.Color("colour:N", scale=None))
     tips = {"label:N": "Place", "finding:N": "Finding", "move:N": "Change", "items:Q": "Items"}
     tooltip = [alt.Tooltip(field, title=name) for field, name in tips.items()]
-    beside = {"x": alt.ExprRef("width + 16"), "align": "left"}
+    beside: dict[str, Any] = {"x": alt.ExprRef("width + 16"), "align": "left"}
     chance = plain.mark_tick(color=GREY, size=20, thickness=1.5).encode(
         alt.XDatum(0.5, type="quantitative")
     )

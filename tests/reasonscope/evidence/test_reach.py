@@ -55,6 +55,18 @@ def test_each_status_has_its_world():
     assert statuses(rng, replace(places["holds"], denied=True)) == ["not shown"]
 
 
+def test_a_behaviour_can_reverse_and_is_never_said_to_hold_on_a_task_with_right_answers():
+    rng, asked = np.random.default_rng(0), replace(ASKED, behaviour=True, direction=0, cache={})
+
+    def rates(*skills):
+        return Measures(*(replace(arm(rng, skill), asked=asked) for skill in skills))
+
+    places = [Place("reworded", "t", rates(0, skill)) for skill in (-2, 2)]
+    places += [elsewhere(arm(rng, a), arm(rng, b)) for a, b in [(0, 2), (2, 0)]]
+    rows = reach.describe(Place("test", "t", rates(0, -2)), places)
+    assert [row["status"] for row in rows[1:]] == ["holds", "reverses", "moves", "harms"]
+
+
 def test_a_blind_vector_does_not_hold_where_its_bias_raises_the_score():
     rng, found = np.random.default_rng(0), Counter()
     cells = {"gold": [*map(str, GOLD)], "mostly B": [str(g or n < 40) for n, g in enumerate(GOLD)]}
