@@ -130,6 +130,8 @@ class Stack:
         if first:
             x = visit(("resid", first - 1), x if entering is None else entering)
         stop = len(cache) if FINAL in read else 1 + max(layer for _, layer in read)
+        if reads_keys and len(read) == 1:  # no output of the top layer is needed
+            wanted = positions.new_zeros(2, dtype=torch.long)
         for layer in range(first, stop):
             attention.current.attend = functools.partial(attend_in, layer)
             block = self._block

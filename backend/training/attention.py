@@ -29,24 +29,27 @@ class BranchAttention:
             x = x.view(len(x), *grid.shape, n_kv, -1, d_head).permute(1, 4, 0, 2, 3, 5, 6)
             return x.flatten(4, 5).flatten(2, 3)
 
-        queries, keys, values = padded(q), padded(k), padded(v)
+        queries, keys, values = padded(q * how.scale), padded(k), padded(v)
         rows = queries.shape[2:4]
         of_context = (queries.flatten(2, 3) @ kept[0].mT).unflatten(2, rows)
-        scores = torch.cat([of_context, queries @ keys.mT], -1).float() * how.scale
+        parts = [of_context, queries @ keys.mT]
         if how.softcap:
-            scores = torch.tanh(scores / how.softcap) * how.softcap
-        scores = scores.unflatten(3, (length, group)) + self._mask(context_length, how.window)
+            parts = [torch.tanh(each / how.softcap) * how.softcap for each in parts]
+        # Further columns hold any sink, and keep the rows aligned, which makes products faster.
+        spare = q.new_full((n_kv, 1, length, group, 8 - length % 8), -torch.inf)
         if how.sinks is not None:
-            sinks = how.sinks.view(n_kv, 1, 1, group, 1).float().expand(*scores.shape[:-1], 1)
-            scores = torch.cat([scores, sinks], -1)
-        sizes = [context_length, length, how.sinks is not None]
-        to_context, to_branch, _ = scores.softmax(-1).to(q.dtype).flatten(3, 4).split(sizes, -1)
+            spare[..., 0] = how.sinks.view(n_kv, 1, 1, group)
+        parts.append(spare.flatten(2, 3).expand(*of_context.shape[:-1], -1))
+        scores = torch.cat(parts, -1).unflatten(3, (length, group))
+        scores = scores + self._mask(context_length, how.window, scores)
+        sizes = [each.shape[-1] for each in parts]
+        to_context, to_branch, _ = scores.softmax(-1).flatten(3, 4).split(sizes, -1)
         z = (to_context.flatten(2, 3) @ kept[1]).unflatten(2, rows) + to_branch @ values
         z = z.view(n_contexts, n_kv, -1, *grid.shape[1:], group, d_head)
         z = z.permute(2, 0, 3, 4, 1, 5, 6).flatten(1, 3)
         return z.index_select(1, places).reshape(q.shape)
 
-    def _mask(self, context_length: int, window: int) -> Tensor:
+    def _mask(self, context_length: int, window: int, scores: Tensor) -> Tensor:
         """What to add to the scores: [context, 1, 1, pos, 1, key]."""
         if window not in self._masks:
             lengths, length = self._layout.lengths[:, None], self._layout.grid.shape[2]
@@ -56,5 +59,7 @@ class BranchAttention:
             before = steps[:context_length].where(steps[:context_length] < lengths, 2**40)
             distance = own[:, :, None] - torch.cat([before, own], 1)[:, None]
             hidden = (distance < 0) | (distance >= window)
-            self._masks[window] = (hidden * -1e30)[:, None, None, :, None]
+            mask = scores.new_zeros(*hidden.shape[:2], scores.shape[-1])
+            mask[..., : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
+            self._masks[window] = mask[:, None, None, :, None]
         return self._masks[window]

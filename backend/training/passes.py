@@ -1,20 +1,20 @@
 """A pass that autograd can follow: on kept keys and values, or through plain hooks."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from reasonscope.backend.analysis.likelihood import split_shared
 from reasonscope.backend.engine import Engine, edits
 from reasonscope.backend.engine.plain.hooks import HookedModel
 from reasonscope.backend.engine.stack import Stack
-from reasonscope.backend.kernels.attention import Scoring
 from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Row, Site, Span
 from reasonscope.backend.training.attention import BranchAttention
 from reasonscope.backend.training.blocks import Block, Layout
+from reasonscope.backend.training.norms import with_fused_norms
 
 
 class Prefilled(NamedTuple):
@@ -60,7 +60,7 @@ class CachedPasses:
     def __init__(self, engine: Engine, layers: Sequence[int]) -> None:
         self._engine, self._layers, self._first = engine, layers, min(layers) + 1
         # The engine's own stack is compiled for inference, and belongs to its thread.
-        self._stack = Stack(engine.card, engine.network)
+        self._stack = Stack(engine.card, with_fused_norms(engine.network))
         self.logits = self._stack.logits
         self._widths = [2 * each.n_kv_heads * each.width for each in self._stack.heads]
         self.n_layers = len(self._widths) - self._first
@@ -91,7 +91,7 @@ class CachedPasses:
         shape = len(contexts), block.size.context_length, self.read_width
         out = torch.zeros(shape, dtype=engine.network.dtype, device=engine.device)
         # What all the contexts begin with is read for the first, and copied to the others.
-        common = len(commonprefix(contexts))  # type: ignore[type-var]
+        common = len(split_shared([(*each, 0) for each in contexts])[0])
         starts = {n: common * bool(n) - len(each) for n, each in enumerate(contexts)}
         if unread := [n for n, start in starts.items() if start]:
             tap = _KeysAndValues(("kv", len(self._widths) - 1), out, unread)
@@ -109,36 +109,21 @@ class CachedPasses:
         )
         return [x.view(2, n_contexts, shape.n_kv_heads, length, shape.width) for x, shape in parts]
 
-    def finals(self, blocks: Sequence[Prefilled], weights: Tensor) -> list[Tensor]:
-        """For each block, [vector, read, d_model] under weights of [vector, layer, d_model].
-
-        The blocks run as one batch, so that the model's weights are read once.
-        """
-        n_vectors, layouts = len(weights), [block.layout for block in blocks]
-        sizes = [n_vectors * len(layout.tokens) for layout in layouts]
-        attentions = [BranchAttention(layout) for layout in layouts]
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, cache: Any, how: Scoring) -> Tensor:
-            parts = zip(attentions, *(x.split(sizes) for x in (q, k, v)), cache, strict=True)
-            return torch.cat([each(*given, how) for each, *given in parts])
-
-        entries = torch.cat([_entries(layout, n_vectors).flatten() for layout in layouts])
-        tables = _tables(self._layers, weights, entries)
-        above = zip(*(self._above(block.kept, block.layout) for block in blocks), strict=True)
-        final = self._stack.run(
-            torch.cat([layout.tokens.repeat(n_vectors) for layout in layouts]),
-            torch.cat([layout.positions.repeat(n_vectors) for layout in layouts]),
-            attend,
-            [*[None] * self._first, *above],
+    def final(self, block: Prefilled, weights: Tensor) -> Tensor:
+        """The site FINAL, [vector, read, d_model], under weights of [vector, layer, d_model]."""
+        n_vectors, layout = len(weights), block.layout
+        tables = _tables(self._layers, weights, _entries(layout, n_vectors).flatten())
+        seen = self._stack.run(
+            layout.tokens.repeat(n_vectors),
+            layout.positions.repeat(n_vectors),
+            BranchAttention(layout),
+            [*[None] * self._first, *self._above(block.kept, layout)],
             {edits.Kind(site, "add", 0): table for site, table in tables.items()},
             {FINAL},
             self._first,
-            entering=torch.cat([block.entering.repeat(n_vectors, 1) for block in blocks]),
-        )[FINAL]
-        return [
-            x.unflatten(0, (n_vectors, -1)).index_select(1, layout.read)
-            for x, layout in zip(final.split(sizes), layouts, strict=True)
-        ]
+            entering=block.entering.repeat(n_vectors, 1),
+        )
+        return seen[FINAL].unflatten(0, (n_vectors, -1)).index_select(1, layout.read)
 
 
 class PlainPasses:
@@ -156,11 +141,9 @@ class PlainPasses:
         layout = Layout(*(upload(each, self._model.device) for each in block.layout))
         return Prefilled(layout, torch.empty(0), torch.empty(0))
 
-    def finals(self, blocks: Sequence[Prefilled], weights: Tensor) -> list[Tensor]:
-        """For each block, [vector, read, d_model] under weights of [vector, layer, d_model]."""
-        return [self._final(block.layout, weights) for block in blocks]
-
-    def _final(self, layout: Layout, weights: Tensor) -> Tensor:
+    def final(self, block: Prefilled, weights: Tensor) -> Tensor:
+        """The site FINAL, [vector, read, d_model], under weights of [vector, layer, d_model]."""
+        layout = block.layout
         n_vectors, grid, seen = len(weights), layout.grid.flatten(0, 1), []
         tables = _tables(self._layers, weights, _entries(layout, n_vectors)[:, grid].flatten())
 

@@ -1,6 +1,5 @@
 """A training step as a CUDA graph. Without one, the GPU would mostly wait for launches."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,27 +11,26 @@ from reasonscope.backend.kernels.graphs import capture
 
 Step = Callable[..., tuple[Tensor, ...]]
 
-_MOST_GRAPHS = 64
+_MOST_GRAPHS = 32
 
 
 class Replay:
-    """Runs a function of nested tensors, from a graph once it has met their shapes before."""
+    """Runs functions of nested tensors from graphs, of which there is one for each of their shapes."""
 
     def __init__(self, device: torch.device) -> None:
         # torch deals streams from a pool for each priority, so this is never an engine's.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._uses = Counter[Hashable]()
-        self._inputs: dict[tuple[int, torch.dtype], Tensor] = {}  # all graphs share them
+        self._inputs: dict[Hashable, Tensor] = {}  # all of a function's graphs share them
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Step, *args: Any) -> tuple[Tensor, ...]:
-        """`step(*args)`, which must be the same function at every call, and change nothing."""
+        """`step(*args)`, which must change nothing. Functions are told apart by their names."""
         given, structure = tree_flatten(args)
-        self._uses[key := tuple(x.shape for x in given)] += 1
-        if key not in self._graphs and (self._uses[key] == 1 or len(self._graphs) == _MOST_GRAPHS):
+        key = step.__name__, *(x.shape for x in given)
+        if key not in self._graphs and len(self._graphs) == _MOST_GRAPHS:
             return step(*args)
-        inputs = [self._input(n, x) for n, x in enumerate(given)]
+        inputs = [self._input((step.__name__, n), x) for n, x in enumerate(given)]
 
         def recorded() -> tuple[Tensor, ...]:
             outputs = step(*tree_unflatten(inputs, structure))
@@ -46,8 +44,7 @@ class Replay:
         graph.replay()
         return tuple(x.clone() for x in outputs)  # the next replay overwrites them
 
-    def _input(self, number: int, x: Tensor) -> Tensor:
-        key = number, x.dtype
+    def _input(self, key: Hashable, x: Tensor) -> Tensor:
         if key in self._inputs and len(self._inputs[key]) < x.numel():
             self.clear()  # the graphs read the input that is too small
             del self._inputs[key]

@@ -13,12 +13,12 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.training.blocks import STOP, Block, Example, Layout, Size, lay_out
 from reasonscope.backend.training.loss import Labels
 from reasonscope.backend.training.passes import CachedPasses, PlainPasses, Prefilled
-from reasonscope.backend.training.replay import Replay
+from reasonscope.backend.training.replay import Replay, Step
 from reasonscope.backend.training.storage import Storage
 
 _WORK_BYTES = 8e9  # more would not make a pass any faster
 _SAVED_WIDTHS = 24  # what autograd keeps of a token in one layer, in multiples of d_model
-_SCORE_BYTES, _LOGIT_BYTES = 8, 12  # and of one attention score, and of one logit
+_SCORE_BYTES, _LOGIT_BYTES = 4, 12  # and of one attention score, and of one logit
 _IN_TRANSIT = 3  # copies of a block's keys and values: two on their way, and a graph's own
 
 
@@ -33,17 +33,14 @@ class Batch:
 
 
 class Gradient(NamedTuple):
-    """What one step found for each vector."""
+    """Each vector's loss on a batch, and its gradient."""
 
-    weights: Tensor  # [vector, layer, d_model]: of the batch's summed loss
-    loss: Tensor  # [vector]: that loss, without the KL term
-    kl: Tensor  # [vector]: nats a token on the neutral text
+    weights: Tensor  # [vector, layer, d_model]
+    loss: Tensor  # [vector]
 
 
-class _Neutral(NamedTuple):
-    block: Prefilled
-    final: Tensor  # [read, d_model] without steering
-    weight: Tensor
+def _differentiated(loss: Tensor, weights: Tensor) -> Gradient:
+    return Gradient(torch.autograd.grad(loss.sum(), weights)[0], loss.detach())
 
 
 class Trainer:
@@ -62,11 +59,8 @@ class Trainer:
         self._itemsize = engine.network.dtype.itemsize
         self._stops = torch.tensor(sorted(engine.card.stop_tokens) or [0], device=self.device)
         self._replay = Replay(self.device) if self._passes.graphed else None
-        self._neutral: list[_Neutral] = []
-        self._neutral_bytes = 0
         self._exits = exits = contextlib.ExitStack()
         self.close = weakref.finalize(self, exits.close)
-        self.close.atexit = False
         wanted = kept_tokens * self._passes.kept_width * self._itemsize + _WORK_BYTES
         self._spare = exits.enter_context(engine.lending(int(wanted), longest))
         self._work_bytes = min(self._spare / 2, _WORK_BYTES)
@@ -76,7 +70,7 @@ class Trainer:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._neutral, self._replay = [], None
+        self._replay = None
         self.close()
 
     def batch(self, examples: Sequence[Example]) -> Batch:
@@ -89,23 +83,12 @@ class Trainer:
         n_replies = sum(len(example.replies) for example in examples)
         return Batch(lay_out(examples, self._passes.cached, fits), len(examples), n_replies)
 
-    def limit_damage(self, texts: Sequence[Example], weight: float) -> None:
-        """Add KL(unsteered || steered) a token to each example's loss, on one text in each step."""
-        zeros = torch.zeros(1, len(self._layers), self._card.d_model, device=self.device)
-        for text in texts:
-            [block] = self.batch([text]).blocks
-            with torch.no_grad():
-                prefilled = self._passes.prefill(block)
-                [[final]] = self._passes.finals([prefilled], zeros)
-            self._neutral.append(_Neutral(prefilled, final, zeros.new_tensor(weight)))
-            self._neutral_bytes = max(self._neutral_bytes, self._pass_bytes(block.size))
-
     def keep(self, batches: Sequence[Batch], n_vectors: int) -> None:
         """Read these batches' prompts now, and keep what fits. Call it once, before any step."""
         blocks = [(batch, n, block) for batch in batches for n, block in enumerate(batch.blocks)]
         cell_bytes = self._passes.kept_width * self._itemsize
         sizes = [b.size.contexts * b.size.context_length * cell_bytes for *_, b in blocks]
-        most = max(self._pass_bytes(block.size) for *_, block in blocks) + self._neutral_bytes
+        most = max(self._pass_bytes(block.size) for *_, block in blocks)
         working = min(n_vectors * most, self._work_bytes) + _IN_TRANSIT * max(sizes)
         # Reading a block also takes its keys and values in every layer, and the engine's own pass.
         reading = max(sizes) * (2 + self._passes.read_width / max(1, self._passes.kept_width))
@@ -125,46 +108,47 @@ class Trainer:
         for n, block in enumerate(batch.blocks):
             prefilled = self._prefilled(batch, n)
             for some in self._together(block, len(weights)):
-                [final] = self._passes.finals([prefilled], weights[some])
+                final = self._passes.final(prefilled, weights[some])
                 scores[some] += self._scores(final, prefilled.layout, batch.n_replies)
         return scores
 
-    def gradient(self, batch: Batch, labels: Labels, weights: Tensor, step: int = 0) -> Gradient:
-        """The gradient of the labels' loss on a batch. The number `step` picks the neutral text."""
-        loss = None
-        if len(batch.blocks) > 1 and labels.pairs.numel():
-            # Pairs tie the blocks together, so each block is given the slope of the whole loss.
-            scores = self.scores(batch, weights)
-            loss, labels = labels.loss(scores), labels.linear(scores)
-        neutral = [self._neutral[step % len(self._neutral)]] if self._neutral else []
-        neutral = [each._replace(weight=each.weight * batch.n_examples) for each in neutral]
-        total = Gradient(torch.zeros_like(weights), *weights.new_zeros(2, len(weights)))
+    def gradient(self, batch: Batch, labels: Labels, weights: Tensor) -> Gradient:
+        """The labels' loss on a batch, summed over its examples, and the gradient of that."""
+        if len(batch.blocks) == 1 or not labels.pairs.numel():
+            return self._sum(self._labelled, batch, weights, labels)
+        # Pairs tie the blocks together, so each block is given the slope of the whole loss.
+        scores = self.scores(batch, weights)
+        found = self._sum(self._labelled, batch, weights, labels.linear(scores))
+        return found._replace(loss=labels.loss(scores))
+
+    def divergence(self, batch: Batch, weights: Tensor) -> Gradient:
+        """KL(unsteered || steered) in nats a token of a batch's replies, and its gradient."""
+        n_tokens = sum(len(block.layout.read) for block in batch.blocks)
+        return Gradient(*(x / n_tokens for x in self._sum(self._diverging, batch, weights)))
+
+    def _sum(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
+        total = Gradient(torch.zeros_like(weights), weights.new_zeros(len(weights)))
         for n, block in enumerate(batch.blocks):
-            prefilled = self._prefilled(batch, n)
+            prefilled, replay = self._prefilled(batch, n), n in batch.kept and self._replay
             for some in self._together(block, len(weights)):
-                given = weights[some], labels.select(some), prefilled, neutral if n == 0 else []
-                with torch.cuda.device_of(weights):
-                    graphed = self._replay if n in batch.kept else None
-                    found = graphed(self._step, *given) if graphed else self._step(*given)
+                given = prefilled, weights[some], *(each.select(some) for each in labels)
+                with torch.cuda.device_of(weights), torch.enable_grad():
+                    found = replay(step, *given) if replay else step(*given)
                 for whole, part in zip(total, found, strict=True):
                     whole[some] += part
-        return total if loss is None else total._replace(loss=loss)
+        return total
 
-    @torch.enable_grad()
-    def _step(
-        self, weights: Tensor, labels: Labels, block: Prefilled, neutral: list[_Neutral]
-    ) -> Gradient:
+    def _labelled(self, block: Prefilled, weights: Tensor, labels: Labels) -> Gradient:
+        final = self._passes.final(block, weights := weights.detach().requires_grad_())
+        scores = self._scores(final, block.layout, labels.likelihood.shape[1])
+        return _differentiated(labels.loss(scores), weights)
+
+    def _diverging(self, block: Prefilled, weights: Tensor) -> Gradient:
         weights = weights.detach().requires_grad_()
-        final, *others = self._passes.finals([block, *(each.block for each in neutral)], weights)
-        total = loss = labels.loss(self._scores(final, block.layout, labels.likelihood.shape[1]))
-        kl = torch.zeros_like(loss)
-        for text, steered in zip(neutral, others, strict=True):
-            before = self._passes.logits(text.final).detach().log_softmax(-1)
-            after = self._passes.logits(steered).log_softmax(-1)
-            kl = (before.exp() * (before - after)).sum(-1).mean(-1)
-            total = loss + text.weight * kl
-        [gradient] = torch.autograd.grad(total.sum(), weights)
-        return Gradient(gradient, loss.detach(), kl.detach())
+        final = self._passes.final(block, torch.cat([torch.zeros_like(weights[:1]), weights]))
+        logprobs = self._passes.logits(final).log_softmax(-1)
+        before, after = logprobs[0].detach(), logprobs[1:]
+        return _differentiated((before.exp() * (before - after)).sum((1, 2)), weights)
 
     def _scores(self, final: Tensor, layout: Layout, n_replies: int) -> Tensor:
         logprobs = self._passes.logits(final).log_softmax(-1)  # [vector, read, vocab]
@@ -184,7 +168,7 @@ class Trainer:
 
     def _together(self, block: Block, n_vectors: int) -> list[slice]:
         """The vectors in the fewest passes that fit, all of about one size."""
-        most = max(1, int(self._work_bytes // (self._pass_bytes(block.size) + self._neutral_bytes)))
+        most = max(1, int(self._work_bytes // self._pass_bytes(block.size)))
         size = -(-n_vectors // -(-n_vectors // most))
         return [slice(start, start + size) for start in range(0, n_vectors, size)]
 

@@ -3,13 +3,16 @@
 A verdict checks fluency on other passages, so that a vector cannot be fitted to that check.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, Span
 from reasonscope.backend.training.blocks import Example, Reply
+from reasonscope.precompute.runtime.stage import chunks
 
-TOKENS = 12  # of each reply; steps of one shape can share a CUDA graph
+TOKENS, TEXTS_A_BATCH = 8, 4  # batches of one shape share a CUDA graph
+KL_EVERY = 5  # The term is taken at every fifth step, with five times its weight.
 
 _EXCHANGES = (
     (
@@ -46,6 +49,7 @@ _EXCHANGES = (
         "What does a bank do?",
         "It keeps people's savings safe, and lends that money to others at interest.",
     ),
+    ("I lost my keys again.", "That is annoying. Where did you last see them?"),
     (
         "Describe a mountain.",
         "Its lower slopes are covered in pines, while snow lies on the bare rock above.",
@@ -53,14 +57,15 @@ _EXCHANGES = (
 )
 
 
-def neutral_examples(
+def neutral_batches(
     card: ModelCard, template: dict[str, Any], steered: Span = FROM_LAST_PROMPT_TOKEN
-) -> list[Example]:
+) -> list[Sequence[Example]]:
     """Everyday questions, each with the start of a reply. `template` has the chat arguments."""
-    return [
+    examples = [
         Example(
             card.prompt([{"role": "user", "content": question}], **template),
             [Reply(card.encode_reply(reply)[:TOKENS], 0, steered)],
         )
         for question, reply in _EXCHANGES
     ]
+    return chunks(examples, TEXTS_A_BATCH)

@@ -19,7 +19,7 @@ from reasonscope.backend.training.loss import Labels, stack
 from reasonscope.backend.training.trainer import Trainer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-KL_WEIGHT = 0.3
+KL_WEIGHT = 3.0
 
 
 def examples(span=FROM_LAST_PROMPT_TOKEN, seed=0):
@@ -73,7 +73,7 @@ def expected(engine, batch, by_layer):
         logprobs(engine.network, NEUTRAL.prompt, *NEUTRAL.replies, each) for each in ({}, by_layer)
     )
     kl = torch.nn.functional.kl_div(after, before.detach(), log_target=True, reduction="batchmean")
-    total = loss + KL_WEIGHT * len(batch) * kl.cpu()
+    total = loss + KL_WEIGHT * kl.cpu()
     gradient = torch.stack(torch.autograd.grad(total, list(by_layer.values())))
     return scores.detach().float(), loss.item(), kl.item(), gradient.cpu()
 
@@ -84,21 +84,23 @@ def compare(engine, layers, span=FROM_LAST_PROMPT_TOKEN, keep=True, tolerance=2e
     shape = 3, len(layers), engine.card.d_model
     labels = stack([Labels.of(OWN, PAIRS, traits=TRAITS, scale=0.5)] * 3, engine.device)
     with Trainer(engine, layers, 1000, 100) as fitting:
-        fitting.limit_damage([NEUTRAL], KL_WEIGHT)
         batches = [fitting.batch(examples(span, seed)) for seed in (0, 1)]
+        neutral = fitting.batch([NEUTRAL])
         if keep:
-            fitting.keep(batches, 3)
+            fitting.keep([*batches, neutral], 3)
         # On a GPU the later steps are replayed from a graph, with other inputs.
         for seed in (0, 1, 0) if DEVICE == "cuda" else (0,):
             weights = (0.3 * torch.randn(shape, generator=noise)).to(engine.device)
             found = fitting.gradient(batches[seed], labels, weights)
+            kl = fitting.divergence(neutral, weights)
+            gradient = (found.weights + KL_WEIGHT * kl.weights).cpu()
         scores = fitting.scores(batches[0], weights).cpu()
     for n in (0, 2):
         right = expected(engine, examples(span), dict(zip(layers, weights[n], strict=True)))
         assert (scores[n] - right[0]).norm() < tolerance * right[0].norm()
         assert found.loss[n].item() == pytest.approx(right[1], rel=10 * tolerance)
-        assert found.kl[n].item() == pytest.approx(right[2], rel=10 * tolerance)
-        assert (found.weights[n].cpu() - right[3]).norm() < tolerance * right[3].norm()
+        assert kl.loss[n].item() == pytest.approx(right[2], rel=10 * tolerance)
+        assert (gradient[n] - right[3]).norm() < tolerance * right[3].norm()
     return batches[0]
 
 
