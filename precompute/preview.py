@@ -197,8 +197,8 @@ def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
     yield (
         "Prompt: its mean tokens. Replies: those of extraction and the sweep. Swapped: those with "
         "the options moved. Tokens: the most that both write. Claim: the fewest replies that a "
-        "claim's controls add; a small gain takes several times as many. Refinement, transfer and "
-        "extra puzzles come on top."
+        "claim's controls add; a small gain takes several times as many. Refinement, transfer, "
+        "extra puzzles and each claim's reach come on top."
     )
     yield from costs
     for dtype, size in {"float32": 4, "bfloat16": 2, "float16": 2}.items():

@@ -95,11 +95,6 @@ def random_direction(parent: Vector, name: str, seed: int) -> Vector:
     return replace(control, weights=by_layer, kind="random", method="random")
 
 
-def cost_task(study: Study, results: Tables) -> str | None:
-    first = "SELECT task FROM tasks WHERE NOT behaviour ORDER BY position"
-    return study.verdict.cost_task or results.value(first)
-
-
 def shuffled(pairs: Pairs, seed: int) -> Pairs:
     """Half of the pairs change sides, so neither side keeps more of the strong prompt."""
     return pairs.flipped(np.random.default_rng(seed).permutation(len(pairs.positive)) % 2 == 1)

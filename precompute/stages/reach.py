@@ -100,6 +100,18 @@ class Reach:
                 yield {"task": task, "arm": own["arm"], "trained": best["arm"], **share, **angle}
 
 
+def _costs(study: Study, results: Tables, places: Sequence[Row]) -> Iterator[Row]:
+    """The rows of `evidence` that give the cost of each moved behaviour, for its headline."""
+    first = "SELECT task FROM tasks WHERE NOT behaviour ORDER BY position"
+    other = study.verdict.cost_task or results.value(first)
+    behaviours = results.column("SELECT task FROM tasks WHERE behaviour")
+    for row in places:
+        if (row["kind"], row["on_task"]) == ("task", other) and row["task"] in behaviours:
+            score = {k.removeprefix("score_"): x for k, x in row.items() if k.startswith("score_")}
+            about = {"task": row["task"], "arm": row["arm"], "measure": "cost", "option": other}
+            yield about | {"p": 1.0} | score
+
+
 def plan(study: Study, results: Tables) -> Plan:
     """Store the harder and reworded items, have each claim answer them, and then measure it."""
     verdicts = results.rows("FROM verdicts ORDER BY position")
@@ -110,7 +122,8 @@ def plan(study: Study, results: Tables) -> Plan:
     asks = [ask for claim in claims for ask in found.asks(claim)]
     yield from answer(study, results, asks, Pooling())
     places = [row for claim in claims for row in found.places(claim)]
-    yield [ready({"reach": places, "beside_trained": list(found.beside_trained())})]
+    tables = {"reach": places, "beside_trained": list(found.beside_trained())}
+    yield [ready(tables | {"evidence": list(_costs(study, results, places))})]
 
 
 STAGE = Stage("reach", plan, needs=("verdicts",))

@@ -9,7 +9,7 @@ import numpy as np
 
 from reasonscope.evidence import tables, verdict
 from reasonscope.evidence.answers import LISTED, TEST, Curve
-from reasonscope.evidence.measures import Measures, paired
+from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.rounds import Judgement, Question, Want, judge
 from reasonscope.evidence.side_effects import divergence
 from reasonscope.evidence.stats import Comparison
@@ -17,7 +17,6 @@ from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Work
 from reasonscope.precompute.stages.controls import (
     Case,
     cases,
-    cost_task,
     random_direction,
     random_name,
     random_sources,
@@ -39,15 +38,6 @@ TEST_BUDGET = 2000
 _CONTROLS = """
 SELECT DISTINCT arm, kind, strength FROM choices JOIN vectors ON name = arm
 WHERE choices.task = ? AND parent IN ? AND role = 'control' ORDER BY kind, arm
-"""
-
-_COST = f"""
-SELECT b.score AS old, a.score AS new, group_id
-FROM generations a JOIN generations b USING (task, item_id, variant, sample)
-JOIN items USING (task, item_id)
-WHERE task = ? AND a.arm = ? AND a.strength = ? AND b.arm = '{UNSTEERED}'
-    AND a.split = 'test' AND variant = 'weak' AND sample = 0
-ORDER BY position
 """
 
 
@@ -147,11 +137,7 @@ class TaskVerdicts:
     def output(self, case: Case, position: int) -> Output:
         name = case.vector.name
         judgement = self.judgements[name]
-        others: dict[tuple[str, str | None], Comparison] = {}
-        if (other := cost_on(self.study, self.results, case, judgement)) is not None:
-            columns = self.results.arrow(_COST, [other, name, case.strength]).columns
-            others["cost", other] = paired(*(column.to_numpy() for column in columns))
-        rows = tables.describe(self.questions[name], judgement, others, self._controls(case))
+        rows = tables.describe(self.questions[name], judgement, self._controls(case))
         rows["verdicts"][0]["position"] = position
         key = {"task": self.task, "arm": name}
         return {table: [key | row for row in own] for table, own in rows.items()}
@@ -175,12 +161,6 @@ def store_extra(inputs: tuple[int, Task, dict[str, Any], int], worker: Worker) -
     return {"items": [row | {"position": inputs[0] + row["position"]} for row in rows]}
 
 
-def cost_on(study: Study, results: Tables, case: Case, judgement: Judgement) -> str | None:
-    """The task on which the cost of a moved behaviour is measured."""
-    other = cost_task(study, results)
-    return other if judgement.label == verdict.MOVES and other != case.task else None
-
-
 def _divergences(results: Tables, vector: str) -> dict[float, Comparison]:
     rows = results.rows(
         """SELECT strength, list(kl ORDER BY passage) AS kl FROM divergences
@@ -199,15 +179,13 @@ def plan(study: Study, results: Tables) -> Plan:
     yield [each.plan() for each in tasks.values()]
 
     # These cannot change a verdict, so they are asked only where there is a claim to explain.
-    fitted, trials, costs = results.vectors(kind=["shuffled", "mean_difference"]).values(), {}, []
+    fitted, trials = results.vectors(kind=["shuffled", "mean_difference"]).values(), {}
     for case in judged:
         judgement = tasks[case.task].judgements[case.vector.name]
         for vector in fitted if judgement.label in verdict.CLAIMS else ():
             if vector.parent == case.parent.name:
                 trials[vector.name] = Trial(vector, case.task, case.strengths)
-        if other := cost_on(study, results, case, judgement):
-            costs.append(Ask(other, "test", case.vector, [case.strength], read=False))
-    yield from sweep(study, results, list(trials.values()), costs)
+    yield from sweep(study, results, list(trials.values()))
 
     used = {name: vector for each in tasks.values() for name, vector in each.vectors.items()}
     randoms = [vector for vector in used.values() if vector.kind == "random"]

@@ -1,6 +1,6 @@
 """A judgement as rows of the results file, without the task and arm that they all share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +26,11 @@ class Control(NamedTuple):
 def describe(
     question: Question,
     judgement: Judgement,
-    others: Mapping[tuple[str, str | None], Comparison],
     controls: Sequence[Control],
 ) -> dict[str, list[Row]]:
-    """Returns a judgement's rows by table. `others` adds to `evidence`, by measure and option."""
+    """Returns a judgement's rows by table."""
     evidence = {(name, option): each for name, option, each in judgement.measures.all()}
-    evidence |= {("kl", None): question.kl[question.strength], **others}
+    evidence["kl", None] = question.kl[question.strength]
     if judgement.crossed:
         evidence["crossed_discrimination", None] = judgement.crossed
     randoms = [

@@ -98,7 +98,7 @@ CREATE TABLE items (
 COMMENT ON TABLE items IS 'Every question.';
 COMMENT ON COLUMN items.task IS 'Name of the task.';
 COMMENT ON COLUMN items.item_id IS 'Unique within the task.';
-COMMENT ON COLUMN items.split IS 'train, dev or test; or extra, for the further test puzzles that a verdict drew.';
+COMMENT ON COLUMN items.split IS 'train, dev or test; or extra, for the further test puzzles that a verdict drew; or harder or reworded, on which a claim is tried again.';
 COMMENT ON COLUMN items.gold IS 'The right answer; for a behaviour, the answer that shows it.';
 COMMENT ON COLUMN items.group_id IS 'Items of a group share a split and are resampled together.';
 COMMENT ON COLUMN items.position IS 'Order within the task; the first n of a split are a fair sample.';

@@ -146,7 +146,8 @@ def recorded_items(run: Results, task: str, vector: str, first: str | None) -> l
     """Returns items swept with a vector: `first`, then those with the most varied replies."""
     return run.column(
         """SELECT item_id FROM replies
-        WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0 GROUP BY item_id
+        WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0
+            AND split NOT IN ('harder', 'reworded') GROUP BY item_id
         ORDER BY item_id IS DISTINCT FROM ?, count(*) DESC, count(DISTINCT hash(text)) DESC, item_id
         LIMIT ?""",
         [task, vector, first, _RECORDED_ITEMS],
