@@ -21,7 +21,7 @@ from reasonscope.backend.training.adam import Adam
 from reasonscope.backend.training.blocks import Example, Reply
 from reasonscope.backend.training.loss import Labels, stack
 from reasonscope.backend.training.trainer import Trainer
-from reasonscope.precompute.training.neutral import neutral_examples
+from reasonscope.precompute.training.neutral import KL_EVERY, neutral_batches
 
 STEP, ANSWERS = 32, (10, 11)
 
@@ -37,17 +37,20 @@ def ours(engine, prompts, layer, n_vectors, epochs):
 
     def read():
         trainer = Trainer(engine, [layer], sum(map(len, prompts)), len(prompts[0]))
-        trainer.limit_damage(neutral_examples(engine.card, {}), 0.1)
+        texts = list(map(trainer.batch, neutral_batches(engine.card, {}, "last_prompt_token")))
         batches = [trainer.batch(examples[n : n + STEP]) for n in range(0, len(examples), STEP)]
-        trainer.keep(batches, n_vectors)
-        return trainer, batches
+        trainer.keep(texts + batches, n_vectors)
+        return trainer, texts, batches
 
     def fit():
         with trainer:
             for step, batch in enumerate(batches * epochs, 1):
-                adam.step(step, trainer.gradient(batch, labels, adam.weights, step).weights)
+                gradient = trainer.gradient(batch, labels, adam.weights).weights
+                if step % KL_EVERY == 0:
+                    gradient += trainer.divergence(texts[step % len(texts)], adam.weights).weights
+                adam.step(step, gradient)
 
-    (trainer, batches), reading = timed(read)
+    (trainer, texts, batches), reading = timed(read)
     return reading, timed(fit)[1]
 
 

@@ -29,6 +29,7 @@ from reasonscope.precompute.stages import (
     refine,
     saes,
     subspace,
+    trained,
     vectors,
     verdicts,
 )
@@ -44,6 +45,7 @@ STAGES = (
     generate.STAGE,
     layers.STAGE,
     vectors.STAGE,
+    trained.STAGE,
     evaluate.STAGE,
     # Refine the vectors together, inside their SAE subspaces.
     saes.STAGE,

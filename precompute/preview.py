@@ -14,13 +14,14 @@ from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import FIRST_HEAT, Question, judge
 from reasonscope.precompute.pipeline import STAGES, resolve
 from reasonscope.precompute.runtime.stage import card_of
-from reasonscope.precompute.stages import behaviour, evaluate, features, generate, imports
+from reasonscope.precompute.stages import behaviour, evaluate, features, generate, imports, trained
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
 from reasonscope.precompute.sweep.readout import unrelated_references
 from reasonscope.precompute.sweep.trials import Ask, Trial, asks_on_dev, asks_on_test
 from reasonscope.precompute.sweep.variants import conversation
 from reasonscope.precompute.tasks.task import SPLITS, Task
+from reasonscope.precompute.training import plans
 from reasonscope.study import Study
 from reasonscope.study.base import listed_layers
 from reasonscope.vectors import UNSTEERED, Vector
@@ -47,6 +48,7 @@ def preview(study: Study) -> Iterator[str]:
         stage.check(study)
     if study.tasks:
         yield from _tasks(study, card_of(study))
+    yield from trained.preview(study)
     yield from features.preview(study)
     if study.bias:
         yield from behaviour.preview(study)
@@ -79,6 +81,8 @@ def _layers_tried(study: Study, vector: str) -> int:
     """Among how many layers dev chooses for a judged vector."""
     if vector in study.tasks:
         return len(study.layers)
+    if vector in study.trained:  # Its training chooses the layer, and writes no reply for it.
+        return 1
     if vector in study.vectors:
         return (
             1 if study.vectors[vector].layer is None else len(imports.load(study, vector).weights)
@@ -93,7 +97,7 @@ def _planned(study: Study, task: Task) -> tuple[set[Reply], int]:
     They are counted from what the stages ask, with stand-ins for the vectors and for dev's choices.
     """
     made = [each for name, contrast in study.contrasts.items() for each in contrast.methods(name)]
-    made += [task.name] * task.extracts
+    made += [*study.trained, *[task.name] * task.extracts]
     vectors = {name: Vector(_ANY, name) for name in made}
     vectors |= {name: imports.load(study, name) for name in study.vectors}
     trials = [trial for trial in evaluate.trials(study, vectors) if trial.task == task.name]
@@ -106,7 +110,8 @@ def _planned(study: Study, task: Task) -> tuple[set[Reply], int]:
         return [*also, *asks_on_dev(study, trials, also, lopsided), *chain(*chosen)]
 
     asks = sweep(trials, evaluate.baselines(study, task.name))
-    asks += generate.train_asks(study, task.name)
+    asks += generate.train_asks(study, task.name) * task.extracts
+    asks += [a for name in study.trained for a in plans.asks(study, name) if a.task == task.name]
     for trial in trials:
         # The chosen layer's replies on dev are the vector's own, so only the others are added.
         name = trial.vector.name

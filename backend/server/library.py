@@ -36,6 +36,7 @@ def _strengths(study: Mapping[str, Any], vector: Vector) -> Sequence[float]:
         # A contrast with several methods names each vector CONTRAST.METHOD.
         "contrast": contrasts.get(vector.name)
         or contrasts.get(vector.name.removesuffix(f".{vector.method}")),
+        "trained": study.get("trained", {}).get(vector.name),
         "imported": study.get("vectors", {}).get(vector.name),
         "generalisation": study.get("bias"),
     }.get(vector.kind) or {}

@@ -1,4 +1,4 @@
-"""transformers spells out an RMS norm in seven operations, which autograd then follows one by one."""
+"""transformers spells out an RMS norm in seven operations, which autograd follows one by one."""
 
 import inspect
 from typing import Any

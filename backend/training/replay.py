@@ -15,7 +15,7 @@ _MOST_GRAPHS = 32
 
 
 class Replay:
-    """Runs functions of nested tensors from graphs, of which there is one for each of their shapes."""
+    """Runs functions of nested tensors from graphs, with one graph for each set of shapes."""
 
     def __init__(self, device: torch.device) -> None:
         # torch deals streams from a pool for each priority, so this is never an engine's.

@@ -37,8 +37,9 @@ def analyses(study: Study) -> bool:
 
 
 def analyses_others(study: Study) -> bool:
-    """Whether it asks that of a contrast or an imported vector."""
+    """Whether it asks that of a contrast, or of a trained or an imported vector."""
     tried = [each.tasks for each in study.contrasts.values()]
+    tried += map(study.tasks_of_trained, study.trained)
     tried += [tuple(study.tasks) if v.tasks is None else v.tasks for v in study.vectors.values()]
     return study.features.enabled and any(tried)
 

@@ -22,7 +22,7 @@ SELECT c.task, arm, strength,
     (SELECT list(DISTINCT r.strength ORDER BY r.strength) FROM replies r
         WHERE (r.task, r.arm, r.split) = (c.task, c.arm, 'dev')) AS strengths
 FROM judged_arms c JOIN tasks USING (task)
-ORDER BY position, list_position(['naive', 'complementary', 'contrast'], kind), arm
+ORDER BY position, list_position(['trained', 'naive', 'complementary', 'contrast'], kind), arm
 """
 
 
@@ -92,7 +92,7 @@ def random_direction(parent: Vector, name: str, seed: int) -> Vector:
     turned = (axes * np.sign(np.diag(signs)) @ shape).astype(np.float32)
     by_layer = dict(zip(parent.weights, np.ascontiguousarray(turned.T), strict=True))
     control = replace(parent, name=name, role="control", parent=parent.name)
-    return replace(control, weights=by_layer, kind="random", method="random")
+    return replace(control, weights=by_layer, kind="random", method="random", seen=None)
 
 
 def shuffled(pairs: Pairs, seed: int) -> Pairs:

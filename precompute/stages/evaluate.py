@@ -13,11 +13,14 @@ from reasonscope.vectors import Vector
 
 
 def trials(study: Study, vectors: Mapping[str, Vector]) -> list[Trial]:
-    """Each of the study's vectors on each of its tasks. A task may have given no vector."""
+    """Each of the study's vectors on each of its tasks. A task or a training may give no vector."""
     tried = [(task, task, study.strengths) for task in study.tasks if task in vectors]
     for name, contrast in study.contrasts.items():
         grid = contrast.strengths or study.strengths
         tried += [(each, task, grid) for each in contrast.methods(name) for task in contrast.tasks]
+    for name, trained in study.trained.items():
+        tasks = study.tasks_of_trained(name) if name in vectors else ()
+        tried += [(name, task, trained.strengths) for task in tasks]
     for name, spec in sorted(study.vectors.items()):
         own_scale = spec.scale == "own" and vectors[name].residual_norm is None
         grid = spec.strengths or (OWN_STRENGTHS if own_scale else study.strengths)
@@ -55,4 +58,4 @@ def plan(study: Study, results: Tables) -> Plan:
     yield from sweep(study, results, tried, asks)
 
 
-STAGE = Stage("sweep", plan, needs=("vectors", "imports"))
+STAGE = Stage("sweep", plan, needs=("vectors", "trained", "imports"))

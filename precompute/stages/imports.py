@@ -7,8 +7,7 @@ from reasonscope.backend.engine.edits import site_width
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, card_of, ready
 from reasonscope.precompute.sweep.checks import check_layer
-from reasonscope.precompute.sweep.neutral import neutral_rows
-from reasonscope.precompute.sweep.replies import median, pooling_taps
+from reasonscope.precompute.sweep.neutral import residual_norms
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Vector, vector_rows
@@ -44,10 +43,7 @@ def load(study: Study, name: str) -> Vector:
 def rescale(inputs: tuple[list[Vector], dict[str, Any]], worker: Worker) -> Output:
     """Such vectors have no training replies, so the residual norms come from neutral text."""
     vectors, template = inputs
-    rows = neutral_rows(worker.card, template)
-    taps = {layer: pooling_taps(layer)[1] for vector in vectors for layer in vector.weights}
-    worker.engine.run(rows, list(taps.values()))
-    norms = {layer: median(tap, len(rows)) for layer, tap in taps.items()}
+    norms = residual_norms(worker.engine, template, [n for each in vectors for n in each.weights])
     return {"vectors": vector_rows(vector.scaled_by(norms) for vector in vectors)}
 
 

@@ -29,7 +29,7 @@ def load_tasks(study: Study) -> dict[str, Task]:
     trained = {each.task for each in study.trained.values()}
 
     def load(name: str, *met: Seen) -> Task:
-        seen = {s: frozenset().union(*(each.get(s, ()) for each in met)) for s in SPLITS}
+        seen: Seen = {s: frozenset().union(*(each.get(s, ()) for each in met)) for s in SPLITS}
         settings = study.seed, study.limit, lends_train(study, name), study.judge_of(name)
         return load_task(name, task_spec(study, name), *settings, name in trained, seen)
 

@@ -29,6 +29,7 @@ from reasonscope.precompute.sweep.trials import Ask, Trial, answer, replies_to, 
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.stored import read_task
 from reasonscope.precompute.tasks.task import Task
+from reasonscope.precompute.training.plans import shuffled_controls
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import UNSTEERED, Vector, vector_rows
@@ -84,7 +85,10 @@ class TaskVerdicts:
         settings = self.study.verdict
         sources = random_sources(self.study, self.results, case)
         other_layers = {}
-        for index in range(settings.directions):
+        # A refinement whose weights won on dev was the best of several, so it meets more rivals.
+        won = "SELECT count(*) FROM weight_choice HAVING max(position) FILTER (chosen) > 0"
+        picks = self.results.value(won) if case.vector.kind == "complementary" else None
+        for index in range(settings.directions * (picks or 1)):
             arms = [(random_name(source, index), source, size) for source, size in sources]
             self.sources |= {arm: source for arm, source, _ in arms}
             other_layers[arms[0][0]] = {arm: size for arm, _, size in arms[1:]}
@@ -179,12 +183,15 @@ def plan(study: Study, results: Tables) -> Plan:
     yield [each.plan() for each in tasks.values()]
 
     # These cannot change a verdict, so they are asked only where there is a claim to explain.
-    fitted, trials = results.vectors(kind=["shuffled", "mean_difference"]).values(), {}
-    for case in judged:
-        judgement = tasks[case.task].judgements[case.vector.name]
-        for vector in fitted if judgement.label in verdict.CLAIMS else ():
-            if vector.parent == case.parent.name:
-                trials[vector.name] = Trial(vector, case.task, case.strengths)
+    claims = [c for c in judged if tasks[c.task].judgements[c.vector.name].label in verdict.CLAIMS]
+    for name in dict.fromkeys(c.vector.name for c in claims if c.vector.kind == "trained"):
+        yield from shuffled_controls(study, results, name)
+    trials = {
+        (vector.name, case.task): Trial(vector, case.task, case.strengths)
+        for vector in results.vectors(kind=["shuffled", "mean_difference"]).values()
+        for case in claims
+        if vector.parent == case.parent.name
+    }
     yield from sweep(study, results, list(trials.values()))
 
     used = {name: vector for each in tasks.values() for name, vector in each.vectors.items()}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, Span
+from reasonscope.backend.rows import STEER_FROM
 from reasonscope.backend.training.blocks import Example, Reply
 from reasonscope.precompute.runtime.stage import chunks
 
@@ -58,13 +58,13 @@ _EXCHANGES = (
 
 
 def neutral_batches(
-    card: ModelCard, template: dict[str, Any], steered: Span = FROM_LAST_PROMPT_TOKEN
+    card: ModelCard, template: dict[str, Any], steer_from: str
 ) -> list[Sequence[Example]]:
     """Everyday questions, each with the start of a reply. `template` has the chat arguments."""
     examples = [
         Example(
             card.prompt([{"role": "user", "content": question}], **template),
-            [Reply(card.encode_reply(reply)[:TOKENS], 0, steered)],
+            [Reply(card.encode_reply(reply)[:TOKENS], 0, STEER_FROM[steer_from])],
         )
         for question, reply in _EXCHANGES
     ]

@@ -17,6 +17,7 @@ from reasonscope.api.results import Run
 from reasonscope.api.study_file import StudyFile
 from reasonscope.api.tables import Table
 from reasonscope.api.task import Task
+from reasonscope.api.train import training_study
 from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.model import Messages, ModelCard, card_from
 from reasonscope.backend.model.checksum import checksum
@@ -184,6 +185,29 @@ class Model:
         keys |= {"random_weights": self._settings.random_weights}
         bar = partial(self._bar, "extract", self.engine) if self.progress else None
         return extract(self, pairs, layer, bar=bar, **keys)
+
+    def train(
+        self,
+        task: Task | Table | str | Path,
+        layer: int | Iterable[int] | str | None = None,
+        *,
+        name: str | None = None,
+        out: str | Path | None = None,
+        **keys: Any,
+    ) -> Vector:
+        """A vector fitted by gradient to a task's train items, or to a table of pairs of replies.
+
+        A strength of 1 adds it as it was trained. Dev chooses among several `layer`s, or "all";
+        `layers` act at once. `keys` are those of `[trained.NAME]`, a study's, and for pairs a
+        contrast's. The same call resumes after an interruption, from `out` or from the cache.
+        """
+        name, tasks, settings = training_study(task, layer, name, keys)
+        with self._run([], tasks, None, out, settings, only="trained") as run:
+            if name not in (found := run.vectors(name=name)):
+                raise UserError(run.value("SELECT message FROM notes WHERE kind = 'not_trained'"))
+            [checks] = run.rows("FROM trained_vectors")
+            curve = run.rows("FROM training ORDER BY layer, step")
+        return replace(found[name], checks=checks | {"training": curve})
 
     def sweep(
         self,

@@ -32,25 +32,32 @@ class StudyFile:
     """The study that judges some vectors on some tasks, with the files that it names.
 
     `settings` are a study's other keys. `strengths` and `steer_from` among them apply to every
-    vector.
+    vector. A contrast's `file` may be the table's own bytes.
     """
 
     def __init__(
         self, vectors: Sequence[Vector], tasks: Sequence[Task], settings: Mapping[str, Any]
     ) -> None:
         self._inputs: dict[str, bytes] = {}
-        names = iter(_distinct([task.name for task in tasks] + [each.name for each in vectors]))
+        names = iter(distinct([task.name for task in tasks] + [each.name for each in vectors]))
         keys: dict[str, Any] = _LEAN | dict(settings)
         keys["tasks"] = {next(names): self._task(task) for task in tasks}
+        keys["contrasts"] = {
+            name: own | self._keep("pairs.jsonl", rows)
+            if isinstance(rows := own.get("file"), bytes)
+            else own
+            for name, own in keys.get("contrasts", {}).items()
+        }
         for_all = {key: settings[key] for key in ("strengths", "steer_from") if key in settings}
         keys["vectors"] = {next(names): self._vector(vector, for_all) for vector in vectors}
         written = validate(Study, keys, "The settings").model_dump(
             mode="json", exclude_unset=True, exclude_none=True
         )
         # Checking made these paths absolute, but the folder must work wherever it is moved.
-        for section in ("tasks", "vectors"):
+        for section in ("tasks", "contrasts", "vectors"):
             for name, own in keys[section].items():
-                written[section][name] |= {"file": own["file"]} if "file" in own else {}
+                if str(own.get("file")) in self._inputs:
+                    written[section][name]["file"] = own["file"]
         self._text = (_HEADING + tomli_w.dumps(written, multiline_strings=False)).encode()
         # Other scorers lead to the same folder, so that its replies are scored and not rewritten.
         written.pop("scorers", None)
@@ -105,7 +112,7 @@ def _short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
+def distinct(names: Iterable[str]) -> list[str]:
     """Names that a study accepts. One that is taken gets a number."""
     taken = [UNSTEERED]
     for name in names:

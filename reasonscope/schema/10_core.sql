@@ -127,12 +127,13 @@ CREATE TABLE vectors (
     method VARCHAR,
     parent VARCHAR,
     site VARCHAR,
-    head INTEGER
+    head INTEGER,
+    seen VARCHAR
 );
 COMMENT ON TABLE vectors IS 'Steering vectors: a row for each layer that one acts on.';
 COMMENT ON COLUMN vectors.name IS 'Also the name of the arms that steer with it.';
 COMMENT ON COLUMN vectors.task IS 'The task that it was made from or for.';
-COMMENT ON COLUMN vectors.kind IS 'Where it comes from: naive (a task''s own vector), contrast (from contrasting texts), imported, or what a later stage adds.';
+COMMENT ON COLUMN vectors.kind IS 'Where it comes from: naive (a task''s own vector), contrast (from contrasting texts), trained (by gradient), imported, or what a later stage adds.';
 COMMENT ON COLUMN vectors.layer IS 'The block whose output it changes, from 0.';
 COMMENT ON COLUMN vectors.weights IS 'As fitted or imported, not normalised.';
 COMMENT ON COLUMN vectors.residual_norm IS 'Median residual norm: strength x this x the unit vector is added. NULL: strength x weights is.';
@@ -144,6 +145,7 @@ COMMENT ON COLUMN vectors.method IS 'How its weights were made, such as probe, m
 COMMENT ON COLUMN vectors.parent IS 'The vector that it refines, or is a control, variant or candidate of. Added in format 2.';
 COMMENT ON COLUMN vectors.site IS 'resid for a block''s output, or z for the outputs of its attention heads. Added in format 2.';
 COMMENT ON COLUMN vectors.head IS 'At z, the one head that it acts on; NULL for all. Added in format 2.';
+COMMENT ON COLUMN vectors.seen IS 'For a vector that was trained on a table: a line of hashes of its train questions, and one of its dev questions. Added in format 2.';
 
 CREATE VIEW judged_vectors AS
 SELECT DISTINCT name, task, kind, method, parent FROM vectors WHERE role = 'judged';

@@ -33,6 +33,7 @@ _SAVED: dict[str, Callable[[str], Any]] = {
     "method": str,
     "site": str,
     "head": int,
+    "seen": str,
     "residual_norm": _read_norms,
 }
 
@@ -59,9 +60,10 @@ class Vector:
     residual_norm: float | Mapping[int, float] | None = None
     mode: Mode = "add"
     steer_from: str = "generated"
+    seen: str | None = None  # hashes of the questions that it was trained on, which no test asks
     bias: float | None = None  # of the classifier whose weights these are, if its method fits one
     details: str | None = None  # what its method chose, in words, such as a feature or heads
-    checks: Mapping[str, Any] | None = None  # from `extract`: its row of `contrast_checks`
+    checks: Mapping[str, Any] | None = None  # its row of `contrast_checks` or `trained_vectors`
 
     def __post_init__(self) -> None:
         if not (isinstance(self.weights, Mapping) and self.weights):

@@ -39,6 +39,7 @@ def export_vector(
     about = {"model": run["model"], "vector": name, "strength": f"{strength:g}"}
     about |= {"mode": vector.mode, "steer_from": vector.steer_from, "site": vector.site}
     about |= {} if vector.head is None else {"head": str(vector.head)}
+    about |= {k: x for k, x in (("method", vector.method), ("seen", vector.seen)) if x}
     write_vectors(out, values, run["model_type"], about, force)
     how = {
         "add": f"already scaled to strength {strength:g}",
