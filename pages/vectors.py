@@ -4,11 +4,12 @@ import streamlit as st
 
 from reasonscope.ui import shell, widgets
 from reasonscope.ui.selection import choose_trial
-from reasonscope.views import vectors
+from reasonscope.views import training, vectors
 
 run = shell.start("Vectors", "How the vectors relate to each other, and how each was made.")
 shell.require(run, "vectors")
 
+widgets.show_all([training.curves(run, name) for name in training.trained(run)])
 maps = [shown for refined in (False, True) if (shown := vectors.cosines(run, refined))]
 with st.grid(max(1, len(maps))):
     widgets.show_all(maps)

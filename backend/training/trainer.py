@@ -124,7 +124,9 @@ class Trainer:
     def divergence(self, batch: Batch, weights: Tensor) -> Gradient:
         """KL(unsteered || steered) in nats a token of a batch's replies, and its gradient."""
         n_tokens = sum(len(block.layout.read) for block in batch.blocks)
-        return Gradient(*(x / n_tokens for x in self._sum(self._diverging, batch, weights)))
+        gradient, loss = (x / n_tokens for x in self._sum(self._diverging, batch, weights))
+        # At zero the gradient is only rounding error, which Adam would make into a whole step.
+        return Gradient(gradient * weights.any((1, 2), keepdim=True), loss)
 
     def _sum(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
         total = Gradient(torch.zeros_like(weights), weights.new_zeros(len(weights)))

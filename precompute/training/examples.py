@@ -43,9 +43,23 @@ class Ranked:
     traits: Array  # [option, trait]: what a preference could favour
     weight: float = 1.0  # of its right options' own likelihood
 
-    def shuffled(self, rng: np.random.Generator) -> "Ranked":
-        """The same replies, with the right ones drawn at random."""
-        return replace(self, right=tuple(rng.permutation(self.right).tolist()))
+    @property
+    def forms(self) -> int:
+        """In how many forms the options are given."""
+        return len(self.example.replies) // len(self.right)
+
+
+def shuffled(examples: Sequence[Ranked], rng: np.random.Generator) -> list[Ranked]:
+    """The same replies with labels that tell nothing of the true ones.
+
+    Among the examples with one right answer, each option is made right about equally often.
+    """
+    found, turns = list(examples), dict[tuple[bool, ...], int]()
+    for n in rng.permutation(len(found)):
+        right = found[n].right
+        turns[right] = turns.get(right, int(rng.integers(len(right)))) + 1
+        found[n] = replace(found[n], right=tuple(np.roll(right, turns[right]).tolist()))
+    return found
 
 
 @dataclass(frozen=True)

@@ -9,33 +9,38 @@ from torch import Tensor
 
 from reasonscope.backend.training.loss import Labels, stack
 from reasonscope.backend.training.trainer import Batch, Gradient, Trainer
-from reasonscope.precompute.training.examples import Ranked
+from reasonscope.precompute.training.examples import Ranked, shuffled
 from reasonscope.precompute.training.job import Job
 
-# Ranking ignores any preference, so it would leave a model that always says "Yes" saying it. This
-# much of the right answer's own likelihood makes the stated answers follow the ranking.
+# A ranking alone would let a model go on saying "Yes" to everything, or stop giving either reply.
+# This much of the right reply's own likelihood makes what the model writes follow the ranking.
 LIKELIHOOD_WEIGHT = 0.1
 
 
 def answer_labels(examples: Sequence[Ranked]) -> Labels:
     """Each right option should beat each wrong one by more than their traits explain."""
-    pairs, weights = _pairs(examples)
-    traits, likelihood = [], []
-    n_forms = max(len(each.example.replies) // len(each.right) for each in examples)
-    for each in examples:
-        forms = len(each.example.replies) // len(each.right)
-        # A model may lean one way after the cue, and another when it answers at once.
-        traits.append(np.kron(np.eye(forms, n_forms), each.traits))
-        share = LIKELIHOOD_WEIGHT * each.weight / sum(each.right * forms)
-        for reply, right in zip(each.example.replies, each.right * forms, strict=True):
-            likelihood.append(share * right / (len(reply.tokens) - reply.given))
-    return Labels.of(likelihood, pairs, weights, np.concatenate(traits))
+    # A model may lean one way after the cue, and another when it answers at once.
+    most = max(each.forms for each in examples)
+    traits = np.concatenate([np.kron(np.eye(each.forms, most), each.traits) for each in examples])
+    return Labels.of(_likelihood(examples), *_pairs(examples), traits)
 
 
 def preference_labels(examples: Sequence[Ranked], baseline: Tensor, beta: float) -> Labels:
     """Each better reply should gain more on its unsteered score, `baseline`, than the worse one."""
-    pairs, weights = _pairs(examples)
-    return Labels.of(np.zeros(len(baseline)), pairs, weights, scale=beta, baseline=baseline.cpu())
+    return Labels.of(_likelihood(examples), *_pairs(examples), scale=beta, baseline=baseline.cpu())
+
+
+def _likelihood(examples: Sequence[Ranked]) -> list[float]:
+    """The weight of each reply's own score, so that a long reply counts as much as a short one."""
+    return [
+        LIKELIHOOD_WEIGHT
+        * each.weight
+        * right
+        / sum(each.right * each.forms)
+        / (len(reply.tokens) - reply.given)
+        for each in examples
+        for reply, right in zip(each.example.replies, each.right * each.forms, strict=True)
+    ]
 
 
 def _pairs(examples: Sequence[Ranked]) -> tuple[list[tuple[int, int]], list[float]]:
@@ -69,10 +74,7 @@ class Ranking:
         if batch not in self._labels:
             baseline = self._baseline([laid_out], weights)
             rngs = (self._job.rng("labels", batch, n) for n in range(len(self._job.placements)))
-            labelled = [
-                [each.shuffled(rng) for each in examples] if self._job.shuffled else examples
-                for rng in rngs
-            ]
+            labelled = [shuffled(examples, rng) if self._job.shuffled else examples for rng in rngs]
             own = [self._labelled(each, baseline) for each in labelled]
             self._labels[batch] = stack(own, weights.device)
         found = self._trainer.gradient(laid_out, self._labels[batch].select(vectors), weights)

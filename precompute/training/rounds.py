@@ -174,7 +174,7 @@ def _result(job: Job, state: State, steps: int) -> dict[str, Any]:
     figures = {"items": len(job.train), "dev_items": len(job.dev), "layer": _layer(job, n)}
     figures |= {"step": int(state.best_step[n]), "steps": steps}
     message = f"Training did not improve {job.name} on dev. Try other layers or more train items."
-    note = {"arm": job.name, "kind": "no_dev_gain", "message": message}
+    note = {"kind": "no_dev_gain", "message": message}
     return {
         "vectors": vector_rows([vector]),
         "trained_vectors": [about | figures],
@@ -184,7 +184,7 @@ def _result(job: Job, state: State, steps: int) -> dict[str, Any]:
 
 def no_vector(name: str, cause: str) -> dict[str, str]:
     """The row of `notes` for a training that gave nothing."""
-    return {"arm": name, "kind": "not_trained", "message": f"{name} has no vector: {cause}."}
+    return {"kind": "not_trained", "message": f"{name} has no vector: {cause}."}
 
 
 def _controls(job: Job, state: State) -> dict[str, Any]:

@@ -172,15 +172,15 @@ def _is_running(run: Results) -> bool:
 
 
 def _first_run(offered: dict[str, Path]) -> str:
-    """Returns the first run that opens. The example stands in while its own study is computed."""
+    """Returns the first run that opens. The example stands in while `quick` is computed."""
     example = open_run(offered[EXAMPLE]) if EXAMPLE in offered else None
     for name, folder in offered.items():
         run = open_run(folder)
         if isinstance(run, UserError) and len(offered) > 1:
             widgets.notice(str(run), "warning")
         if isinstance(run, Results):
-            twin = isinstance(example, Results) and example.run["name"] == run.run["name"]
-            if not (twin and _is_running(run)):
+            first_try = isinstance(example, Results) and run.run["name"] == "quick"
+            if not (first_try and _is_running(run)):
                 return name
     return EXAMPLE if example else next(iter(offered))
 

@@ -9,7 +9,7 @@ from reasonscope.evidence.stored import Row, read_figures
 from reasonscope.store import Results
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.vectors import UNSTEERED
-from reasonscope.views import features, heads, reach, refinement, spans
+from reasonscope.views import features, heads, reach, refinement, spans, training
 from reasonscope.views.bias import behaviour
 from reasonscope.views.story import Story
 
@@ -57,6 +57,8 @@ def verdicts(results: Results) -> list[Finding]:
         row = figures.verdict
         story = Story(figures, row["task"] in unreachable)
         headline, aspects = story.headline(), story.aspects()
+        if shuffled := training.beside_shuffled(results, *figures.key):
+            aspects[next(iter(aspects))] += f" {shuffled}"
         where = reach.sentence(results, *figures.key)
         told = [headline, where, *(f"{name}: {text}" for name, text in aspects.items())]
         sentence = " ".join(filter(None, told))

@@ -16,6 +16,7 @@ _MADE = {
     "naive": "Fitted to the task's pairs",
     "complementary": "Jointly refined",
     "contrast": "From contrasting texts",
+    "trained": "Trained by gradient",
     "imported": "Read from a file",
 }
 _APPLIED = {"add": "Added", "ablate": "Projected out", "clamp": "Projection clamped"}
