@@ -11,7 +11,7 @@ from reasonscope.backend.kernels.graphs import capture
 
 Step = Callable[..., tuple[Tensor, ...]]
 
-_MOST_GRAPHS = 32
+MOST_GRAPHS = 128
 
 
 class Replay:
@@ -28,15 +28,16 @@ class Replay:
         """`step(*args)`, which must change nothing. Functions are told apart by their names."""
         given, structure = tree_flatten(args)
         key = step.__name__, *(x.shape for x in given)
-        if key not in self._graphs and len(self._graphs) == _MOST_GRAPHS:
-            return step(*args)
         inputs = [self._input((step.__name__, n), x) for n, x in enumerate(given)]
 
         def recorded() -> tuple[Tensor, ...]:
-            outputs = step(*tree_unflatten(inputs, structure))
-            if not torch.cuda.is_current_stream_capturing():
+            if torch.cuda.is_current_stream_capturing():
+                return step(*tree_unflatten(inputs, structure))
+            # Only the first graph needs a trial run, which cannot use the memory that graphs hold.
+            if not self._graphs:
+                step(*tree_unflatten(inputs, structure))
                 torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
-            return outputs
+            return ()
 
         if key not in self._graphs:
             self._graphs[key] = capture(recorded, self._stream, self._pool)

@@ -13,7 +13,7 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.training.blocks import STOP, Block, Example, Layout, Size, lay_out
 from reasonscope.backend.training.loss import Labels
 from reasonscope.backend.training.passes import CachedPasses, PlainPasses, Prefilled
-from reasonscope.backend.training.replay import Replay, Step
+from reasonscope.backend.training.replay import MOST_GRAPHS, Replay, Step
 from reasonscope.backend.training.storage import Storage
 
 _WORK_BYTES = 8e9  # more would not make a pass any faster
@@ -60,7 +60,7 @@ class Trainer:
         self._stops = torch.tensor(sorted(engine.card.stop_tokens) or [0], device=self.device)
         self._replay = Replay(self.device) if self._passes.graphed else None
         self._exits = exits = contextlib.ExitStack()
-        self.close = weakref.finalize(self, exits.close)
+        self._give_back = weakref.finalize(self, exits.close)
         wanted = kept_tokens * self._passes.kept_width * self._itemsize + _WORK_BYTES
         self._spare = exits.enter_context(engine.lending(int(wanted), longest))
         self._work_bytes = min(self._spare / 2, _WORK_BYTES)
@@ -70,8 +70,12 @@ class Trainer:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._replay = None
         self.close()
+
+    def close(self) -> None:
+        """Give the engine its memory back. Batches must be dropped before it runs again."""
+        self._drop_graphs()
+        self._give_back()
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """The examples as one step's batch. Their replies are numbered in order."""
@@ -95,6 +99,11 @@ class Trainer:
         room = self._spare - max(working, reading + self._work_bytes / 2)
         self._storage = Storage(self.device, max(0, room))
         self._exits.callback(self._storage.close)
+        if (
+            len({tuple(x.shape for x in block.layout) + block.size for *_, block in blocks})
+            > MOST_GRAPHS
+        ):
+            self._drop_graphs()
         places = [self._storage.reserve(size) for size in sizes]
         for (batch, n, block), put in zip(blocks, places, strict=True):
             if put:
@@ -131,7 +140,7 @@ class Trainer:
     def _sum(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
         total = Gradient(torch.zeros_like(weights), weights.new_zeros(len(weights)))
         for n, block in enumerate(batch.blocks):
-            prefilled, replay = self._prefilled(batch, n), n in batch.kept and self._replay
+            prefilled, replay = self._prefilled(batch, n), self._replay
             for some in self._together(block, len(weights)):
                 given = prefilled, weights[some], *(each.select(some) for each in labels)
                 with torch.cuda.device_of(weights), torch.enable_grad():
@@ -165,8 +174,14 @@ class Trainer:
 
     def _prefilled(self, batch: Batch, n: int) -> Prefilled:
         if (kept := batch.kept.get(n)) is None:
+            self._drop_graphs()  # its shapes may never recur, and reading it takes their memory
             return self._passes.prefill(batch.blocks[n])
         return kept._replace(kept=self._storage.fetch(kept.kept))
+
+    def _drop_graphs(self) -> None:
+        if self._replay:
+            self._replay.clear()
+            self._replay = None
 
     def _together(self, block: Block, n_vectors: int) -> list[slice]:
         """The vectors in the fewest passes that fit, all of about one size."""

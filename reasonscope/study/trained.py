@@ -36,7 +36,7 @@ class Trained(Placement):
     patience: int = Field(3, ge=1, description="It stops after this many checks with no dev gain.")
     batch: int = Field(32, ge=2, le=1024, description="Items in one step.")
     learning_rate: float = Field(
-        0.03, gt=0, description="The length of a step, as a share of the residual norm."
+        0.05, gt=0, description="The length of a step, as a share of the residual norm."
     )
     kl_weight: float = Field(
         0.1, ge=0, description="Weight of the KL divergence on neutral text; 0 for none."
