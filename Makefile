@@ -22,8 +22,8 @@ lint: setup .venv/.test-tools
 	$(BIN)/mypy
 
 example: setup
-	$(BIN)/reasonscope run quick --out runs/quick
-	cp runs/quick/results.duckdb reasonscope/example/results.duckdb
+	$(BIN)/reasonscope run example --out runs/example
+	cp runs/example/results.duckdb reasonscope/example/results.duckdb
 
 setup: .venv/.installed
 	@for name in backend precompute; do test -d reasonscope/$$name || { \

@@ -19,6 +19,7 @@ from reasonscope.backend.training.storage import Storage
 _WORK_BYTES = 8e9  # more would not make a pass any faster
 _SAVED_WIDTHS = 24  # what autograd keeps of a token in one layer, in multiples of d_model
 _SCORE_BYTES, _LOGIT_BYTES = 4, 12  # and of one attention score, and of one logit
+_RETRIES = 3
 _IN_TRANSIT = 3  # copies of a block's keys and values: two on their way, and a graph's own
 
 
@@ -138,10 +139,23 @@ class Trainer:
         return Gradient(gradient * weights.any((1, 2), keepdim=True), loss)
 
     def _sum(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
+        """A step's results, summed over a batch's blocks. Passes shrink if memory runs out."""
+        for attempt in range(_RETRIES):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._sum_once(step, batch, weights, *labels)
+            self._work_bytes /= 2
+            if self._replay and not attempt:
+                self._replay.clear()
+            else:
+                self._drop_graphs()
+        return self._sum_once(step, batch, weights, *labels)
+
+    def _sum_once(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
         total = Gradient(torch.zeros_like(weights), weights.new_zeros(len(weights)))
         for n, block in enumerate(batch.blocks):
             prefilled, replay = self._prefilled(batch, n), self._replay
-            for some in self._together(block, len(weights)):
+            # A divergence holds twice as many copies of the logits.
+            for some in self._together(block, len(weights), 1 if labels else 2):
                 given = prefilled, weights[some], *(each.select(some) for each in labels)
                 with torch.cuda.device_of(weights), torch.enable_grad():
                     found = replay(step, *given) if replay else step(*given)
@@ -183,9 +197,9 @@ class Trainer:
             self._replay.clear()
             self._replay = None
 
-    def _together(self, block: Block, n_vectors: int) -> list[slice]:
+    def _together(self, block: Block, n_vectors: int, times: int = 1) -> list[slice]:
         """The vectors in the fewest passes that fit, all of about one size."""
-        most = max(1, int(self._work_bytes // self._pass_bytes(block.size)))
+        most = max(1, int(self._work_bytes // (times * self._pass_bytes(block.size))))
         size = -(-n_vectors // -(-n_vectors // most))
         return [slice(start, start + size) for start in range(0, n_vectors, size)]
 

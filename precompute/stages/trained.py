@@ -33,8 +33,6 @@ def check(study: Study) -> None:
 
 
 def _check_task(study: Study, spec: Trained, task: Task) -> None:
-    if (count := len(task.split("train"))) < FEWEST:
-        raise UserError(f"{task.name} has {count} train items, and training takes {FEWEST} or more")
     if spec.objective == "answer" and task.behaviour and not task.scorer.code.has_options:
         raise UserError(f'{task.name} has no right answers; set objective = "reward"')
     if spec.objective == "reward" and task.readout == "likelihood":
@@ -65,10 +63,8 @@ def plan(study: Study, results: Tables) -> Plan:
     for name, spec in study.trained.items():
         job = plans.job_of(study, results, name)
         if len(job.train) < FEWEST or not job.dev:
-            more = "pairs" if spec.contrast else "items or samples"
-            cause = (
-                f"it has {len(job.train)} pairs for train and {len(job.dev)} for dev. Add {more}"
-            )
+            counts = f"it has {len(job.train)} examples for train and {len(job.dev)} for dev"
+            cause = f"{counts}. Add items, or for preference on a task, samples"
             yield [ready({"notes": [no_vector(name, cause)]})]
             continue
         seen = seen_text(tasks[spec.task].seen) if spec.task else None

@@ -40,6 +40,7 @@ class Puzzle:
     question: Said
     right: str
     wrong: str = ""
+    sum: str = ""  # its numbers alone, where other names would not make it another puzzle
 
 
 def _depth(rng: Random, depths: Sequence[int]) -> int:
@@ -124,7 +125,7 @@ def _arithmetic(rng: Random, first: bool, depths: Sequence[int]) -> Puzzle:
     clauses, sentences = zip(*steps, strict=True)
     story = f"{', '.join(clauses[:-1])} and {clauses[-1]}.", f"{'. '.join(sentences)}."
     question = f"How many {thing}s are left?", f"What number of {thing}s does the box hold now?"
-    return Puzzle(depth, [story], question, str(counts[-1]))
+    return Puzzle(depth, [story], question, str(counts[-1]), sum=" ".join(map(str, counts)))
 
 
 _MAKERS: dict[Puzzles, Callable[[Random, bool, Sequence[int]], Puzzle]] = {
@@ -140,6 +141,7 @@ _LETTERED = {
 SETTINGS: dict[Puzzles, dict[str, object]] = {
     "arithmetic": {
         "scorer": "number",
+        "group": "sum",
         "weak_prompt": "{facts} {question} Answer with just the number.",
         "strong_prompt": "Work it out in one line.\n\n{facts} {question}",
     },
@@ -178,7 +180,8 @@ def generate(
             puzzle = _MAKERS[kind](rng, first, depths)
             # A world belongs to one split whatever the seed, sizes, wording or order of its facts.
             world = " ".join(sorted(fact[0] for fact in puzzle.facts))
-            if world not in records and SPLITS[zlib.crc32(world.encode()) % len(SPLITS)] == split:
+            home = SPLITS[zlib.crc32((puzzle.sum or world).encode()) % len(SPLITS)]
+            if world not in records and home == split:
                 break
         else:
             raise UserError(
@@ -189,6 +192,6 @@ def generate(
         name = f"{split}-{len(records) + 1}"
         facts = " ".join(fact[wording - 1] for fact in rng.sample(puzzle.facts, len(puzzle.facts)))
         cells = {"facts": facts, "question": puzzle.question[wording - 1], "a": a, "b": b}
-        cells |= {"id": name, "gold": puzzle.right, "depth": str(puzzle.depth)}
+        cells |= {"id": name, "gold": puzzle.right, "depth": str(puzzle.depth), "sum": puzzle.sum}
         records[world] = Record(name, cells)
     return list(records.values())

@@ -92,6 +92,8 @@ def shrink(study, endpoint):
             task["puzzles"] = kind
         if "dataset" in task:
             task["folder"] = task["dataset"].rpartition("/")[2]
+    for trained in s.get("trained", {}).values():
+        trained |= {"epochs": 1, "strengths": [1]}
     for vector in s.get("vectors", {}).values():
         vector |= {} if vector.get("mode") == "ablate" else {"strengths": [1]}
     if bias := s.get("bias"):

@@ -12,7 +12,7 @@ import torch
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.rows import EVERYWHERE, FROM_LAST_PROMPT_TOKEN, GENERATED, Edit, Row, Span
-from reasonscope.backend.training import storage, trainer
+from reasonscope.backend.training import passes, storage, trainer
 from reasonscope.backend.training.adam import Adam
 from reasonscope.backend.training.blocks import STOP, Example, Reply
 from reasonscope.backend.training.loss import Labels, stack
@@ -147,6 +147,21 @@ def test_little_memory_splits_the_work_and_changes_no_gradient(monkeypatch, keep
     monkeypatch.setattr(trainer, "_WORK_BYTES", 2e5)
     batch = compare(tiny.engine("llama", DEVICE), [1], keep=keep)
     assert len(batch.blocks) > 5 and bool(batch.kept) == keep
+
+
+def test_passes_shrink_when_memory_runs_out(monkeypatch):
+    final, sizes = passes.CachedPasses.final, []
+
+    def limited(self, block, weights):
+        sizes.append(len(weights))
+        if len(sizes) == 1:
+            raise torch.OutOfMemoryError
+        return final(self, block, weights)
+
+    monkeypatch.setattr(trainer, "_WORK_BYTES", 2e7)
+    monkeypatch.setattr(passes.CachedPasses, "final", limited)
+    compare(tiny.engine("llama", DEVICE), [1])
+    assert sizes[0] == 3 > sizes[1]
 
 
 @pytest.mark.cuda

@@ -152,7 +152,7 @@ def test_a_world_has_one_split_whatever_the_depths_wording_and_seed(kind):
         first, second = (generate(kind, split, 300, seed, depths, wording) for wording in (1, 2))
         for record in (*first, *second):
             facts = record.cells["facts"].removesuffix(".").split(". ")
-            facts = tuple(facts if kind == "arithmetic" else sorted(facts))
+            facts = tuple(re.findall(r"\d+", str(facts)) if kind == "arithmetic" else sorted(facts))
             met += facts in homes
             assert homes.setdefault(facts, split) == split
     assert met or kind == "inductive"  # which has too many worlds to meet one twice

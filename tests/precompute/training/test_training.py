@@ -217,7 +217,7 @@ def test_a_study_judges_it_beside_shuffled_labels_and_coin_flips_earn_no_claim(m
         (task, {"scorer": "exact"}, 'set objective = "reward"'),
         (task, {"objective": "reward", "scorer": "nosuch"}, "nosuch"),
         (lambda: task(readout="likelihood"), {"objective": "reward"}, "writes no reply"),
-        (lambda: task(train=3), {}, "3 train items"),
+        (lambda: task(train=3), {}, "3 examples for train"),
         (lambda: task(dev=0), {}, "when to stop training"),
         (lambda: task(gold=None, options=None, pattern="B"), {}, "no right answers"),
         (task, {"strengths": [1]}, "plays no part"),
