@@ -24,11 +24,16 @@ class Replay:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, step: Step, *args: Any) -> tuple[Tensor, ...]:
-        """`step(*args)`, which must change nothing. Functions are told apart by their names."""
+    def __call__(self, step: Step, *args: Any, fixed: Tensor) -> tuple[Tensor, ...]:
+        """`step(*args)`, which must change nothing. Functions are told apart by their names.
+
+        `fixed` is among the arguments, and is not copied, as it has the same address at each call.
+        """
         given, structure = tree_flatten(args)
         key = step.__name__, *(x.shape for x in given)
-        inputs = [self._input((step.__name__, n), x) for n, x in enumerate(given)]
+        inputs = [
+            x if x is fixed else self._input((step.__name__, n), x) for n, x in enumerate(given)
+        ]
 
         def recorded() -> tuple[Tensor, ...]:
             if torch.cuda.is_current_stream_capturing():
@@ -36,7 +41,7 @@ class Replay:
             # Only the first graph needs a trial run, which cannot use the memory that graphs hold.
             if not self._graphs:
                 step(*tree_unflatten(inputs, structure))
-                torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
+            torch.cuda.empty_cache()  # a capture that lacks memory cannot free any
             return ()
 
         if key not in self._graphs:

@@ -1,6 +1,5 @@
 """Where prompts' keys and values wait between epochs: on the device, or else on the host."""
 
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -23,10 +22,12 @@ class Storage:
         # Pinning memory takes about as long as reading the prompts, so it is done meanwhile.
         self._pinning = ThreadPoolExecutor(4)
         self._stream = torch.cuda.Stream(device) if self._on_cuda else None
-        self._steps: deque[torch.cuda.Event] = deque()
+        # On a GPU, one buffer holds the block in use, while the next arrives in the other.
+        self._largest, self._buffers = 0, dict[str, Tensor]()
 
     def reserve(self, n_bytes: int) -> Put | None:
         """A function that stores a flat tensor of this size, or None if there is no room for it."""
+        self._largest = max(self._largest, n_bytes)
         if n_bytes <= self._device_bytes:
             self._device_bytes -= n_bytes
             return lambda x: x
@@ -53,24 +54,36 @@ class Storage:
             return place.copy_(x, non_blocking=True)
 
     def fetch(self, stored: Tensor) -> Tensor:
-        """A stored tensor on the device. One from the host travels while the last step runs."""
-        if not (self._stream and stored.is_cpu and len(stored)):
+        """A stored tensor on the device, valid until the next call.
+
+        On a GPU it always lies at one address, where a CUDA graph can read it.
+        """
+        if not (self._stream and len(stored)):
             return stored
         main = torch.cuda.current_stream(self._device)
-        self._steps.append(main.record_event())
-        if len(self._steps) > 1:  # Without this wait, the host would send every batch at once.
-            self._steps.popleft().synchronize()
-        with torch.cuda.stream(self._stream):
-            sent = stored.to(self._device, non_blocking=True)
+        in_use = self._buffer("in use", stored)
+        if not stored.is_cpu:
+            return in_use.copy_(stored)
+        arriving = self._buffer("arriving", stored)
+        with torch.cuda.stream(self._stream):  # so that it travels while the last step runs
+            arriving.copy_(stored, non_blocking=True)
         main.wait_stream(self._stream)
-        sent.record_stream(main)
-        return sent
+        in_use.copy_(arriving)
+        self._stream.wait_stream(main)
+        return in_use
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
+        if name not in self._buffers:
+            self._buffers[name] = torch.empty(self._largest, dtype=torch.uint8, device=self._device)
+            torch.cuda.synchronize(self._device)  # work that is queued may still use its memory
+        return self._buffers[name][: like.nbytes].view(like.dtype)
 
     def close(self) -> None:
         """Give back the pinned memory."""
         self._pinning.shutdown(cancel_futures=True)
         if self._stream:
             self._stream.synchronize()
+        self._buffers.clear()
         while self._pinned:
             if not ((place := self._pinned.pop()).cancelled() or place.exception()):
                 torch.cuda.cudart().cudaHostUnregister(place.result().data_ptr())

@@ -20,7 +20,7 @@ _WORK_BYTES = 8e9  # more would not make a pass any faster
 _SAVED_WIDTHS = 24  # what autograd keeps of a token in one layer, in multiples of d_model
 _SCORE_BYTES, _LOGIT_BYTES = 4, 12  # and of one attention score, and of one logit
 _RETRIES = 3
-_IN_TRANSIT = 3  # copies of a block's keys and values: two on their way, and a graph's own
+_IN_TRANSIT = 2  # the storage's buffers, each for one block's keys and values
 
 
 @dataclass
@@ -158,7 +158,7 @@ class Trainer:
             for some in self._together(block, len(weights), 1 if labels else 2):
                 given = prefilled, weights[some], *(each.select(some) for each in labels)
                 with torch.cuda.device_of(weights), torch.enable_grad():
-                    found = replay(step, *given) if replay else step(*given)
+                    found = replay(step, *given, fixed=prefilled.kept) if replay else step(*given)
                 for whole, part in zip(total, found, strict=True):
                     whole[some] += part
         return total

@@ -62,6 +62,6 @@ def beside_shuffled(run: Results, task: str, vector: str) -> str:
     if changes.empty:
         return ""
     return (
-        f"With {counted(len(changes), 'vector')} trained on shuffled labels, the main measure moved "
-        f"by {extent(changes['change'], '+.2f')}, beside its {cell(changes['own'][0], '+.2f')}."
+        f"With {counted(len(changes), 'vector')} trained on shuffled labels, the main measure "
+        f"moved by {extent(changes['change'], '+.2f')}, beside its {cell(changes['own'][0], '+.2f')}."
     )

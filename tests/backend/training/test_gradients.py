@@ -158,7 +158,7 @@ def test_passes_shrink_when_memory_runs_out(monkeypatch):
             raise torch.OutOfMemoryError
         return final(self, block, weights)
 
-    monkeypatch.setattr(trainer, "_WORK_BYTES", 2e7)
+    monkeypatch.setattr(trainer, "_WORK_BYTES", 1.2e7)
     monkeypatch.setattr(passes.CachedPasses, "final", limited)
     compare(tiny.engine("llama", DEVICE), [1])
     assert sizes[0] == 3 > sizes[1]

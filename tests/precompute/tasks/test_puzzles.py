@@ -205,5 +205,6 @@ def test_every_kind_fills_the_largest_split_and_starts_as_a_small_one_does(kind)
     usual, most = (
         load_task(kind, each) for each in (spec, spec.model_copy(update={"test": MAX_SIZE}))
     )
-    assert len({item.group for item in most.split("test")}) == MAX_SIZE
+    worlds = {text(item) if kind == "arithmetic" else item.group for item in most.split("test")}
+    assert len(worlds) == MAX_SIZE
     assert most.items[: len(usual.items)] == usual.items
