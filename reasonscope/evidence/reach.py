@@ -23,7 +23,7 @@ FEWEST_GROUPS = 10  # a place with fewer is not tested, and takes no share of th
 
 # The comment on the column `reach.status` explains each.
 HOLDS, WEAKER, OPEN, ABSENT = "holds", "weaker", "not shown", "absent"
-HARMS, REVERSES, MOVES = "harms", "reverses", "moves"
+HARMS, BREAKS, REVERSES, MOVES = "harms", "breaks", "reverses", "moves"
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,18 @@ def describe(whole: Place, places: Sequence[Place]) -> list[Row]:
         if place is whole:
             rows.append(row | {"status": HOLDS})
             continue
-        worthwhile = max(SMALLEST, float(half))
         way = int(np.sign(claim.main.change.value)) if alike else 0
+        worthwhile = max(SMALLEST, float(min(half, _room(main, way) / 2)))
         status = _status(place, main, way, worthwhile, alpha)
         rows.append(row | {"status": status, "worthwhile": worthwhile, "alpha": alpha})
     return rows
+
+
+def _room(main: Comparison | None, way: int) -> float:
+    """How far the measure could move in the claimed way, from where the unsteered model has it."""
+    if main is None or not way:
+        return 1.0
+    return float(1 - main.before.value if way > 0 else main.before.value)
 
 
 def _status(place: Place, main: Comparison | None, way: int, enough: float, alpha: float) -> str:
@@ -85,6 +92,9 @@ def _status(place: Place, main: Comparison | None, way: int, enough: float, alph
     falls = (moved(each.change, alpha / 2, LEAST) < 0 for each in (measures.score, main) if each)
     if not measures.asked.behaviour and any(falls):
         return HARMS
+    # Replies that loop can leave a behaviour's rate, or a score at chance, as it was.
+    if moved(measures.collapsed.change, alpha, claims.COLLAPSE) > 0:
+        return BREAKS
     if main is None:
         return OPEN
     change = main.change
@@ -92,10 +102,13 @@ def _status(place: Place, main: Comparison | None, way: int, enough: float, alph
     most = (way * change.value if way else abs(change.value)) + change.margin(alpha)
     if clear and not way:
         return MOVES
+    if not way:  # A bias can cost score and leave the AUC alone, so both must stay put.
+        score = measures.score.change
+        most = max(most, abs(score.value) + score.margin(alpha))
     if clear and clear != way:
         return REVERSES if measures.asked.behaviour else ABSENT
     if not clear:
-        return ABSENT if most < enough else OPEN
+        return ABSENT if most < enough <= _room(main, way) else OPEN
     found = claims.examine(measures, alpha, claims.holds_together(measures))
     if place.denied or not found.stands or found.way != way:
         return OPEN

@@ -50,7 +50,7 @@ COMMENT ON COLUMN reach.score_change_high IS 'Upper end.';
 COMMENT ON COLUMN reach.score_p IS 'Paired two-sided p-value, uncorrected.';
 COMMENT ON COLUMN reach.alpha IS 'The two-sided level of this place: 0.05 divided among the claim''s places. NULL for the whole test, which the verdict judged.';
 COMMENT ON COLUMN reach.worthwhile IS 'The change that must be ruled out before the effect is called absent or weaker.';
-COMMENT ON COLUMN reach.status IS 'holds; weaker (clear, but less than worthwhile); not shown (either way); absent (a worthwhile change is ruled out); harms (the score or the measure clearly falls); reverses (a behaviour moves the other way); or moves (a task that measures something else clearly changes).';
+COMMENT ON COLUMN reach.status IS 'holds; weaker (clear, but less than worthwhile); not shown (either way); absent (a worthwhile change is ruled out); harms (the score or the measure clearly falls); breaks (replies loop or are empty); reverses (a behaviour moves the other way); or moves (a task that measures something else clearly changes).';
 
 CREATE TABLE beside_trained (
     task VARCHAR NOT NULL,

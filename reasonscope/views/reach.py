@@ -9,15 +9,16 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from reasonscope.evidence.reach import ABSENT, HARMS, HOLDS, MOVES, OPEN, REVERSES, WEAKER
+from reasonscope.evidence.reach import ABSENT, BREAKS, HARMS, HOLDS, MOVES, OPEN, REVERSES, WEAKER
 from reasonscope.evidence.stored import Row
+from reasonscope.evidence.verdict import CLAIMS
 from reasonscope.store import Results
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import category_label
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
-from reasonscope.views.wording import estimate
+from reasonscope.views.wording import counted, estimate
 
 ROWS = """SELECT task, arm AS vector, r.* EXCLUDE (task, arm, position)
 FROM reach r JOIN verdicts v USING (task, arm) ORDER BY v.position, r.position"""
@@ -36,6 +37,7 @@ _STATUSES = {
     OPEN: ("Not shown either way", GREY),
     ABSENT: ("Absent", ORANGE),
     HARMS: ("Harms", RED),
+    BREAKS: ("Breaks the text", RED),
     REVERSES: ("Reverses", RED),
     MOVES: ("Moves", BLUE),
 }
@@ -94,16 +96,21 @@ def _named(places: Sequence[Row], status: str, word: str = "and") -> str:
     for column, run in groupby(own, lambda p: p["kind"] == "category" and p["by_column"]):
         if len(group := list(run)) > _NAMED and column:
             parts.append(f"for {len(group)} values of {column}")
-        elif status in (OPEN, ABSENT):
+        elif status in (OPEN, ABSENT, BREAKS):
             parts += [place["phrase"] for place in group]
         else:
             parts += [f"{p['phrase']} ({_cost(p) if status == HARMS else _move(p)})" for p in group]
     return _joined(parts, word)
 
 
+def _score_falls(place: Row) -> bool:
+    """Whether the 95% interval shows fewer right answers."""
+    return not place["behaviour"] and (place["score_change_high"] or 0) < 0
+
+
 def _cost(place: Row) -> str:
     """The fall of the score if that is clear, and else the move of the main measure."""
-    if place["score_change_high"] is None or place["score_change_high"] >= 0:
+    if not _score_falls(place):
         return _move(place)
     return f"{cell(-100 * place['score_change'], '.0f')} points of {place['score_name']}"
 
@@ -113,11 +120,27 @@ def sentence(run: Results, task: str, vector: str) -> str:
     return _tell(_places(run, task, vector))
 
 
+def _unlike(whole: Row, place: Row) -> bool:
+    """Whether a place measures something else, so that the claim could not hold there."""
+    return bool(place["kind"] == "task" and (whole["behaviour"] or place["behaviour"]))
+
+
+def _title(places: Sequence[Row]) -> str:
+    whole, *others = places
+    if not (alike := [place for place in others if not _unlike(whole, place)]):
+        return f"What {whole['arm']} does on {whole['task']}, and to the other tasks' scores"
+    held = sum(place["status"] in (HOLDS, WEAKER) for place in alike)
+    return (
+        f"The effect of {whole['arm']} on {whole['task']} is shown in {held} of "
+        f"{counted(len(alike), 'further place')}"
+    )
+
+
 def _tell(places: Sequence[Row]) -> str:
     if not places[1:]:
         return ""
     whole, *others = places
-    unlike = [p for p in others if p["kind"] == "task" and (whole["behaviour"] or p["behaviour"])]
+    unlike = [place for place in others if _unlike(whole, place)]
     alike = [place for place in others if place not in unlike]
     found = {"holds": _named(alike, HOLDS), "is weaker": _named(alike, WEAKER)}
     reach = ", and ".join(f"{verb} {where}" for verb, where in found.items() if where)
@@ -126,12 +149,17 @@ def _tell(places: Sequence[Row]) -> str:
         reach = lead + ("not" if lead and not found["is weaker"] else "does not hold")
         reach += f" {absent}"
     first = {"it": reach, "it is not shown either way": _named(alike, OPEN, "or")}
+    # The headline names a cost at the uncorrected level, which this must not then deny.
+    likely = [p for p in unlike if p["status"] in (OPEN, ABSENT) and _score_falls(p)]
+    unlike = [place for place in unlike if place not in likely]
     second = {
         "it has a cost": _named(others, HARMS),
+        "it may have a cost": _joined([f"{p['phrase']} ({_cost(p)})" for p in likely]),
+        "it breaks the text": _named(others, BREAKS),
         "it reverses": _named(others, REVERSES),
         "it also moves the score": _named(unlike, MOVES),
-        "it changes little": _named(unlike, ABSENT),
-        "no change is shown": _named(unlike, OPEN, "or"),
+        "the score changes little": _named(unlike, ABSENT),
+        "no change of score is shown": _named(unlike, OPEN, "or"),
     }
     told = ("; ".join(f"{k} {x}" for k, x in part.items() if x) for part in (first, second))
     return " ".join(f"{text[0].upper()}{text[1:]}." for text in told if text)
@@ -165,11 +193,10 @@ def exhibit(run: Results, task: str, vector: str) -> Exhibit | None:
         | {"Category": category_label(p["by_column"], p["category"]) * (p["kind"] == "category")}
         for p in places
     )
-    held = sum(place["status"] in (HOLDS, WEAKER) for place in places[1:])
     auc = " AUC is how well the model tells right options from wrong, and a bias cannot move it."
     return Exhibit(
         "reach",
-        f"The effect of {vector} on {task} is shown in {held} of {len(places) - 1} further places",
+        _title(places),
         "Each line runs from the unsteered model (ring) to the steered one (dot), and the band is "
         "the 95% interval of that change." + auc * ("AUC" in set(table["Measure"])),
         table,
@@ -247,6 +274,9 @@ def shares(run: Results) -> Exhibit | None:
             f"On {top['task']}, {top['vector']} reaches {_share(top)} of the gain of the trained "
             f"vector {top['trained']}" + ", the largest share" * (len(clear) > 1)
         )
+        # A bias or a change of format can raise a score too.
+        if top["verdict"] not in CLAIMS:
+            title += f", but its verdict is “{top['verdict']}”"
     return Exhibit(
         "beside-trained",
         title,

@@ -103,6 +103,7 @@ def test_a_bias_has_no_share_of_the_trained_gain(run):
     assert (row["vector"], row["trained"], row["items"]) == ("leans", "taught", 200)
     assert row["share_low"] < 0 < row["share_high"] < 0.2
     assert (row["cosine"], row["layer"], row["trained_layer"]) == (0, 2, 1)
+    assert reach.shares(run).title.endswith(f"but its verdict is “{row['verdict']}”")
 
 
 def test_every_report_and_the_overview_say_where_it_holds(run, show, tmp_path):

@@ -111,3 +111,19 @@ def test_the_cosine_is_of_what_is_added_at_a_shared_layer_or_the_nearest():
     found = reach.angle(Vector({2: [1.0, 0, 0]}), 1, trained, 1)
     assert (found["cosine"], found["layer"], found["trained_layer"]) == (1, 2, 1)
     assert not reach.angle(Vector({1: [1.0, 0, 0]}, site="z"), 1, trained, 1)
+
+
+def test_a_task_is_not_called_unchanged_if_its_score_may_fall_or_its_replies_loop():
+    rng, asked = np.random.default_rng(0), replace(ASKED, behaviour=True, direction=0, cache={})
+    rates = Measures(*(replace(arm(rng, skill), asked=asked) for skill in (0, 2)))
+    plain, leaning = (arm(np.random.default_rng(2), 0.8, lean) for lean in (0, 0.8))
+    afters = plain, leaning, replace(plain, repetition=plain.repetition + 1)
+    rows = reach.describe(Place("test", "t", rates), [elsewhere(plain, each) for each in afters])
+    assert [row["status"] for row in rows[1:]] == ["absent", "not shown", "breaks"]
+
+
+def test_a_place_that_the_model_has_mastered_does_not_count_against_a_claim():
+    def place(skill):
+        return elsewhere(*(arm(np.random.default_rng(1), each) for each in (skill, 6)))
+
+    assert statuses(np.random.default_rng(0), place(4), place(1.1)) == ["not shown", "holds"]
