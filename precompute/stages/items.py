@@ -33,13 +33,17 @@ def load_tasks(study: Study) -> dict[str, Task]:
         settings = study.seed, study.limit, lends_train(study, name), study.judge_of(name)
         return load_task(name, task_spec(study, name), *settings, name in trained, seen)
 
-    sources = {name: load(name) for name in study.tasks if name in trained}
+    def met(name: str) -> list[Seen]:
+        return [*imported, *(task.seen for task in sources.values() if task.name != name)]
+
     imported = [read_seen(each.file) for each in study.vectors.values()]
-    tasks = {}
-    for name in study.tasks:
-        met = [*imported, *(task.seen for task in sources.values() if task.name != name)]
-        tasks[name] = sources[name] if name in sources and not any(met) else load(name, *met)
-    return tasks
+    sources = {name: load(name, *imported) for name in study.tasks if name in trained}
+    if len(sources) > 1:  # A capped dev split takes new rows in place of another's train rows.
+        sources = {name: load(name, *met(name)) for name in sources}
+    return {
+        name: sources[name] if list(sources) == [name] else load(name, *met(name))
+        for name in study.tasks
+    }
 
 
 def check(study: Study) -> None:

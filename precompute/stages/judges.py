@@ -23,8 +23,9 @@ SELECT task, name, count(*) - count(score) AS unscored, count(*) AS replies FROM
 
 
 def used(study: Study) -> dict[str, Judge]:
-    """Return the judges that some task names, by name."""
+    """Return the judges that some task or training names, by name."""
     named = {name for spec in study.tasks.values() for name in (spec.scorer, *spec.scores)}
+    named |= {spec.scorer for spec in study.trained.values()}
     return {name: judge for name, judge in study.scorers.items() if name in named}
 
 

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reasonscope.errors import UserError, located
+from reasonscope.precompute.contrasts.examples import read_examples
+from reasonscope.precompute.contrasts.held_out import HeldOut
 from reasonscope.precompute.runtime.stage import Plan, Stage, card_of, ready
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.scoring import check_fit, named_grader
 from reasonscope.precompute.sweep.trials import answer
+from reasonscope.precompute.tasks.shuffling import ONE_PLACE_ROWS
 from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.precompute.training import plans
+from reasonscope.precompute.training.examples import check_pairs
 from reasonscope.precompute.training.rounds import no_vector
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -30,11 +34,22 @@ def check(study: Study) -> None:
         if spec.task:
             with located(f"trained.{name}"):
                 _check_task(study, spec, tasks[spec.task])
+        if spec.contrast:
+            held_out = HeldOut(tasks[task] for task in study.contrasts[spec.contrast].tasks)
+            with located(f"trained.{name}"):
+                check_pairs(read_examples(study, spec.contrast, held_out), study.thinking.steer)
 
 
 def _check_task(study: Study, spec: Trained, task: Task) -> None:
     if spec.objective == "answer" and task.behaviour and not task.scorer.code.has_options:
         raise UserError(f'{task.name} has no right answers; set objective = "reward"')
+    movable = all(item.texts for item in task.items) and any(item.swapped for item in task.items)
+    one_label = len({item.gold for item in task.items}) == 1 and len(task.items) >= ONE_PLACE_ROWS
+    if spec.objective == "answer" and movable and one_label:
+        raise UserError(
+            f"every answer of {task.name} is {task.items[0].gold}, so training could only teach "
+            "that label; give the task shuffle = true"
+        )
     if spec.objective == "reward" and task.readout == "likelihood":
         raise UserError(f"{task.name} writes no reply to reward; remove objective, or its readout")
     if spec.scorer:
@@ -52,6 +67,10 @@ def preview(study: Study) -> Iterator[str]:
             train, dev = (len(tasks[str(spec.task)].split(split)) for split in SPLITS[:2])
             replies = count * (train * spec.samples + dev)
             line += f". An epoch writes and scores {replies:,} replies or a few more"
+            if judge := study.scorers.get(spec.scorer or study.tasks[str(spec.task)].scorer or ""):
+                line += f", with a call to {judge.model} at {judge.base_url} for each distinct one"
+            if controls := study.verdict.shuffled_probes:
+                line += f". A claim trains {controls} more on shuffled rewards"
         yield f"{line}."
 
 

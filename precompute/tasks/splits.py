@@ -21,6 +21,7 @@ class Unit:
     content: str  # the same for the same question
     stratum: str  # the gold option, whose shares each split keeps
     split: Split | None  # as the table states it
+    mark: str  # the same in any task that shows these cells; a trained vector records it
 
 
 def assign_splits(
@@ -90,7 +91,7 @@ def leave_out_seen(
     """
     met, dropped = set[str](), 0
     for earlier, split in pairwise(SPLITS):
-        met |= {unit.group for unit in units if unit.content in seen.get(earlier, ())}
+        met |= {unit.group for unit in units if unit.mark in seen.get(earlier, ())}
         kept = [n for n in order[split] if units[n].group not in met]
         if order[split] and not kept:
             raise UserError(

@@ -254,14 +254,16 @@ class Layout:
             filled_text(record, "question")
         if len(filled := [*filter(None, shown)]) == 1 and _TOTAL.fullmatch(filled[0]):
             raise record.error("this is a row of totals, not a question; delete it")
-        asked = json.dumps([shown, history, sorted(texts), sorted(options)])
-        content = hashlib.sha256(asked.encode()).hexdigest()[:16]
+        content = _hash(shown, history, sorted(texts), sorted(options))
+        # Labels, and the blank cell that {options} or {choices} adds, vary from task to task.
+        own = texts or (options if isinstance(spec.options, str) else ())
+        mark = _hash(sorted(filter(None, shown)), history, sorted(own))
         answers = self._answers(record, options, (texts, options) if by_text else (options, texts))
         stated = record.text(spec.split) if spec.split else record.split
         if not (split := SPLIT_NAMES.get(stated.casefold())) and spec.split:
             raise record.error(f"the split is {stated!r}; use train, dev or test")
         group = column_key(filled_text(record, spec.group)) if spec.group else content
-        unit = Unit(group, content, answers[0] if options else "", split)
+        unit = Unit(group, content, answers[0] if options else "", split, mark)
         name = filled_text(record, spec.id) if spec.id else str(number)
         if record.split not in ("", "test"):  # each split's file may count its rows from the start
             name = f"{record.split}-{name}"
@@ -363,6 +365,10 @@ class Layout:
         elif turns[-1]["role"] != "user":
             raise q.record.error("the conversation must end with a user message, or add a prompt")
         return turns
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def _gist(shown: list[str], options: Names, texts: Names) -> bytes:

@@ -13,7 +13,7 @@ from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, STEER_FROM, Span, T
 from reasonscope.backend.steering import part_of_reply
 from reasonscope.backend.training.blocks import STOP, Example, Reply
 from reasonscope.errors import UserError, located
-from reasonscope.evidence.questions import TELLING, describe
+from reasonscope.evidence.questions import FEWEST_ITEMS, TELLING, describe
 from reasonscope.evidence.stats import Array
 from reasonscope.precompute.contrasts.activations import tokenise
 from reasonscope.precompute.contrasts.examples import Examples
@@ -26,6 +26,7 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 
 DISTRACTORS = 2  # an open question's answer is ranked against those of the next items
+COMMON = 0.1  # an open answer that is right on this share of the items counts as a label
 
 _REPLIES = """
 SELECT item_id, sample, tokens, thought_tokens, finish, score, first_answer FROM generations
@@ -105,7 +106,7 @@ def answers(
 
 
 def _with_options(items: Sequence[Item]) -> list[Item]:
-    """Each open answer is then as often wrong as right, so that favouring it gains nothing."""
+    """Each open answer, unless it is common, is then about as often wrong as right."""
     found = []
     for n, item in enumerate(items):
         others = (items[(n + step + 1) % len(items)].gold for step in range(DISTRACTORS))
@@ -147,21 +148,25 @@ def _ended(options: Sequence[Tokens], always: bool = False) -> list[Tokens]:
 
 
 def _traits(items: Sequence[Item], task: Task) -> list[Array]:
-    """Labels and positions, and the words and lengths that give the answer away on these items.
+    """Labels, positions and length, and the words that give the answer away on these items.
 
-    Others could earn nothing, and each would cost a batch one item's worth of its signal.
+    Others could earn little, and each would cost a batch one item's worth of its signal.
     """
     if not task.scorer.code.has_options:
+        counts, fewest = Counter(i.gold for i in items), max(FEWEST_ITEMS, COMMON * len(items))
+        common = [gold for gold, count in counts.items() if count >= fewest]
+        return [np.array([[x == gold for gold in common] for x in i.options]) for i in items]
+    layouts = {(item.gold, item.options, item.places) for item in items}
+    if task.behaviour and len(layouts) == 1 and not any(item.texts for item in items):
+        # The behaviour is one answer, so taking out its place would leave nothing to learn.
         return [np.zeros((len(item.options), 0)) for item in items]
     listed = [item.model_dump() | {"swapped": None} for item in items]
     asked = describe(listed, behaviour=task.behaviour)
-    has = (
-        np.concatenate([asked.has, np.log1p(asked.lengths)[..., None]], -1)
-        * asked.offered[..., None]
-    )
+    has = np.dstack([asked.has, np.log1p(asked.lengths), asked.lengths]) * asked.offered[..., None]
     lead = has[np.arange(len(has)), asked.gold] - has.sum(1) / asked.offered.sum(1)[:, None]
     telling = np.abs(lead.sum(0)) > TELLING * np.sqrt((lead**2).sum(0)) + 1e-9
-    always = [*(trait.kind in ("label", "position") for trait in asked.traits), False]
+    # Every model prefers short options, and a blind vector could lower the loss by undoing that.
+    always = [*(trait.kind in ("label", "position") for trait in asked.traits), False, True]
     return [
         own[: len(item.options), telling | always] for own, item in zip(has, items, strict=True)
     ]
@@ -198,16 +203,22 @@ def best_and_worst(
     return found
 
 
+def check_pairs(examples: Examples, part: str) -> None:
+    """Refuse a contrast that gives no preferences, or whose replies lack the steered `part`."""
+    pairs = zip(examples.positive, examples.negative, strict=False)
+    if len(examples.positive) != len(examples.negative) or any(
+        a.messages != b.messages or a.reply is None or a.spans for a, b in pairs
+    ):
+        raise UserError("its contrast must give pairs of whole replies to one prompt")
+    if part == "answer":
+        raise UserError("a contrast's replies are steered whole; remove thinking.steer")
+
+
 def contrasting(
     examples: Examples, study: Study, at: Steered, card: ModelCard
 ) -> tuple[list[Ranked], list[Ranked]]:
     """A contrast's pairs for training, and those of every fifth row for dev, in a seeded order."""
     count = len(examples.positive)
-    pairs = list(zip(examples.positive, examples.negative, strict=False))
-    if count != len(examples.negative) or any(
-        a.messages != b.messages or a.reply is None or a.spans for a, b in pairs
-    ):
-        raise UserError("its contrast must give pairs of whole replies to one prompt")
     readings = tokenise(card, examples, "mean", study.chat_template)
     rng = np.random.default_rng(study.seed)
     held = set(rng.permutation(sorted({each.row for each in examples.positive}))[::5].tolist())

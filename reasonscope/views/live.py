@@ -82,8 +82,10 @@ def examples(run: Results | None, vector: str) -> dict[str, Messages]:
     if run:
         prompts = run.column("SELECT prompt FROM example_prompts WHERE vector = ?", [vector])
         items = run.rows(
-            """SELECT item_id, item FROM items SEMI JOIN (FROM vectors WHERE name = ?) USING (task)
-            WHERE split = 'test' ORDER BY position LIMIT 3""",
+            """SELECT item_id, item FROM items SEMI JOIN (
+                SELECT task FROM vectors WHERE name = $1
+                UNION SELECT task FROM trained_vectors WHERE vector = $1
+            ) USING (task) WHERE split = 'test' ORDER BY position LIMIT 3""",
             [vector],
         )
     found = {text: [{"role": "user", "content": text}] for text in prompts or GENERAL_PROMPTS}
