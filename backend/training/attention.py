@@ -14,13 +14,13 @@ class BranchAttention:
         self._layout = layout
         self._masks: dict[int, Tensor] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, how: Scoring) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:
         """q is [vector * token, head, d_head], and so is the result; k and v have kv_heads.
 
-        `kept` is [key or value, context, kv_head, pos, d_head].
+        `cache` is [key or value, context, kv_head, pos, d_head].
         """
         grid, places = self._layout.grid, self._layout.places
-        _, n_contexts, n_kv, context_length, d_head = kept.shape
+        _, n_contexts, n_kv, context_length, d_head = cache.shape
         length, group = grid.shape[2], q.shape[1] // n_kv
 
         def padded(x: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class BranchAttention:
 
         queries, keys, values = padded(q * how.scale), padded(k), padded(v)
         rows = queries.shape[2:4]
-        of_context = (queries.flatten(2, 3) @ kept[0].mT).unflatten(2, rows)
+        of_context = (queries.flatten(2, 3) @ cache[0].mT).unflatten(2, rows)
         parts = [of_context, queries @ keys.mT]
         if how.softcap:
             parts = [torch.tanh(each / how.softcap) * how.softcap for each in parts]
@@ -44,7 +44,7 @@ class BranchAttention:
         scores = scores + self._mask(context_length, how.window, scores)
         sizes = [each.shape[-1] for each in parts]
         to_context, to_branch, _ = scores.softmax(-1).flatten(3, 4).split(sizes, -1)
-        z = (to_context.flatten(2, 3) @ kept[1]).unflatten(2, rows) + to_branch @ values
+        z = (to_context.flatten(2, 3) @ cache[1]).unflatten(2, rows) + to_branch @ values
         z = z.view(n_contexts, n_kv, -1, *grid.shape[1:], group, d_head)
         z = z.permute(2, 0, 3, 4, 1, 5, 6).flatten(1, 3)
         return z.index_select(1, places).reshape(q.shape)

@@ -12,6 +12,7 @@ from reasonscope.precompute.contrasts.held_out import HeldOut
 from reasonscope.precompute.tasks.cells import chat_turn, listed_cell, listed_messages
 from reasonscope.precompute.tasks.needs import training_records
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key, split_list
+from reasonscope.precompute.tasks.splits import mark
 from reasonscope.precompute.tasks.task import Conversation
 from reasonscope.precompute.tasks.templates import fields, fill
 from reasonscope.study import Study
@@ -33,6 +34,7 @@ class Example:
     messages: Conversation
     reply: str | None  # None where only the prompt is read
     spans: Spans | None = None  # the reply's characters that are read; None for all
+    marks: tuple[str, ...] = ()  # of a table's row: what a task that asks it would know it by
 
 
 @dataclass(frozen=True)
@@ -171,9 +173,11 @@ def _side(
         messages = asked + messages
     if messages[-1]["role"] == "assistant" or not messages[-1]["content"]:
         raise record.error(f"the {side} prompt must end with a user message that is not empty")
+    cells = map(record.text, fields(prompt) & record.cells.keys())
+    marks = mark(cells, []), mark([messages[-1]["content"]], []), mark([], messages)
     for text in texts:
         spans = _spans(record, text or "", side, contrast) if contrast.spans else None
-        yield Example(f"{record.where}, {side}", row, messages, text, spans)
+        yield Example(f"{record.where}, {side}", row, messages, text, spans, marks)
 
 
 def _conversation(record: Record, template: str) -> Conversation:

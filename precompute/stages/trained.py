@@ -86,7 +86,7 @@ def plan(study: Study, results: Tables) -> Plan:
             cause = f"{counts}. Add items, or for preference on a task, samples"
             yield [ready({"notes": [no_vector(name, cause)]})]
             continue
-        seen = seen_text(tasks[spec.task].seen) if spec.task else None
+        seen = seen_text(tasks[spec.task].seen) if spec.task else job.seen
         yield from plans.run(study, results, replace(job, seen=seen))
         yield [ready({"example_prompts": [{"vector": name, "prompt": p} for p in spec.examples]})]
 

@@ -193,7 +193,7 @@ def _load(
         behaviour=behaviour,
         readout=spec.readout,
         floor=scorer.floor(golds) if scorer.continuous else None,
-        seen={split: frozenset(q.unit.mark for q in chosen[split]) for split in fitted_to},
+        seen={split: frozenset(q.unit.marks[0] for q in chosen[split]) for split in fitted_to},
     )
 
 

@@ -1,13 +1,14 @@
 """Give every item a split, so that nothing which is fitted or tuned on is also tested."""
 
 import hashlib
+import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.tasks.task import SPLITS, Seen, Split
+from reasonscope.precompute.tasks.task import SPLITS, Conversation, Seen, Split
 
 TEST_SHARE, DEV_SHARE = 0.3, 0.2
 MAX_DEV_GROUPS = 500
@@ -21,7 +22,14 @@ class Unit:
     content: str  # the same for the same question
     stratum: str  # the gold option, whose shares each split keeps
     split: Split | None  # as the table states it
-    mark: str  # the same in any task that shows these cells; a trained vector records it
+    # From `mark`: with its options' texts, which a trained vector records, and without them.
+    marks: tuple[str, str]
+
+
+def mark(cells: Iterable[str], history: Conversation, texts: Iterable[str] = ()) -> str:
+    """A hash that is the same in any task or contrast whose prompt shows these cells."""
+    asked = json.dumps([sorted(filter(None, cells)), history, sorted(texts)])
+    return hashlib.sha256(asked.encode()).hexdigest()[:16]
 
 
 def assign_splits(
@@ -91,7 +99,8 @@ def leave_out_seen(
     """
     met, dropped = set[str](), 0
     for earlier, split in pairwise(SPLITS):
-        met |= {unit.group for unit in units if unit.mark in seen.get(earlier, ())}
+        marks = seen.get(earlier, frozenset())
+        met |= {unit.group for unit in units if not marks.isdisjoint(unit.marks)}
         kept = [n for n in order[split] if units[n].group not in met]
         if order[split] and not kept:
             raise UserError(

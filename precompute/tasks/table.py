@@ -31,7 +31,7 @@ from reasonscope.precompute.tasks.moving import (
     steps_for,
 )
 from reasonscope.precompute.tasks.records import Record, cell_text, column_key
-from reasonscope.precompute.tasks.splits import Unit
+from reasonscope.precompute.tasks.splits import Unit, mark
 from reasonscope.precompute.tasks.task import Conversation, Item, Split
 from reasonscope.precompute.tasks.templates import fields, fill
 from reasonscope.study.tasks import SPLIT_NAMES, TaskSpec
@@ -254,16 +254,17 @@ class Layout:
             filled_text(record, "question")
         if len(filled := [*filter(None, shown)]) == 1 and _TOTAL.fullmatch(filled[0]):
             raise record.error("this is a row of totals, not a question; delete it")
-        content = _hash(shown, history, sorted(texts), sorted(options))
+        asked = json.dumps([shown, history, sorted(texts), sorted(options)])
+        content = hashlib.sha256(asked.encode()).hexdigest()[:16]
         # Labels, and the blank cell that {options} or {choices} adds, vary from task to task.
         own = texts or (options if isinstance(spec.options, str) else ())
-        mark = _hash(sorted(filter(None, shown)), history, sorted(own))
+        marks = mark(shown, history, own), mark(shown, history)
         answers = self._answers(record, options, (texts, options) if by_text else (options, texts))
         stated = record.text(spec.split) if spec.split else record.split
         if not (split := SPLIT_NAMES.get(stated.casefold())) and spec.split:
             raise record.error(f"the split is {stated!r}; use train, dev or test")
         group = column_key(filled_text(record, spec.group)) if spec.group else content
-        unit = Unit(group, content, answers[0] if options else "", split, mark)
+        unit = Unit(group, content, answers[0] if options else "", split, marks)
         name = filled_text(record, spec.id) if spec.id else str(number)
         if record.split not in ("", "test"):  # each split's file may count its rows from the start
             name = f"{record.split}-{name}"
@@ -365,10 +366,6 @@ class Layout:
         elif turns[-1]["role"] != "user":
             raise q.record.error("the conversation must end with a user message, or add a prompt")
         return turns
-
-
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def _gist(shown: list[str], options: Names, texts: Names) -> bytes:

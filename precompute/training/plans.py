@@ -21,6 +21,7 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.base import listed_layers
 from reasonscope.study.trained import TRAINED_STRENGTHS
+from reasonscope.vectors.files import seen_text
 
 # What is done with a vector afterwards stays out of its job, so that changing it trains nothing.
 _LATER: dict[str, Any] = {"tasks": None, "strengths": TRAINED_STRENGTHS, "examples": ()}
@@ -50,6 +51,7 @@ def asks(study: Study, name: str) -> list[Ask]:
 def job_of(study: Study, results: Tables, name: str) -> Job:
     """The job of a section, once the replies that it `asks` for are in `results`."""
     spec, card, scoring = study.trained[name], card_of(study), None
+    seen = None
     steered = Steered(spec.steer_from, study.thinking.steer)
     train: list[Any]
     dev: list[Any]
@@ -60,6 +62,7 @@ def job_of(study: Study, results: Tables, name: str) -> Job:
             held_out = HeldOut(read_task(results, t) for t in study.contrasts[spec.contrast].tasks)
             pairs = read_examples(study, spec.contrast, held_out)
             train, dev = contrasting(pairs, study, steered, card)
+            seen = seen_text({"train": {mark for each in pairs.positive for mark in each.marks}})
         elif spec.objective == "reward":
             scoring = _scoring(study, task, spec.scorer)
             train, dev = (
@@ -71,9 +74,9 @@ def job_of(study: Study, results: Tables, name: str) -> Job:
             train, dev = (best_and_worst(study, results, task, s, *given) for s in SPLITS[:2])
         else:
             train, dev = (answers(study, results, task, s, steered, card) for s in SPLITS[:2])
-    prompts = ((each if scoring else each.example).prompt for each in train + dev)
+    prompts = (x.prompt if isinstance(x, Prompted) else x.example.prompt for x in train + dev)
     longest = max(map(len, prompts), default=0) + (reply_room(study, task.name) if task else 0)
-    settings = steered, study.chat_template, study.seed, longest, scoring
+    settings = steered, study.chat_template, study.seed, longest, scoring, seen
     return Job(
         name, spec.model_copy(update=_LATER), placements(study, name, card), train, dev, *settings
     )

@@ -1,6 +1,6 @@
 """A training in rounds. Each is a part from one saved state to the next, so it can resume."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import safetensors.torch
@@ -20,12 +20,15 @@ from reasonscope.precompute.training.reward import Reward
 from reasonscope.vectors import vector_rows
 
 _PLACE = "training"
+# These are saved only where a vector acts, or a search of all layers would save their square.
+_SPARSE = ("weights", "mean", "square", "best")
 
 
 @dataclass
 class State(Adam):
     """The optimiser's state, and each vector's best check on dev so far."""
 
+    acts: Tensor  # [vector, layer]: whether the vector acts there
     norms: Tensor  # [layer]: the residual stream's
     best: Tensor  # [vector, layer, d_model]
     best_loss: Tensor  # [vector]
@@ -39,18 +42,23 @@ class State(Adam):
         norms = residual_norms(engine, job.template, job.layers)
         adam = Adam.at_zero(job.placements, norms, engine.card.d_model, job.spec.learning_rate)
         step, waited, loss = torch.zeros(3, len(job.placements))
-        more = torch.tensor([*norms.values()]), adam.weights, loss + torch.inf, step, waited, loss
-        tensors = *vars(adam).values(), *more
+        layers = adam.step_sizes[..., 0] > 0, torch.tensor([*norms.values()])
+        tensors = *vars(adam).values(), *layers, adam.weights, loss + torch.inf, step, waited, loss
         return cls(*(each.to(engine.device, copy=True) for each in tensors))
 
     @classmethod
     def loaded(cls, saved: bytes, device: torch.device) -> Self:
         """The state that `saved` gave."""
-        return cls(**{name: x.to(device) for name, x in safetensors.torch.load(saved).items()})
+        found = safetensors.torch.load(saved)
+        for name in _SPARSE:
+            whole = torch.zeros(*found["acts"].shape, found[name].shape[-1])
+            found[name] = whole.index_put((found["acts"],), found[name])
+        return cls(**{name: x.to(device) for name, x in found.items()})
 
     def saved(self) -> bytes:
         """The state as the content of a safetensors file."""
-        return safetensors.torch.save({f.name: getattr(self, f.name).cpu() for f in fields(self)})
+        tensors = vars(self) | {name: getattr(self, name)[self.acts] for name in _SPARSE}
+        return safetensors.torch.save({name: x.cpu() for name, x in tensors.items()})
 
 
 class Session:

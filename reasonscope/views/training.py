@@ -61,7 +61,8 @@ def beside_shuffled(run: Results, task: str, vector: str) -> str:
     )
     if changes.empty:
         return ""
+    theirs, own = extent(changes["change"], "+.2f"), cell(changes["own"][0], "+.2f")
     return (
         f"With {counted(len(changes), 'vector')} trained on shuffled labels, the main measure "
-        f"moved by {extent(changes['change'], '+.2f')}, beside its {cell(changes['own'][0], '+.2f')}."
+        f"moved by {theirs}, beside its {own}."
     )

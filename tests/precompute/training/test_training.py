@@ -98,6 +98,8 @@ def test_so_does_a_table_of_pairs(model):
     vector = model.train(questions(), 1, beta=1, **columns, **SHORT)
     assert vector.method == "preference" and vector.checks["dev_items"] == 32
     assert_recovers(model, vector)
+    with pytest.raises(rs.UserError, match="was trained on every dev item"):
+        model.judge(vector, task(weak_prompt="Say {options}: {question}"))
 
 
 @pytest.mark.slow
