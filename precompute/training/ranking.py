@@ -15,6 +15,8 @@ from reasonscope.precompute.training.job import Job
 # A ranking alone would let a model go on saying "Yes" to everything, or stop giving either reply.
 # This much of the right reply's own likelihood makes what the model writes follow the ranking.
 LIKELIHOOD_WEIGHT = 0.1
+# Merely making a model less sure lowers its loss, so dev takes the lowest loss at these scales.
+DAMPINGS = [2 ** (-n / 4) for n in range(25)]
 
 
 def answer_labels(examples: Sequence[Ranked]) -> Labels:
@@ -89,7 +91,9 @@ class Ranking:
         labels = self._labels[None].select(weights.new_zeros(len(weights), dtype=torch.long))
         scores = torch.cat([self._trainer.scores(batch, weights) for batch in batches], 1)
         won, total = (labels.margins(scores).sign() + 1) / 2, labels.weights.sum(1).clamp_min(1)
-        return labels.ranking_loss(scores) / total, (labels.weights * won).sum(1) / total
+        dampings = DAMPINGS if self._job.spec.objective == "answer" else [1.0]
+        loss = torch.stack([labels.ranking_loss(scores * each) for each in dampings]).amin(0)
+        return loss / total, (labels.weights * won).sum(1) / total
 
     def _baseline(self, batches: Sequence[Batch], like: Tensor) -> Tensor | None:
         if self._job.spec.objective == "answer":

@@ -1,15 +1,23 @@
 """Training on a model whose directions are known: only ATTEND makes it heed a question's clue."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import planted
 import pytest
 import tiny
+import torch
 from planted import ATTEND, LEAN
 
 import reasonscope as rs
+from reasonscope.backend.training.blocks import Example, Reply
 from reasonscope.backend.training.trainer import Trainer
 from reasonscope.precompute.training import rounds
+from reasonscope.precompute.training.examples import Ranked
+from reasonscope.precompute.training.job import Job
+from reasonscope.precompute.training.ranking import Ranking
+from reasonscope.study.trained import Trained
 from reasonscope.views import findings, live, training
 
 # The planted direction is a single axis, along which a step of the usual size is short.
@@ -128,6 +136,16 @@ def test_any_scorer_gives_the_reward_and_a_behaviour_can_be_made_rarer(model):
     fewer = model.train(rarer, 2, **settings)
     assert set(model.generate(asked, more, max_new_tokens=1)) == {"B"}
     assert "B" not in model.generate(asked, fewer, max_new_tokens=1)
+
+
+def test_making_the_model_less_sure_is_no_gain_on_dev():
+    rng = np.random.default_rng(0)
+    scores = torch.tensor(rng.normal(size=200) * 20 + [10, 0] * 100, dtype=torch.float32)
+    trainer = Mock(scores=lambda batch, weights: torch.stack([scores, scores / 4, scores * 0]))
+    pair = Ranked(Example([1], [Reply([2]), Reply([3])]), (True, False), np.zeros((2, 0)))
+    job = Job("v", Trained(task="t", batch=100), [[0]], [], [pair] * 100, None, {}, 0, 2)
+    sure, damped, blind = Ranking(job, trainer, []).check(torch.zeros(3, 1, 1))[0].tolist()
+    assert sure == pytest.approx(damped, abs=1e-4) and sure < blind - 0.02
 
 
 def test_a_common_answer_teaches_no_preference(model):
