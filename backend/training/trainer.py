@@ -28,7 +28,6 @@ class Batch:
     """The examples of one step. `kept` has, by index, the blocks that need no second reading."""
 
     blocks: list[Block]
-    n_examples: int
     n_replies: int
     kept: dict[int, Prefilled] = field(default_factory=dict)
 
@@ -86,7 +85,7 @@ class Trainer:
             return read <= self._spare / 4 and self._pass_bytes(size) <= self._work_bytes
 
         n_replies = sum(len(example.replies) for example in examples)
-        return Batch(lay_out(examples, self._passes.cached, fits), len(examples), n_replies)
+        return Batch(lay_out(examples, self._passes.cached, fits), n_replies)
 
     def keep(self, batches: Sequence[Batch], n_vectors: int) -> None:
         """Read these batches' prompts now, and keep what fits. Call it once, before any step."""
@@ -100,10 +99,8 @@ class Trainer:
         room = self._spare - max(working, reading + self._work_bytes / 2)
         self._storage = Storage(self.device, max(0, room))
         self._exits.callback(self._storage.close)
-        if (
-            len({tuple(x.shape for x in block.layout) + block.size for *_, block in blocks})
-            > MOST_GRAPHS
-        ):
+        shapes = {(*(x.shape for x in block.layout), block.size) for *_, block in blocks}
+        if len(shapes) > MOST_GRAPHS:
             self._drop_graphs()
         places = [self._storage.reserve(size) for size in sizes]
         for (batch, n, block), put in zip(blocks, places, strict=True):

@@ -38,20 +38,16 @@ def placements(study: Study, name: str, card: ModelCard) -> list[list[int]]:
 def asks(study: Study, name: str) -> list[Ask]:
     """The unsteered replies that a job's examples are made from."""
     spec = study.trained[name]
-    if (
-        not spec.task
-        or spec.objective == "reward"
-        or study.tasks[spec.task].readout == "likelihood"
-    ):
+    writes = spec.task and study.tasks[spec.task].readout == "generation"
+    if not writes or spec.objective == "reward":
         return []
     samples = range(spec.samples if spec.objective == "preference" else 1)
-    return [Ask(spec.task, split, samples=samples, read=False) for split in SPLITS[:2]]
+    return [Ask(str(spec.task), split, samples=samples, read=False) for split in SPLITS[:2]]
 
 
 def job_of(study: Study, results: Tables, name: str) -> Job:
     """The job of a section, once the replies that it `asks` for are in `results`."""
-    spec, card, scoring = study.trained[name], card_of(study), None
-    seen = None
+    spec, card, scoring, seen = study.trained[name], card_of(study), None, None
     steered = Steered(spec.steer_from, study.thinking.steer)
     train: list[Any]
     dev: list[Any]

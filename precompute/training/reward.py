@@ -1,6 +1,6 @@
 """The objective "reward": the policy gradient of a scorer, on replies that the engine samples."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
@@ -43,11 +43,9 @@ class Reward:
         drafts, rewards = self._write(prompts, samplings, weights)
         gradients = []
         for n, vector in enumerate(vectors.tolist()):
-            own = (
-                job.rng("rewards", step, vector).permuted(rewards[n], axis=1)
-                if job.shuffled
-                else rewards[n]
-            )
+            own = rewards[n]
+            if job.shuffled:
+                own = job.rng("rewards", step, vector).permuted(own, axis=1)
             gradients.append(self._towards(prompts, drafts[n], own, weights[n : n + 1]))
         return Gradient(torch.cat(gradients) / len(prompts), -_mean(rewards).to(weights))
 
@@ -69,19 +67,15 @@ class Reward:
                 drafts += [Draft(Row(each.prompt, (), how, edits), vector, 1.0) for how in some]
         complete(self._engine, drafts, scoring.thinking)
         shape = len(weights), len(prompts), len(samplings[0])
+        decode, items = self._engine.card.decode, np.indices(shape)[1].flat
         replies = [
-            (
-                n // shape[2] % shape[1],
-                self._engine.card.decode(each.tokens),
-                each.finish == "length",
-            )
-            for n, each in enumerate(drafts)
+            (item, decode(draft.tokens), draft.finish == "length")
+            for item, draft in zip(items, drafts, strict=True)
         ]
         distinct = list(dict.fromkeys(replies))
-        asked = [(prompts[n].item, text, cut_off) for n, text, cut_off in distinct]
-        grades = dict(
-            zip(distinct, scoring.grader.grade_all(asked, scoring.in_thought), strict=True)
-        )
+        asked = [(prompts[item].item, text, cut_off) for item, text, cut_off in distinct]
+        graded = scoring.grader.grade_all(asked, scoring.in_thought)
+        grades = dict(zip(distinct, graded, strict=True))
         scores = np.array([grades[reply].score for reply in replies], float)
         return np.array(drafts, object).reshape(shape), scoring.sign * scores.reshape(shape)
 
@@ -93,7 +87,7 @@ class Reward:
         for each, written, own in zip(prompts, drafts, rewards, strict=True):
             scored = ~np.isnan(own)
             if len(set(own[scored])) > 1:
-                totals: dict[Reply, float] = Counter()  # type: ignore[assignment]
+                totals = defaultdict[Reply, float](float)  # equal replies share one pass
                 # A reward less the mean of the other samples' is an unbiased advantage.
                 shares = (own[scored] - own[scored].mean()) / (scored.sum() - 1)
                 for draft, share in zip(written[scored], shares, strict=True):

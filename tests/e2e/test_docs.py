@@ -30,7 +30,7 @@ NOT_RUN = {  # by how the command begins
     "make test": "It is running now.",
     "pytest ": "So is this.",
     "make lint": "CI runs it after these tests.",
-    "make example": "Minutes on real weights; test_example.py checks what it wrote.",
+    "make example": "An hour on real weights; test_example.py checks what it wrote.",
     "pip install ": "It downloads torch; test_install.py installs the package alone.",
     "hf auth login": "It needs an account.",
     "python -m nltk.downloader wordnet": "A download; tests/setup.sh runs this or the next.",

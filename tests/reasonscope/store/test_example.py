@@ -8,12 +8,15 @@ from paths import FORMAT_1, ROOT
 
 from reasonscope import schema, store
 from reasonscope.processes import launch
+from reasonscope.study import Study
+from reasonscope.study.files import load_study
+from reasonscope.study.verdict import VerdictSettings
 
 EXAMPLE = launch.EXAMPLE
 FIXTURES = [store.locate(EXAMPLE), *sorted(ROOT.glob("tests/formats/*.duckdb"))]
 # By format, a digest of its columns. Add to these; never change a released one.
 LAYOUTS = {1: "9b775e0feb430b8e", 2: "750f239981d91eb8"}
-# These hold what `quick` does not ask for, or what only a published SAE has.
+# These hold what the example does not ask for, or what only a published SAE has.
 UNUSED = {
     "feature_explanations",
     "categories",
@@ -63,8 +66,17 @@ def test_format_1_gives_each_vector_the_role_method_and_parent_that_it_has_today
     assert [then[name] for name in shared] == [now[name] for name in shared]
 
 
+def test_it_is_its_presets_and_shows_each_kind_of_finding_under_every_control():
+    with store.Results(EXAMPLE) as run:
+        assert Study.model_validate(run.study) == load_study("example")
+        assert run.run["model"] == load_study("quick").model
+        assert run.study["verdict"] == VerdictSettings().model_dump()
+        labels = set(run.column("SELECT verdict FROM verdicts WHERE items >= 160"))
+    assert labels >= {"improves reasoning", "moves the behaviour", "shifts a bias"}
+
+
 def test_it_is_small_real_and_whole():
-    assert (EXAMPLE / store.FILE).stat().st_size <= 5e6
+    assert (EXAMPLE / store.FILE).stat().st_size <= 10e6
     with store.Results(EXAMPLE) as run:
         assert run.run["format"] == schema.FORMAT and not run.run["random_weights"]
         assert set(run.column("SELECT state FROM stages")) == {"done"}
