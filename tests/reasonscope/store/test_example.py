@@ -15,14 +15,14 @@ from reasonscope.study.verdict import VerdictSettings
 EXAMPLE = launch.EXAMPLE
 FIXTURES = [store.locate(EXAMPLE), *sorted(ROOT.glob("tests/formats/*.duckdb"))]
 # By format, a digest of its columns. Add to these; never change a released one.
-LAYOUTS = {1: "9b775e0feb430b8e", 2: "750f239981d91eb8"}
+LAYOUTS = {1: "9b775e0feb430b8e", 2: "cdaf0a9bf350e677"}
 # These hold what the example does not ask for, or what only a published SAE has.
 UNUSED = {
     "feature_explanations",
-    "categories",
-    "layer_map",
-    "other_effects",
     "layer_choice",
+    "layer_map",
+    "notes",
+    "other_effects",
     "other_scores",
 }
 

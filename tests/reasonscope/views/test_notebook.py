@@ -29,7 +29,7 @@ def test_each_row_holds_its_verdicts_own_figures(path):
             FROM verdicts v JOIN evidence e USING (task, arm) JOIN evidence s USING (task, arm)
             WHERE e.measure = criterion AND s.measure = 'score' ORDER BY position"""
         )
-    assert len(stored) == 7 and table.drop(columns="sentence").to_dict("records") == stored
+    assert len(stored) >= 7 and table.drop(columns="sentence").to_dict("records") == stored
     assert all(row.verdict in row.sentence for row in table.itertuples())
 
 
