@@ -19,7 +19,7 @@ def main():
     out = parser.parse_args().out
     with Results(EXAMPLE) as run:
         spec = charts.to_spec(reach.exhibit(run, "deductive", "logic").draw())
-    title = "One trained vector on SmolLM2-360M: unsteered (ring) and steered (dot)"
+    title = {"text": "What one trained vector does to SmolLM2-360M on logic puzzles", "offset": 14}
     page = {"title": title, "width": 560, "background": "white", "padding": 16}
     out.write_bytes(vl_convert.vegalite_to_png(spec | page, scale=1.5))
 

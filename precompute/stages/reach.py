@@ -11,9 +11,10 @@ from reasonscope.evidence.answers import BOTH_ORDERS, LISTED, TEST, Answers
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.reach import MOST_ITEMS, Place
 from reasonscope.evidence.stored import Row
-from reasonscope.precompute.runtime.stage import Part, Plan, Stage, ready
+from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, ready
 from reasonscope.precompute.stages.verdicts import store_extra
 from reasonscope.precompute.sweep.checks import reply_room
+from reasonscope.precompute.sweep.effects import effect_tables
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.trials import Ask, answer, replies_to
 from reasonscope.precompute.tasks.load import harder_items, reworded_items
@@ -112,6 +113,13 @@ def _costs(study: Study, results: Tables, places: Sequence[Row]) -> Iterator[Row
             yield about | {"p": 1.0} | score
 
 
+def _grown(results: Tables, task: str) -> Output:
+    """New effects for the arms that had one on this task, and have now answered more items."""
+    had = results.column("SELECT DISTINCT arm FROM effects WHERE task = ?", [task])
+    tables = effect_tables(results, task).items()
+    return {table: [row for row in rows if row["arm"] in had] for table, rows in tables}
+
+
 def plan(study: Study, results: Tables) -> Plan:
     """Store the harder and reworded items, have each claim answer them, and then measure it."""
     verdicts = results.rows("FROM verdicts ORDER BY position")
@@ -123,7 +131,10 @@ def plan(study: Study, results: Tables) -> Plan:
     yield from answer(study, results, asks, Pooling())
     places = [row for claim in claims for row in found.places(claim)]
     tables = {"reach": places, "beside_trained": list(found.beside_trained())}
-    yield [ready(tables | {"evidence": list(_costs(study, results, places))})]
+    yield [
+        ready(tables | {"evidence": list(_costs(study, results, places))}),
+        *(ready(_grown(results, task)) for task in study.tasks if claims),
+    ]
 
 
 STAGE = Stage("reach", plan, needs=("verdicts",))

@@ -207,11 +207,20 @@ def exhibit(run: Results, task: str, vector: str) -> Exhibit | None:
     )
 
 
+def _shown(place: Row) -> str:
+    """The figures behind a status. Harm may lie in the score, while the main measure rises."""
+    if place["status"] != HARMS or not _score_falls(place):
+        return _move(place)
+    spec = ".2f" if place["continuous"] else ".0%"
+    before, after = (cell(place[f"score_{when}"], spec) for when in ("before", "after"))
+    return f"{place['score_name']} {before} to {after}"
+
+
 def _chart(places: Sequence[Row]) -> charts.Chart:
     many = sum(place["kind"] == "category" for place in places) > _DRAWN
     data = pd.DataFrame(
         {key: p[key] for key in ("label", "before", "after", "items")}
-        | {"low": max(0, p["before"] + p["change_low"]), "row": row, "move": _move(p)}
+        | {"low": max(0, p["before"] + p["change_low"]), "row": row, "move": _shown(p)}
         | {"high": min(1, p["before"] + p["change_high"]), "measure": _measure(p)}
         | dict(zip(("finding", "colour"), _STATUSES[p["status"]], strict=True))
         for row, p in enumerate(places)

@@ -158,9 +158,10 @@ def test_without_arguments_it_finds_the_runs_folder(show, altered, tmp_path, mon
     assert show("vectors", []).selectbox("choose-run").options == ["mine"]
 
 
-def test_the_example_stands_in_while_its_study_runs(show, altered, study_run, monkeypatch):
+def test_the_example_stands_in_while_quick_runs(show, altered, study_run, monkeypatch):
     monkeypatch.setattr(launch, "EXAMPLE", study_run)
-    running = altered("quick", "UPDATE stages SET state = 'running' WHERE stage = 'sweep'")
+    sql = "UPDATE run SET name = 'quick'; UPDATE stages SET state = 'running' WHERE stage = 'sweep'"
+    running = altered("quick", sql)
     app = show("vectors", [running])
     assert app.selectbox("choose-run").value == runs.EXAMPLE
     assert "It is not your run. Yours, quick, has" in plain(app.info)

@@ -186,7 +186,7 @@ def test_overview_opens_on_the_changes_that_decide_each_verdict(fixture):
             assert shown[row["task"], row["arm"], "Reasoning (AUC)"] == row["change"]
         for row in run.rows("FROM side_effects WHERE aspect = 'bias'"):
             assert shown[row["task"], row["arm"], "Bias (share of one option)"] == row["change"]
-        assert len(formats) == 6 and len(table) >= 3 * 6
+        assert len(formats) == (6 if fixture == FORMAT_1 else 7) and len(table) >= 3 * 6
 
 
 def test_the_bias_on_overview_is_the_change_in_an_options_share_of_the_answers():

@@ -60,9 +60,9 @@ def home(tmp_path_factory):
     return home
 
 
-def run(home, name, text, model="model"):
+def run(home, name, text, model="model", only="verdicts"):
     (home / f"{name}.toml").write_text(COMMON.replace("./model", f"./{model}") + text)
-    run_study(load_study(home / f"{name}.toml"), home / name, only="verdicts")
+    run_study(load_study(home / f"{name}.toml"), home / name, only=only)
     return Results(home / name)
 
 
@@ -218,7 +218,7 @@ def test_an_arm_that_gains_items_gets_the_effect_of_them_all(home):
     study += f'[tasks.right]\n{TABLE}target = "label"\noptions = ["A", "B"]\n'
     study += 'strong_prompt = "{question}!"\n[refine]\nitems = 5\n'
     study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 1\nshuffled_probes = 0\n"
-    with run(home, "grown", study) as results:
+    with run(home, "grown", study, only="reach") as results:
         assert labels(results) == {"right": verdict.MOVES}
         sql = "SELECT items FROM effects WHERE (task, arm, split) = ('clue', 'right', 'test')"
         assert results.column(sql) == [80]
@@ -285,7 +285,7 @@ def test_open_answers_and_behaviours_get_verdicts(home):
     study += own("helps", "strengths = [1]", 'tasks = ["open"]')
     study += own("leans", "strengths = [1]", 'tasks = ["open", "says_b"]')
     study += "[verdict]\nrandom_directions = 1\nconfirm_directions = 3\n"
-    with run(home, "open", study) as results:
+    with run(home, "open", study, only="reach") as results:
         found = {(f.vector, f.task): f for f in findings.verdicts(results)}
         assert {key: finding.verdict for key, finding in found.items()} == {
             ("helps", "open"): verdict.IMPROVES,

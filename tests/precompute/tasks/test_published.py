@@ -266,6 +266,8 @@ def test_each_splits_file_may_reuse_ids(tmp_path):
     ],
 )
 def test_there_is_a_dev_split_only_if_something_is_chosen(files, keys, chooses):
+    (files / "v.npy").write_bytes(b"\x93NUMPY")  # only its record of training is looked for
+
     def sizes(**more):
         task = {"file": "web_of_lies.json", "weak_prompt": "{input}", "pattern": "Yes"} | more
         study = validate(Study, {"model": "m", "tasks": {"t": task}} | keys, "", files)

@@ -41,7 +41,7 @@ def test_the_summary_keeps_text_as_text_and_brings_no_styles(tmp_path):
     )
     with example_after(sql, tmp_path) as run:
         page = ElementTree.fromstring(summary_html(run))
-    assert len(page.findall(".//tbody/tr")) == 7 and len(page.findall(".//{*}svg")) == 1
+    assert len(page.findall(".//tbody/tr")) == 8 and len(page.findall(".//{*}svg")) == 1
     assert name in [cell.text for cell in page.iter("td")]
     assert not page.findall(".//{*}style") + page.findall(".//{*}script")
 
