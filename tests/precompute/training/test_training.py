@@ -1,5 +1,8 @@
 """Training on a model whose directions are known: only ATTEND makes it heed a question's clue."""
 
+import subprocess
+import sys
+import time
 from unittest.mock import Mock
 
 import numpy as np
@@ -194,6 +197,22 @@ def test_an_interrupted_training_resumes_and_ends_with_the_same_vector(
     assert np.array_equal(resumed.weights[1], trained.weights[1])
     monkeypatch.setattr(rounds, "Session", None)
     model.train(task(), [1, 2], out=tmp_path, **SHORT)
+
+
+@pytest.mark.slow
+def test_so_does_one_whose_process_is_killed(model, tmp_path):
+    long = SHORT | {"epochs": 60, "patience": 60, "objective": "reward", "samples": 2}
+    whole = model.train(task(), 1, out=tmp_path / "whole", **long)
+    argv = [sys.executable, "-m", "reasonscope", "run", tmp_path / "whole/study.toml"]
+    argv += ["--only", "trained", "--out", out := tmp_path / "killed"]
+    with subprocess.Popen(argv) as process:
+        while process.poll() is None and len(list(out.glob("parts/trained/*"))) < 5:
+            time.sleep(0.01)
+        process.kill()
+    assert 5 <= len(list(out.glob("parts/trained/*"))) < 60
+    with rs.run(tmp_path / "whole/study.toml", out, only="trained", progress=False) as run:
+        assert np.allclose(run.vectors()["trained"].weights[1], whole.weights[1], atol=1e-5)
+        assert run.value("SELECT count(*) FROM training") == 61
 
 
 @pytest.mark.parametrize("seed", [0, 1])
