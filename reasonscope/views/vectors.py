@@ -126,6 +126,9 @@ def inventory(run: Results) -> Exhibit:
         FROM vectors SEMI JOIN judged_vectors USING (name) GROUP BY ALL ORDER BY name"""
     )
     swept = run.value("SELECT count(*) FROM layer_choice") or mapped(run)
+    swept = swept or run.rows(
+        "SELECT 1 FROM training GROUP BY vector HAVING min(layer) < max(layer)"
+    )
     return Exhibit(
         "vectors",
         f"Vectors in this run: {len(table)}, without controls and ablations",
