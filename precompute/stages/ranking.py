@@ -1,6 +1,5 @@
 """Compare each task's judged vectors and its strong prompt: with each other, and by category."""
 
-import json
 from collections.abc import Iterator, Mapping
 
 from reasonscope.evidence.answers import Answers, Replies
@@ -8,6 +7,7 @@ from reasonscope.evidence.categories import by_category
 from reasonscope.evidence.ranking import BASELINE, PROMPTING, Entrant, rank
 from reasonscope.evidence.stored import Row
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, ready
+from reasonscope.precompute.tasks.stored import read_categories
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import UNSTEERED
@@ -40,11 +40,9 @@ def _rankings(study: Study, results: Tables) -> Iterator[Part]:
 
 
 def _categories(study: Study, results: Tables) -> Iterator[Part]:
-    sql = "SELECT item FROM items WHERE task = ? AND split = 'test' ORDER BY position"
     for task, spec in study.tasks.items():
         if spec.by_columns and (arms := _entrants(study, results, task)):
-            items = [json.loads(item)["categories"] for item in results.column(sql, [task])]
-            cells = {column: [item[column] for item in items] for column in spec.by_columns}
+            cells = read_categories(results, task, ["test"], spec.by_columns)
             yield _stored(task, {"categories": by_category(arms, cells)})
 
 

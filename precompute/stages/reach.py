@@ -1,13 +1,12 @@
 """Try each claim beyond its own test, and set each extracted vector beside each trained one."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
 from reasonscope.evidence import reach, verdict
-from reasonscope.evidence.answers import BOTH_ORDERS, LISTED, TEST, Answers
+from reasonscope.evidence.answers import BOTH_ORDERS, LISTED, TEST, Answers, Replies
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.reach import MOST_ITEMS, Place
 from reasonscope.evidence.stored import Row
@@ -18,14 +17,13 @@ from reasonscope.precompute.sweep.effects import effect_tables
 from reasonscope.precompute.sweep.replies import Pooling
 from reasonscope.precompute.sweep.trials import Ask, answer, replies_to
 from reasonscope.precompute.tasks.load import harder_items, reworded_items
-from reasonscope.precompute.tasks.stored import read_task
+from reasonscope.precompute.tasks.stored import read_categories, read_task
 from reasonscope.precompute.tasks.task import Split
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.trained import OBJECTIVES
 from reasonscope.vectors import UNSTEERED
 
-_ITEMS = "SELECT item FROM items WHERE task = ? AND split IN ? ORDER BY position"
 _FURTHER = """SELECT DISTINCT split FROM items
 WHERE task = ? AND split IN ('harder', 'reworded') ORDER BY split"""
 
@@ -47,7 +45,11 @@ class Reach:
     def __init__(self, study: Study, results: Tables, verdicts: Sequence[Row]) -> None:
         self.study, self.results, self.verdicts = study, results, verdicts
         self.vectors = results.vectors(role="judged")
-        self._replies = cache(partial(replies_to, study, results))
+        self._readers = cache(partial(replies_to, study, results))
+
+    def _replies(self, task: str, split: str) -> Replies:
+        """The reader of a split's replies. Test includes the extra puzzles."""
+        return self._readers(task, TEST if split == "test" else (split,))
 
     def _beyond(self, task: str) -> list[tuple[str, Split]]:
         """The tasks and splits on which a claim about this task is tried."""
@@ -57,23 +59,21 @@ class Reach:
     def asks(self, claim: Row) -> Iterator[Ask]:
         """The replies that a claim needs. Those that another stage wrote are not written again."""
         for task, split in self._beyond(claim["task"]):
-            lopsided = self._replies(task, TEST if split == "test" else (split,)).asked.lopsided
+            lopsided = self._replies(task, split).asked.lopsided
             for variant in BOTH_ORDERS if self.study.verdict.swap and lopsided else LISTED:
                 yield (ask := Ask(task, split, variant=variant, items=MOST_ITEMS))
                 yield replace(ask, vector=self.vectors[claim["arm"]], strengths=[claim["strength"]])
 
     def _answers(self, judged: Row, task: str, split: str = "test") -> tuple[Answers, Answers]:
         """The unsteered replies to a split, and those of a verdict's vector at its strength."""
-        replies = self._replies(task, TEST if split == "test" else (split,))
-        arms = replies.read([UNSTEERED, judged["arm"]])
+        arms = self._replies(task, split).read([UNSTEERED, judged["arm"]])
         return arms[UNSTEERED][0.0], arms[judged["arm"]][judged["strength"]]
 
     def places(self, claim: Row) -> list[Row]:
         """A claim's rows of `reach`."""
         name, spec = claim["task"], self.study.tasks[claim["task"]]
         whole = Place("test", name, Measures(*self._answers(claim, name)))
-        items = [json.loads(item) for item in self.results.column(_ITEMS, [name, list(TEST)])]
-        cells = {by: [item["categories"][by] for item in items] for by in spec.by_columns}
+        cells = read_categories(self.results, name, TEST, spec.by_columns)
         places = sorted(
             reach.categories(whole, cells),
             key=lambda place: str(place.category) if place.by_column == "depth" else "",

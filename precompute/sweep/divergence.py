@@ -11,6 +11,7 @@ from reasonscope.backend.steering import steering_edits
 from reasonscope.evidence.side_effects import breaks_down, divergence
 from reasonscope.precompute.runtime.stage import Output, Part, Worker
 from reasonscope.precompute.sweep.neutral import PASSAGES, neutral_rows
+from reasonscope.precompute.sweep.option_tokens import likelihood_start
 from reasonscope.precompute.sweep.trials import Trial
 from reasonscope.store import Tables
 from reasonscope.study import Study
@@ -25,9 +26,8 @@ def divergence_parts(study: Study, results: Tables, trials: Sequence[Trial]) -> 
     seen, parts = {tuple(row.values()) for row in stored}, []
     for trial in trials:
         vector = trial.vector
-        if study.tasks[trial.task].readout == "likelihood" and vector.steer_from == "generated":
-            # That is how such a task steers, and the first token is often all that it scores.
-            vector = replace(vector, steer_from="last_prompt_token")
+        if study.tasks[trial.task].readout == "likelihood":
+            vector = replace(vector, steer_from=likelihood_start(vector.steer_from))
         for strength in trial.strengths or study.strengths:
             if (vector.name, strength) not in seen:
                 seen.add((vector.name, strength))

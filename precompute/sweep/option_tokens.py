@@ -49,10 +49,15 @@ def as_question(item: Item, variant: str, prefill: str) -> Asked:
     )
 
 
+def likelihood_start(steer_from: str) -> str:
+    """Where steering begins on a likelihood task, whose first token is often all that it scores."""
+    return "last_prompt_token" if steer_from == "generated" else steer_from
+
+
 def likelihood_edits(vector: Vector | None, strength: float) -> tuple[Edit, ...]:
     """A vector's edits on a likelihood task, where they begin by the last prompt token."""
-    if vector and vector.steer_from == "generated":
-        vector = replace(vector, steer_from="last_prompt_token")
+    if vector and (start := likelihood_start(vector.steer_from)) != vector.steer_from:
+        vector = replace(vector, steer_from=start)
     return steering_edits(vector, strength)
 
 

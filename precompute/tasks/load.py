@@ -152,6 +152,7 @@ def _load(
     if not (extracts or trains):
         caps["train"] = 0
     chosen: dict[Split, list[Question]]
+    fitted_to: Seen = {}  # Puzzles need no record, as each belongs to one split in every task.
     if spec.puzzles:
         source, note = f"generated {spec.puzzles} puzzles", "Each split has its own puzzles."
         made = {split: _puzzles(spec, split, caps[split] or 0, seed) for split in SPLITS}
@@ -168,7 +169,11 @@ def _load(
         order, note = assign_splits(units, seed, needs_train, source, spec.dev != 0)
         if skipped := len(table.records) - len(questions):
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
-        note += leave_out_seen(units, order, seen, source)
+        if trains or any(seen.values()):
+            marks = [layout.marks(question) for question in questions]
+            note += leave_out_seen(units, marks, order, seen, source)
+            used = {split: order[split][: caps[split]] for split in SPLITS[:2] if trains}
+            fitted_to = {split: frozenset(marks[n][0] for n in own) for split, own in used.items()}
         questions, shuffled = shuffle_options(questions, layout, seed)
         note += shuffled
         chosen = {split: [questions[n] for n in order[split][: caps[split]]] for split in SPLITS}
@@ -180,8 +185,6 @@ def _load(
         own = [layout.item(question, split) for question in chosen[split]]
         items += cross(own) if split == "test" and not behaviour else own
     golds = [item.gold for item in items if item.split == "test"]
-    # Puzzles need no record, as each belongs to one split in every task.
-    fitted_to = SPLITS[:2] if trains and not spec.puzzles else ()
     return Task(
         name=name,
         items=items,
@@ -193,7 +196,7 @@ def _load(
         behaviour=behaviour,
         readout=spec.readout,
         floor=scorer.floor(golds) if scorer.continuous else None,
-        seen={split: frozenset(q.unit.marks[0] for q in chosen[split]) for split in fitted_to},
+        seen=fitted_to,
     )
 
 

@@ -22,8 +22,6 @@ class Unit:
     content: str  # the same for the same question
     stratum: str  # the gold option, whose shares each split keeps
     split: Split | None  # as the table states it
-    # From `mark`: with its options' texts, which a trained vector records, and without them.
-    marks: tuple[str, str]
 
 
 def mark(cells: Iterable[str], history: Conversation, texts: Iterable[str] = ()) -> str:
@@ -91,16 +89,21 @@ def assign_splits(
 
 
 def leave_out_seen(
-    units: Sequence[Unit], order: dict[Split, list[int]], seen: Seen, source: str
+    units: Sequence[Unit],
+    marks: Sequence[tuple[str, str]],
+    order: dict[Split, list[int]],
+    seen: Seen,
+    source: str,
 ) -> str:
     """Take out of `order` each group that a vector met in an earlier split of another task.
 
-    Returns a sentence for the note on the splits, or nothing if no group was taken out.
+    `marks` has each unit's. Returns a sentence for the note on the splits, or nothing if no group
+    was taken out.
     """
     met, dropped = set[str](), 0
     for earlier, split in pairwise(SPLITS):
-        marks = seen.get(earlier, frozenset())
-        met |= {unit.group for unit in units if not marks.isdisjoint(unit.marks)}
+        known = seen.get(earlier, frozenset())
+        met |= {u.group for u, own in zip(units, marks, strict=True) if not known.isdisjoint(own)}
         kept = [n for n in order[split] if units[n].group not in met]
         if order[split] and not kept:
             raise UserError(

@@ -1,6 +1,7 @@
 """A task, read back from the tables that hold it."""
 
 import json
+from collections.abc import Sequence
 
 from reasonscope.precompute.scorers.grader import Grader
 from reasonscope.precompute.tasks.task import Item, Task
@@ -21,3 +22,12 @@ def read_task(results: Tables, name: str) -> Task:
             for key in ("source", "split_note", "extracts", "behaviour", "floor", "readout")
         },
     )
+
+
+def read_categories(
+    results: Tables, name: str, splits: Sequence[str], columns: Sequence[str]
+) -> dict[str, list[str]]:
+    """Return, for each of a task's `by` columns, the cells of these splits' items in order."""
+    sql = "SELECT item FROM items WHERE task = ? AND split IN ? ORDER BY position"
+    items = [json.loads(item)["categories"] for item in results.column(sql, [name, list(splits)])]
+    return {column: [item[column] for item in items] for column in columns}

@@ -222,6 +222,13 @@ class Layout:
         """Return the cells that the weak prompt shows, apart from lists of options."""
         return [record.text(field) for field in sorted(self.asked - self.list_columns)]
 
+    def marks(self, question: Question) -> tuple[str, str]:
+        """A row's `mark` with its options' texts, which a trained vector records, and without."""
+        shown, history = self.shown(question.record), question.history
+        # Labels, and the blank cell that {options} or {choices} adds, vary from task to task.
+        own = question.texts or (question.options if isinstance(self.spec.options, str) else ())
+        return mark(shown, history, own), mark(shown, history)
+
     def _names_a_text(self, record: Record) -> bool:
         """Whether this row gives its answer as an option's text, and not as a label.
 
@@ -256,15 +263,12 @@ class Layout:
             raise record.error("this is a row of totals, not a question; delete it")
         asked = json.dumps([shown, history, sorted(texts), sorted(options)])
         content = hashlib.sha256(asked.encode()).hexdigest()[:16]
-        # Labels, and the blank cell that {options} or {choices} adds, vary from task to task.
-        own = texts or (options if isinstance(spec.options, str) else ())
-        marks = mark(shown, history, own), mark(shown, history)
         answers = self._answers(record, options, (texts, options) if by_text else (options, texts))
         stated = record.text(spec.split) if spec.split else record.split
         if not (split := SPLIT_NAMES.get(stated.casefold())) and spec.split:
             raise record.error(f"the split is {stated!r}; use train, dev or test")
         group = column_key(filled_text(record, spec.group)) if spec.group else content
-        unit = Unit(group, content, answers[0] if options else "", split, marks)
+        unit = Unit(group, content, answers[0] if options else "", split)
         name = filled_text(record, spec.id) if spec.id else str(number)
         if record.split not in ("", "test"):  # each split's file may count its rows from the start
             name = f"{record.split}-{name}"

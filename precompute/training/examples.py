@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.rows import FROM_LAST_PROMPT_TOKEN, STEER_FROM, Span, Tokens
+from reasonscope.backend.rows import STEER_FROM, Span, Tokens
 from reasonscope.backend.steering import part_of_reply
 from reasonscope.backend.training.blocks import STOP, Example, Reply
 from reasonscope.errors import UserError, located
@@ -19,7 +19,7 @@ from reasonscope.precompute.contrasts.activations import tokenise
 from reasonscope.precompute.contrasts.examples import Examples
 from reasonscope.precompute.sweep import readout
 from reasonscope.precompute.sweep.checks import starts_in_thought
-from reasonscope.precompute.sweep.option_tokens import as_question, encode
+from reasonscope.precompute.sweep.option_tokens import as_question, encode, likelihood_start
 from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.tasks.task import Item, Task
 from reasonscope.store import Tables
@@ -118,7 +118,7 @@ def _with_options(items: Sequence[Item]) -> list[Item]:
 def _scored(card: ModelCard, study: Study, item: Item, prefill: str, at: Steered) -> Example:
     with located(f"Item {item.id}"):
         encoded = encode(card, as_question(item, "weak", prefill), study.chat_template)
-    span = FROM_LAST_PROMPT_TOKEN if at.steer_from == "generated" else STEER_FROM[at.steer_from]
+    span = STEER_FROM[likelihood_start(at.steer_from)]
     replies = _ended(encoded.replies[: len(item.options)])
     return Example(encoded.prompt, [Reply(each, encoded.given, span) for each in replies])
 

@@ -14,6 +14,7 @@ from reasonscope.evidence.claims import LEAST, SMALLEST, moved
 from reasonscope.evidence.measures import Measures
 from reasonscope.evidence.stats import Comparison, Estimate
 from reasonscope.evidence.stored import Row
+from reasonscope.evidence.tables import figures
 from reasonscope.vectors import Vector
 from reasonscope.vectors.cosines import cosine_rows
 
@@ -116,11 +117,7 @@ def _status(place: Place, main: Comparison | None, way: int, enough: float, alph
 
 
 def _figures(compared: Comparison | None) -> Row:
-    if compared is None or not np.isfinite((change := compared.change).value):
-        return {}
-    figures = {"before": compared.before.value, "after": compared.after.value, "p": change.p()}
-    figures |= {"change": change.value, "change_low": change.low, "change_high": change.high}
-    return {key: float(value) for key, value in figures.items()}
+    return figures(compared) if compared and np.isfinite(compared.change.value) else {}
 
 
 def share_of_gain(baseline: Answers, extracted: Answers, trained: Answers, claimed: bool) -> Row:

@@ -40,7 +40,7 @@ def describe(
     return {
         "verdicts": [_verdict(question, judgement)],
         "evidence": [
-            {"measure": name, "option": option, **_figures(compared, after=True)}
+            {"measure": name, "option": option, **figures(compared, after=True)}
             for (name, option), compared in evidence.items()
         ],
         "side_effects": list(_side_effects(judgement)),
@@ -54,8 +54,8 @@ def describe(
 
 def map_cell(measures: Measures) -> Row:
     """Returns what `layer_map` says of one layer and strength, from its comparison on dev."""
-    standing, score = claims.standing(measures), _figures(measures.score)
-    main = {key: x for key, x in _figures(measures.main).items() if key.startswith("change")}
+    standing, score = claims.standing(measures), figures(measures.score)
+    main = {key: x for key, x in figures(measures.main).items() if key.startswith("change")}
     row = {"items": measures.items, "criterion": measures.criterion, **main}
     row |= {"score": score["after"], "score_change": score["change"]}
     return row | {"usable": standing.fluent and standing.usable}
@@ -100,7 +100,7 @@ def _side_effects(judgement: Judgement) -> Iterator[Row]:
                 "option": option,
                 "start": effect.start,
                 "strength": effect.strength,
-                **_figures(effect.compared),
+                **figures(effect.compared),
             }
 
 
@@ -123,13 +123,14 @@ def _control(control: Control, judged: Measures) -> Row:
     stopped = control.kind == "random" and measures.items < judged.items
     if stopped or not (main := getattr(measures, judged.criterion)):
         return row
-    return row | {key: value for key, value in _figures(main).items() if key.startswith("change")}
+    return row | {key: value for key, value in figures(main).items() if key.startswith("change")}
 
 
-def _figures(compared: Comparison, after: bool = False) -> dict[str, float | None]:
+def figures(compared: Comparison, after: bool = False) -> dict[str, float | None]:
+    """Returns a comparison as columns; with `after`, the steered arm's interval too."""
     reached, change = compared.after, compared.change
-    figures = {"before": compared.before.value, "after": reached.value, "p": change.p()}
-    figures |= {"change": change.value, "change_low": change.low, "change_high": change.high}
+    found = {"before": compared.before.value, "after": reached.value, "p": change.p()}
+    found |= {"change": change.value, "change_low": change.low, "change_high": change.high}
     if after:
-        figures |= {"after_low": reached.low, "after_high": reached.high}
-    return {key: float(value) if np.isfinite(value) else None for key, value in figures.items()}
+        found |= {"after_low": reached.low, "after_high": reached.high}
+    return {key: float(value) if np.isfinite(value) else None for key, value in found.items()}
