@@ -13,7 +13,7 @@ from reasonscope import store
 from reasonscope.errors import UserError
 from reasonscope.processes import launch, listening
 from reasonscope.store import Results
-from reasonscope.ui import selection, widgets
+from reasonscope.ui import selection, terms, widgets
 from reasonscope.ui.runs import EXAMPLE, has_rows, offered_runs, open_run, progress
 from reasonscope.ui.selection import choose, select, selected
 from reasonscope.views import markup
@@ -93,6 +93,7 @@ def _start(title: str, purpose: str) -> Results | UserError | str:
     _ask_for_token()
     st.html(f"<style>{markup.STYLE}</style>")
     selection.carry(title)
+    terms.forget()
     left, corner = st.columns([3, 1])
     with left.container(gap=None):
         st.title(md(title), anchor=False)

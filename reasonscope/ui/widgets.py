@@ -13,7 +13,7 @@ import streamlit as st
 
 from reasonscope.processes import listening
 from reasonscope.study import published
-from reasonscope.ui import selection
+from reasonscope.ui import selection, terms
 from reasonscope.views import charts, markup, svg
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell, to_csv
@@ -33,6 +33,11 @@ _SAVE = """<script>{{
 
 def heading(title: str, how: str = "") -> None:
     """Shows a finding, and under it a line on how to read what follows."""
+    _heading(title, how)
+    terms.explain(title, how, place=how or title)
+
+
+def _heading(title: str, how: str) -> None:
     with st.container(gap=None):
         st.subheader(md(title), anchor=False)
         if how:
@@ -46,7 +51,9 @@ def notice(message: str, kind: Literal["info", "warning", "error"] = "info") -> 
 
 def points(lines: Iterable[str]) -> None:
     """Shows a list of sentences."""
-    st.markdown("\n".join(f"- {md(line)}" for line in lines))
+    listed = list(lines)
+    st.markdown("\n".join(f"- {md(line)}" for line in listed))
+    terms.explain(*listed)
 
 
 def show(exhibit: Exhibit | None) -> pd.Series | None:
@@ -57,7 +64,7 @@ def show(exhibit: Exhibit | None) -> pd.Series | None:
     downloads: dict[str, Callable[[], str | bytes]]
     downloads = {"csv": partial(to_csv, data), "tex": exhibit.latex}
     with st.container(border=True):
-        heading(exhibit.title, exhibit.how)
+        _heading(exhibit.title, exhibit.how)
         if chart is not None:
             spec = charts.to_spec(chart)
             downloads = {"svg": partial(svg.draw_apart, spec), "csv": downloads["csv"]}
@@ -70,6 +77,7 @@ def show(exhibit: Exhibit | None) -> pd.Series | None:
                 note += f" The first {_ROWS_SHOWN} of {len(data):,} rows; downloads have them all."
             elif len(data) > markup.LONG_TABLE:
                 note += f" Scroll for all {len(data)} rows."
+        terms.explain(*exhibit.words, place=exhibit.name)
         _footer(note, exhibit.name, downloads)
     return data.iloc[rows[0]] if rows else None
 

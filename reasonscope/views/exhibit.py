@@ -24,6 +24,11 @@ class Exhibit:
     pick: bool = False  # whether a row of the table can be selected
     narrow: bool = False  # whether its LaTeX is fitted to the width of a page
 
+    @property
+    def words(self) -> list[str]:
+        """Its own sentences and its columns' names, in which a reader may meet a term of art."""
+        return [self.title, self.how, *map(str, self.table.columns), self.note]
+
     def latex(self) -> str:
         """Returns the table as LaTeX."""
         return to_latex(self.table, self.formats, self.narrow)

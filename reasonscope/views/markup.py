@@ -18,6 +18,9 @@ STYLE = """
 [data-testid=stCaptionContainer] { opacity: .78 }
 /* It would list a chart's fields under their internal names; the CSV has the real ones. */
 [data-testid=stElementToolbarButton]:has([aria-label^="Show data"]) { display: none }
+.rs-terms { font-size: .82rem; line-height: 1.45; opacity: .8; margin: 0; padding-left: .6rem;
+  border-left: 2px solid #8a919c66 }
+.rs-terms dfn { font-style: normal; font-weight: 650 }
 .rs-label { font-size: .85rem; font-weight: 600; opacity: .75; margin-bottom: .25rem;
   overflow-wrap: anywhere }
 .rs-text { white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.55; max-height: 26rem;
