@@ -8,8 +8,8 @@ import json
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -28,7 +28,6 @@ from reasonscope.disk.weights import file_hash
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.ownership import (
     LOCK,
-    PARTS,
     RECORD,
     SCRATCH,
     MadeWith,
@@ -36,6 +35,7 @@ from reasonscope.precompute.runtime.ownership import (
     Record,
 )
 from reasonscope.precompute.runtime.stage import Output, Unfinished, digest
+from reasonscope.store import activity
 
 _WRITE_ERRORS = (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException)
 # A later stage may give an arm more items, and then measures its effect again.
@@ -166,11 +166,12 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.given, self.path = path, path.absolute()
         self.files = self.path / store.FILES
-        self._parts = self.path / PARTS
+        self._parts = self.path / activity.PARTS
         self._scratch = self._parts / SCRATCH
         self._results = self.path / store.FILE
         self._owner: Owner | None = None
         self._published: list[str] = []  # the hash of the file that is in place, if one is
+        self.tell: Callable[[activity.Progress], None] = lambda _: None  # readers, once locked
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -196,13 +197,13 @@ class Folder:
                 raise UserError(
                     f"Another run is writing to {self.path}. Wait for it, or give another --out."
                 ) from None
-        try:
+        with ExitStack() as held:
+            held.callback(lock.release)
             shutil.rmtree(self._scratch, ignore_errors=True)
             with self._writing():
+                self.tell = held.enter_context(activity.working(self.path))
                 self._scratch.mkdir(exist_ok=True)  # NFS keeps a file that is still open
             yield
-        finally:
-            lock.release()
 
     def take(self, record: Record) -> None:
         """Under the lock, with the record that `ownership.claim` gave."""

@@ -13,9 +13,10 @@ from pydantic import BaseModel, ValidationError
 from reasonscope import store
 from reasonscope.disk.weights import file_hash
 from reasonscope.errors import UserError
+from reasonscope.store.activity import PARTS
 from reasonscope.study.files import PRESETS
 
-PARTS, SCRATCH, LOCK, RECORD = "parts", "tmp", "lock", "reasonscope.json"
+SCRATCH, LOCK, RECORD = "tmp", "lock", "reasonscope.json"
 KEY = "[0-9a-f]{32}"
 _DRAFT = rf"{KEY}|\d+|spill|\.draft-\w+|results\.duckdb(\.wal|\.tmp)?"
 _OF_THE_SYSTEM = r"\.DS_Store|\._.+|\.nfs\w+|\.fuse_hidden\w+"  # as after a kill on a network disk

@@ -1,4 +1,4 @@
-"""Progress, shown in a terminal or a notebook."""
+"""Progress, shown in a terminal or a notebook, and told to the dashboard."""
 
 import sys
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Self
 
 from tqdm import tqdm
+
+from reasonscope.store.activity import Progress
 
 _FORMAT = "{desc:<14}{bar:30} {n_fmt}/{total_fmt} {elapsed} spent, {remaining} left"
 
@@ -22,27 +24,40 @@ class Bar:
     Jobs end far apart, so each second the bar also asks how many `rows` the engine has finished.
     """
 
-    def __init__(self, title: str, rows: Callable[[], int], shown: bool, planned: int = 0) -> None:
+    def __init__(
+        self,
+        title: str,
+        rows: Callable[[], int],
+        shown: bool,
+        planned: int = 0,
+        tell: Callable[[Progress], None] = lambda _: None,
+    ) -> None:
         self.planned, self.saved = planned, 0
         self._rows, self._rows_before = rows, rows()
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._title, self._ended = title, threading.Event()
-        self._thread = threading.Thread(
-            target=self._show if shown and watched else None, daemon=True
-        )
+        self._shown, self._tell = shown and watched, tell
+        self._thread = threading.Thread(target=self._show, daemon=True)
 
     @property
     def done(self) -> int:
         return max(self.saved, min(self._rows() - self._rows_before, self.planned - 1))
 
     def _show(self) -> None:
-        # The delay keeps quick calls from flashing a bar.
         with tqdm(
-            desc=self._title, bar_format=_FORMAT, leave=False, smoothing=0, miniters=0, delay=0.5
+            desc=self._title,
+            bar_format=_FORMAT,
+            leave=False,
+            smoothing=0,
+            miniters=0,
+            delay=0.5,  # which keeps quick calls from flashing a bar
+            disable=not self._shown,
         ) as bar:
+            self._tell(Progress(self._title, 0, self.planned))
             while not self._ended.wait(1):
-                bar.total = self.planned
-                bar.update(self.done - bar.n)
+                bar.total, done = self.planned, self.done
+                bar.update(done - bar.n)
+                self._tell(Progress(self._title, done, bar.total))
 
     def __enter__(self) -> Self:
         self._thread.start()

@@ -276,7 +276,7 @@ class Run:
     def _finish(self, run: StageRun, lanes: Lanes, workers: Workers, publish: bool) -> None:
         name, run.state = run.stage.name, "running"
         failure: BaseException | None = None
-        with Bar(name, workers.rows_run, self._shows_bars) as bar:
+        with Bar(name, workers.rows_run, self._shows_bars, tell=self.folder.tell) as bar:
             self._start(lanes, workers, bar)
             if publish:  # only now, so that the GPU does not stand idle
                 self._survey()

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import duckdb
 import pyarrow as pa
 
 from reasonscope import schema
 from reasonscope.errors import UserError
+from reasonscope.store import activity
 from reasonscope.vectors import Vector, from_rows
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _ROWS_A_BYTE = 10  # a run has under one; a billion copies of a row pack into a 
 # DuckDB's functions, then our views, then the file: so none of the file's macros or views is run.
 _SEARCH = "SET search_path = 'system.main,memory.main,results.main'"
 
+State = Literal["running", "finished", "stopped", "interrupted", "failed"]
 Parameters = Sequence[Any] | Mapping[str, Any]
 # What a correct query raises on a file that lacks a table or column, or has another type there.
 MISSHAPEN = (duckdb.CatalogException, duckdb.BinderException, duckdb.ConversionException)
@@ -243,9 +245,28 @@ class Results(Tables):
         except (duckdb.Error, OSError) as error:  # Arrow raises OSError for a stream that breaks
             raise self.damaged() from error
 
+    def state(self) -> State:
+        """The run's state at this moment.
+
+        A run that ended early in good order is "stopped". One whose file says that it is at work,
+        though no process is, was killed or copied part of the way, and is "interrupted".
+        """
+        if self.path.name == FILE and activity.is_running(self.path.parent):
+            return "running"
+        states = set(self.column("SELECT state FROM stages"))
+        if states & {"running", "waiting"}:
+            return "interrupted"
+        return "failed" if "failed" in states else "stopped" if "stopped" in states else "finished"
+
+    def stages(self) -> list[dict[str, Any]]:
+        """The rows of `stages` in order. Those that a dead run left unfinished are "stopped"."""
+        rows = self.rows("FROM stages ORDER BY position")
+        left = ("running", "waiting") if self.state() == "interrupted" else ()
+        return [row | {"state": "stopped"} if row["state"] in left else row for row in rows]
+
     def missing(self, stage: str) -> str | None:
         """Why a stage's results are absent or partial, and what makes them. None if it is done."""
-        row = next(iter(self.rows("FROM stages WHERE stage = ?", [stage])), None)
+        row = next((row for row in self.stages() if row["stage"] == stage), None)
         if self.run["format"] < _SINCE.get(stage, 0):
             return (
                 f"This run was made by an earlier Reasonscope, which had no {stage} stage. "
@@ -259,8 +280,8 @@ class Results(Tables):
             )
         command = f"{self.run['command']} --only {stage}"
         return {
-            "running": f"The {stage} stage is running. If it was interrupted, run: {command}",
-            "waiting": f"The {stage} stage is waiting its turn. If the run has ended: {command}",
+            "running": f"The {stage} stage is running.",
+            "waiting": f"The {stage} stage is waiting its turn.",
             "stopped": f"The {stage} stage has not finished. Run: {command}",
             "failed": f"The {stage} stage failed: {row['error']} Then run: {command}",
         }.get(row["state"])

@@ -1,10 +1,11 @@
 """How a run was made: its stages, and the splits of its tasks."""
 
+import pandas as pd
+
 from reasonscope.store import Results
 from reasonscope.views.exhibit import Exhibit
 
-_STAGES = """SELECT stage AS "Stage", state AS "State", seconds AS "Seconds", tokens AS "Tokens run"
-FROM stages ORDER BY position"""
+_STAGES = {"stage": "Stage", "state": "State", "seconds": "Seconds", "tokens": "Tokens run"}
 _SPLITS = """SELECT task AS "Task", source AS "Source", count(*) FILTER (split = 'train') "Train",
     count(*) FILTER (split = 'dev') AS "Dev", count(*) FILTER (split = 'test') AS "Test",
     count(*) FILTER (split = 'extra') AS "Extra", split_note AS "Splits"
@@ -14,7 +15,8 @@ ORDER BY t.position"""
 
 def stages(run: Results) -> Exhibit:
     """Returns each stage's state and cost, with the command that resumes the run."""
-    table, about = run.frame(_STAGES), run.run
+    table = pd.DataFrame(run.stages(), columns=list(_STAGES)).rename(columns=_STAGES)
+    about = run.run
     return Exhibit(
         "stages",
         f"{(table['State'] == 'done').sum()} of {len(table)} stages are done",
