@@ -1,7 +1,5 @@
 """The dashboard's navigation. Start it with `reasonscope dashboard` or `streamlit run app.py`."""
 
-import streamlit as st
-
 from reasonscope.ui import shell
 
 PAGES = {
@@ -21,16 +19,4 @@ PAGES = {
     "Try it and compare": {"live": "bolt", "compare": "compare_arrows"},
 }
 
-shell.brand()
-page = st.navigation(
-    {
-        question: [
-            st.Page(f"pages/{name}.py", title=name.capitalize(), icon=f":material/{icon}:")
-            for name, icon in pages.items()
-        ]
-        for question, pages in PAGES.items()
-    },
-    expanded=True,
-)
-with shell.plain_errors():
-    page.run()
+shell.serve(PAGES)

@@ -4,7 +4,7 @@ import streamlit as st
 
 from reasonscope.evidence import bias
 from reasonscope.ui import selection, shell, widgets
-from reasonscope.ui.selection import choose
+from reasonscope.ui.controls import choose
 from reasonscope.views.bias import behaviour, puzzles, steering
 from reasonscope.views.markup import md
 
@@ -47,7 +47,8 @@ def show_puzzles() -> None:
         widgets.show(puzzles.tree(puzzle))
     with words:
         widgets.text(puzzle["prompt"], "Prompt")
-        selection.send_to_live([{"role": "user", "content": puzzle["prompt"]}], key="puzzle")
+        asked = {"format": format, "set": condition, "puzzle": number}
+        selection.link("live", "Send to Live", ":material/bolt:", **asked)
         for answer in puzzle["answers"]:
             widgets.text(answer["text"] or f"({answer['finish']})", answer["label"])
             if answer["rules"] and answer["rules"] != [answer["text"].strip()]:

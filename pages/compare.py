@@ -1,9 +1,7 @@
 """Runs beside each other."""
 
-import streamlit as st
-
 from reasonscope.errors import UserError
-from reasonscope.ui import shell, widgets
+from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.runs import EXAMPLE, offered_runs, open_run
 from reasonscope.views import comparison
 
@@ -12,14 +10,8 @@ MOST_RUNS = 6  # as many as have colours
 shell.start_without_run("Compare", "Whether a result holds across models, layers and seeds.")
 offered = offered_runs()
 own = [name for name in offered if name != EXAMPLE]
-names = st.multiselect(
-    "Runs to compare",
-    offered,
-    default=(own if len(own) > 1 else list(offered))[:MOST_RUNS],
-    max_selections=MOST_RUNS,
-    key="runs",
-    bind="query-params",
-)
+usual = (own if len(own) > 1 else list(offered))[:MOST_RUNS]
+names = controls.several("runs", "Runs to compare", offered, usual, max_selections=MOST_RUNS)
 runs = {}
 for name in names:
     try:

@@ -1,15 +1,15 @@
 """The replies behind every number."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import streamlit as st
 
-from reasonscope.ui import shell, widgets
+from reasonscope.ui import controls, shell, widgets
+from reasonscope.ui.controls import choose
 from reasonscope.ui.replies import cards
-from reasonscope.ui.selection import choose, selected
+from reasonscope.ui.selection import selected
 from reasonscope.views import generations, scores
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import Arm
@@ -49,13 +49,9 @@ sample = narrow("sample", "Decoding", describe=lambda k: f"Sample {k}" if k else
 arm = Arm(task, split, vector, strength, variant, sample)
 
 outcomes, search_box = st.columns([5, 3])
-search = search_box.text_input(
-    "Search the prompts and replies",
-    key="search",
-    bind="query-params",
-    icon=":material/search:",
-    max_chars=200,
-)
+with search_box:
+    label = "Search the prompts and replies"
+    search = controls.text("search", label, icon=":material/search:", max_chars=200)
 found = generations.find(run, arm, search.strip())
 if members := generations.categories(run, task, split):
     category = choose("category", "Category", ["All", *members], width=320)
@@ -73,9 +69,7 @@ widgets.heading(
     "The highlighted text is the answer that was scored.",
 )
 listing = st.container()
-pages = math.ceil(len(matches) / ITEMS_A_PAGE)
-page = st.pagination(pages, key=f"page-{arm}-{outcome}-{search}") if pages > 1 else 1
-shown = matches.iloc[(page - 1) * ITEMS_A_PAGE : page * ITEMS_A_PAGE].tolist()
+shown = list(controls.paginate(matches.tolist(), ITEMS_A_PAGE))
 with listing:
     if not shown:
         widgets.notice("No reply matches. Try another outcome, or a shorter search.")

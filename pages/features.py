@@ -7,25 +7,24 @@ import streamlit as st
 from reasonscope.store import Results
 from reasonscope.study import published
 from reasonscope.ui import shell, widgets
+from reasonscope.ui.controls import choose, choose_trial
 from reasonscope.ui.features import details, feature_table, fetch_button, look_up
 from reasonscope.ui.runs import has_rows
-from reasonscope.ui.selection import choose, choose_trial, select_once
+from reasonscope.ui.selection import select
 from reasonscope.views import features, spans
 
 
 @shell.panel
 def show_deltas(run: Results) -> None:
-    task, vector, _ = choose_trial(spans.vectors(run))
+    task, vector, _ = choose_trial(run, spans.vectors(run))
     if not (sae := features.sae_for_vector(run, task, vector)):
         widgets.notice(features.why_none(run, task, vector))
         return
     deltas = features.deltas(run, sae, task, vector)
     listed = deltas.table["Feature"].tolist()
     known = features.meanings(run, sae["name"], listed)
-    bar = widgets.show(features.as_bars(deltas, known))
+    widgets.show(features.as_bars(deltas, known), lambda bar: select(feature=bar["Feature"]))
     fetch_button(known, listed, "deltas")
-    if bar is not None:
-        select_once(feature=bar["Feature"])
     feature = choose("feature", "Feature", listed, width=260)
     details(known, feature, "deltas")
     if near := features.neighbours(run, task, vector, feature):
@@ -34,7 +33,8 @@ def show_deltas(run: Results) -> None:
 
 @shell.panel
 def show_coactivation(run: Results, sae: dict[str, Any]) -> None:
-    if (cell := widgets.show(features.coactivation(run))) is not None:
+    grid = features.coactivation(run)
+    if grid and (cell := widgets.pick(grid, setting="Setting", beside="Compared with")) is not None:
         feature_table(run, sae["name"], features.shared(run, *cell[["Setting", "Compared with"]]))
     if features.between_tasks(run):
         beside = widgets.choose_published(run.run["model"], [published.LLAMA])

@@ -1,11 +1,13 @@
 """Which attention heads carry a vector's effect. A cell opens its items."""
 
+import pandas as pd
 import streamlit as st
 
 from reasonscope.evidence import head_grids
 from reasonscope.ui import shell, widgets
+from reasonscope.ui.controls import choose, choose_trial
 from reasonscope.ui.replies import cards
-from reasonscope.ui.selection import choose, choose_trial, select, selected
+from reasonscope.ui.selection import select, selected
 from reasonscope.views import heads, spans
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.generations import Arm
@@ -14,7 +16,7 @@ from reasonscope.views.markup import md
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "judged_arms", "heads")
 patched = spans.vectors(run, "patched_replies")
-task, vector, rest = choose_trial(spans.vectors(run))
+task, vector, rest = choose_trial(run, spans.vectors(run), clears=["item"])
 if vector not in patched.get(task, ()):
     widgets.notice(heads.why_none(run, task, vector))
     st.stop()
@@ -23,20 +25,21 @@ compared = heads.compared(run, task, vector, patched[task])
 about = {name: head_grids.about(run, task, name) for name in compared}
 for name in [name for name in about if not about[name]["gridded"]]:
     widgets.notice(heads.unpatched(about.pop(name), name), "warning")
-if not about:
+if vector not in about:
     st.stop()
-vector = vector if vector in about else next(iter(about))
 
 own, preferences = head_grids.questions(run, task, vector)
 question, other, reason = own, None, heads.no_preference(run, own)
 if preferences:
     reason, (left, right) = heads.raised(run, task, vector), rest.columns([3, 2])
     topics = ["Preference", heads.topic(own)] if reason else [heads.topic(own), "Preference"]
-    topic = choose("question", "Question", topics, buttons=True, within=left)
+    topic = choose("question", "Question", topics, buttons=True, within=left, clears=["head"])
     other = preferences[0]
     if topic == "Preference":
         named = {str(each.preference): each for each in preferences}
-        chosen = choose("preference", "For", named, describe=heads.option, within=right)
+        chosen = choose(
+            "preference", "For", named, describe=heads.option, within=right, clears=["head"]
+        )
         question, other = named[chosen], own
 
 shown = heads.Grids(run, question, list(about))
@@ -46,13 +49,14 @@ asked = {"question": heads.topic(question), "preference": question.preference}
 
 def show_grid(exhibit: Exhibit, of: str) -> None:
     """Shows a grid whose cells open a head of the vector `of`."""
-    clicked, last = widgets.show(exhibit), f"last-{exhibit.name}"
-    head = None if clicked is None else head_grids.name(clicked["Layer"], clicked["Head"])
-    # Each chart goes on reporting its last click, so only a change counts.
-    before, st.session_state[last] = st.session_state.get(last), head
-    if head and head != before:
-        select(head=head, vector=of, view=None, **asked)
-        st.rerun()
+
+    def open_head(cell: pd.Series) -> None:
+        head = head_grids.name(int(cell["Layer"]), int(cell["Head"]))
+        select(task=task, vector=of, head=head, view=None, item=None, **asked)
+
+    cells, head = head_grids.ranked(shown.grids[of]), selected("head")
+    is_open = of == vector and head in cells.index
+    widgets.show(exhibit, open_head, dict(cells.loc[head, ["Layer", "Head"]]) if is_open else None)
 
 
 if other:
@@ -70,10 +74,8 @@ def one_head() -> None:
     labels = {head: head + " ★" * starred for head, starred in ranked["Stands out"].items()}
     head = choose("head", "Head", labels, describe=labels.get, width=260)
     exhibit = shown.one_head(vector, ranked.loc[head])
-    if (picked := widgets.show(exhibit)) is not None:
-        select(task=task, item=picked["Item"])
-    items = exhibit.table["Item"].tolist()
-    item = selected("item") if selected("item") in items else items[0]
+    picked = widgets.pick(exhibit, item="Item")
+    item = (exhibit.table.iloc[0] if picked is None else picked)["Item"]
     cards(run, Arm(task, "test", vector, about[vector]["strength"]), [item])
 
 
@@ -85,7 +87,6 @@ def refinement() -> None:
         widgets.show(shown.turnover())
 
 
-@shell.panel
 def below() -> None:
     views = {
         "One head": one_head,

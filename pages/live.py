@@ -5,6 +5,7 @@ import streamlit as st
 from reasonscope.processes import launch
 from reasonscope.ui import live as panels
 from reasonscope.ui import selection, shell, widgets
+from reasonscope.ui.controls import choose
 from reasonscope.views import live
 from reasonscope.views.formats import cell
 from reasonscope.views.markup import md
@@ -28,7 +29,7 @@ if not names:
     st.stop()
 
 controls = st.columns([3, 4, 1.5], vertical_alignment="bottom")
-vector = selection.choose("vector", "Vector", names, within=controls[0])
+vector = choose("vector", "Vector", names, within=controls[0])
 others = controls[1].multiselect(
     "Mix in", [name for name in names if name != vector], placeholder="Other vectors"
 )

@@ -1,6 +1,6 @@
 """Where the choice between child and parent can be read inside the model, and where it is used."""
 
-from reasonscope.ui import selection, shell, widgets
+from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.features import feature_table
 from reasonscope.ui.runs import has_rows
 from reasonscope.views.bias import mechanism
@@ -16,7 +16,7 @@ for message in mechanism.notes(run):
 
 widgets.show_all([mechanism.readable_and_used(run), *mechanism.probes(run)])
 if has_rows(run, "bias_patches"):
-    donor = selection.choose("donor", "Patch", DONORS, describe=DONORS.get, buttons=True)
+    donor = controls.choose("donor", "Patch", DONORS, describe=DONORS.get, buttons=True)
     widgets.show(mechanism.patches(run, None if donor == "both" else donor))
 widgets.show(mechanism.lens(run))
 if shell.require(run, "bias_features", "bias-features", stop=False):

@@ -7,9 +7,10 @@ import streamlit as st
 from reasonscope.evidence import verdict
 from reasonscope.study import published
 from reasonscope.ui import shell, widgets
+from reasonscope.ui.controls import choose
 from reasonscope.ui.replies import open_replies
 from reasonscope.ui.runs import has_rows, progress
-from reasonscope.ui.selection import choose, go
+from reasonscope.ui.selection import go
 from reasonscope.views import findings, making, reach, scores, verdicts
 from reasonscope.views.markup import md
 
@@ -28,7 +29,7 @@ run = shell.start("Overview", "Does steering make the model reason better, or on
 
 def show_evidence(finding: findings.Finding, index: int) -> None:
     if places := reach.exhibit(run, finding.task, finding.vector):
-        open_replies(widgets.show(replace(places, name=f"{places.name}-{index}")))
+        widgets.show(replace(places, name=f"{places.name}-{index}"), open_replies)
     for exhibit in verdicts.evidence(run, finding.task, finding.vector):
         widgets.show(replace(exhibit, name=f"{exhibit.name}-{index}"))
     links = {"examples": "Read the replies"}
@@ -41,7 +42,7 @@ def show_evidence(finding: findings.Finding, index: int) -> None:
 
 
 def show_verdicts() -> None:
-    open_replies(widgets.show(verdicts.summary(run)))
+    widgets.show(verdicts.summary(run), open_replies)
     found = findings.verdicts(run)
     legend = verdicts.legend([finding.verdict for finding in found])
     widgets.heading("Each verdict, and its evidence", f"{legend} {findings.BRACKETS}")

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from reasonscope.ui import shell, widgets
-from reasonscope.ui.selection import choose
+from reasonscope.ui.controls import choose
 from reasonscope.views import categories, ranking
 
 run = shell.start("Ranking", "Which vector does best, where, and does it beat simply prompting?")

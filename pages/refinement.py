@@ -3,7 +3,7 @@
 import streamlit as st
 
 from reasonscope.study import published
-from reasonscope.ui import selection, shell, widgets
+from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.replies import open_replies
 from reasonscope.views import features, refinement
 
@@ -16,13 +16,13 @@ if len(run.study["tasks"]) < 2:
 if shell.require(run, "refinements", "refine", stop=False):
     widgets.show(refinement.weights(run))
     if shell.require(run, "ablations", stop=False) and (ablations := refinement.ablations(run)):
-        open_replies(widgets.show(ablations))
+        widgets.show(ablations, open_replies)
         if beside:
             widgets.show(refinement.table_two(ablations))
-    task = selection.choose("task", "Task", refinement.tasks(run), width=260)
+    task = controls.choose("task", "Task", refinement.tasks(run), width=260)
     widgets.show_all([refinement.geometry(run, task), *refinement.sensitivity(run, task, beside)])
 if transfer := refinement.transfer(run):
-    open_replies(widgets.show(transfer))
+    widgets.show(transfer, open_replies)
     widgets.show_all(refinement.unseen(run, transfer, beside))
 elif missing := run.missing("transfer"):
     widgets.notice(missing)

@@ -2,7 +2,8 @@
 
 import streamlit as st
 
-from reasonscope.ui import selection, shell, widgets
+from reasonscope.ui import controls, shell, widgets
+from reasonscope.ui.replies import send_to_live
 from reasonscope.views import generations, markup, spans
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import Arm
@@ -11,7 +12,7 @@ REPLIES_SHOWN = 6
 
 run = shell.start("Spans", "Which words a vector makes likelier in the replies that it steers.")
 shell.require(run, "judged_arms", "spans")
-task, vector, _ = selection.choose_trial(spans.vectors(run))
+task, vector, _ = controls.choose_trial(run, spans.vectors(run))
 if reason := spans.why_none(run, task, vector):
     widgets.notice(reason)
     st.stop()
@@ -19,7 +20,7 @@ if reason := spans.why_none(run, task, vector):
 phrases, phrase = spans.phrases(run, task, vector), None
 if phrases.table.empty:
     widgets.notice(f"{phrases.title}.")
-elif (clicked := widgets.show(phrases)) is not None:
+elif (clicked := widgets.pick(phrases, phrase="Phrase")) is not None:
     phrase = clicked["Phrase"]
 
 replies = spans.replies(run, task, vector, phrase, REPLIES_SHOWN)
@@ -39,4 +40,4 @@ for reply in replies:
         label = f"{arm.label}: the span gains {cell(reply['total'], '.2f')}"
         span = (reply["start"], reply["stop"]) if reply["phrase"] else None
         st.html(markup.shaded(reply["pieces"], reply["shifts"], limit, label, span))
-        selection.send_to_live(messages, reply["item_id"], vector, arm.strength)
+        send_to_live(arm, reply["item_id"])

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from reasonscope.ui import shell, widgets
-from reasonscope.ui.selection import choose_trial
+from reasonscope.ui.controls import choose_trial
 from reasonscope.views import training, vectors
 
 run = shell.start("Vectors", "How the vectors relate to each other, and how each was made.")
@@ -18,6 +18,6 @@ if extracts and shell.require(run, "probes", "vectors", stop=False):
     widgets.show(vectors.probes(run))
 widgets.show_all([vectors.contrasts(run), vectors.layers(run)])
 if mapped := vectors.mapped(run):
-    task, vector, _ = choose_trial(mapped)
+    task, vector, _ = choose_trial(run, mapped)
     widgets.show(vectors.layer_map(run, task, vector))
 widgets.show(vectors.inventory(run))

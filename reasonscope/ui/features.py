@@ -24,7 +24,7 @@ def feature_table(run: Results | None, sae: str, exhibit: Exhibit) -> None:
     if any(labels := list(map(known.label, features))):
         table.insert(list(table).index("Feature") + 1, "Meaning", labels)
     how = f"{exhibit.how} Select a row to open that feature."
-    row = widgets.show(replace(exhibit, table=table, how=how, pick=True))
+    row = widgets.pick(replace(exhibit, table=table, how=how), **{exhibit.name: "Feature"})
     fetch_button(known, features, exhibit.name)
     if row is not None:
         details(known, int(row["Feature"]), exhibit.name)

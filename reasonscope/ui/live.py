@@ -9,7 +9,7 @@ from reasonscope.clients.live_client import Backend, Json, Sweep
 from reasonscope.errors import UserError
 from reasonscope.evidence.phrases import describe
 from reasonscope.store import Results
-from reasonscope.ui import selection, widgets
+from reasonscope.ui import controls, selection, widgets
 from reasonscope.ui.features import feature_table
 from reasonscope.views import live, scores
 from reasonscope.views.exhibit import Exhibit
@@ -165,12 +165,9 @@ def recorded(run: Results) -> None:
         "These replies were generated when the study ran. Nothing here is live. "
         "Highlights mark where they differ.",
     )
-    # A vector that was made from contrasting texts makes the plainest example.
-    worked = run.vectors(kind="contrast")
-    usual = next((task for task, names in swept.items() if names[0] in worked), None)
-    task, vector, beside = selection.choose_trial(swept, usual)
+    task, vector, beside = controls.choose_trial(run, swept)
     items = live.recorded_items(run, task, vector, selection.selected("item"))
-    item = selection.choose("item", "Item", items, within=beside)
+    item = controls.choose("item", "Item", items, within=beside)
     prompt, texts = live.recorded(run, task, vector, item)
     widgets.text(prompt, "Prompt")
     chosen = run.value("SELECT strength FROM choices WHERE task = ? AND arm = ?", [task, vector])

@@ -15,14 +15,20 @@ from reasonscope.views.generations import Arm, ScoredReply
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
 
 
-def open_replies(point: pd.Series | None) -> None:
+def open_replies(point: pd.Series) -> None:
     """Goes to the replies behind a clicked row that names a task, vector and strength.
 
     They are all of the test replies, unless the row also names a split or a category.
     """
-    if point is not None:
-        opened = point.filter(["Run", "Task", "Vector", "Strength", "Split", "Category"])
-        selection.go("examples", **{"split": "test", **opened.rename(str.lower)})
+    opened = point.filter(["Run", "Task", "Vector", "Strength", "Split", "Category"]).dropna()
+    selection.go("examples", **{"split": "test", **opened.rename(str.lower)})
+
+
+def send_to_live(arm: Arm, item_id: str) -> None:
+    """Shows a link that opens Live on an item, as this arm was asked it."""
+    steered = {"vector": arm.arm, "strength": arm.strength} if arm.strength else {}
+    asked = {"task": arm.task, "item": item_id, "split": arm.split, "variant": arm.variant}
+    selection.link("live", "Send to Live", ":material/bolt:", **asked, **steered, sample=arm.sample)
 
 
 def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()) -> None:
@@ -61,8 +67,7 @@ def _top_line(
                 on_click=selection.select,
                 kwargs={"task": arm.task, "item": None if is_open else item_id},
             )
-        steered = (arm.arm, arm.strength) if arm.strength else ()
-        selection.send_to_live(item["messages"], item_id, *steered)
+        send_to_live(arm, item_id)
 
 
 def _texts(messages: list[dict[str, str]], replies: list[ScoredReply], task: dict[str, Any]) -> str:

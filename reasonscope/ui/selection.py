@@ -1,127 +1,124 @@
-"""What the reader has selected. It lives in the URL, and the shared part follows them around."""
+"""What the reader has selected. Only the URL holds it, so a link, a reload and Back agree."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, TypeVar
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import urlencode
 
 import streamlit as st
-from streamlit.delta_generator import DeltaGenerator
 
+from reasonscope.errors import UserError
 from reasonscope.views.markup import md
 
-SHARED = ("run", "task", "vector", "item")
-_OF_VECTOR = ("strength", "question", "preference", "head")
-_DEPENDENT = {  # the selections that are cleared when this one changes
-    "task": ("vector", "item", *_OF_VECTOR),
-    "vector": _OF_VECTOR,
-    "question": ("head",),
-    "preference": ("head",),
-}
-_BOUND = {"search", "runs"}  # Streamlit keeps these for their widgets, and refuses to write them
+TRAVELLING = ("run", "task", "vector")  # what the menu carries from page to page
+OPEN = "open-"  # starts the key of an expander
+_LAYOUT = ("run", "view", "published")  # with the expanders, what no task gives a meaning to
+_OF_VECTOR = (
+    *("strength", "split", "variant", "sample"),
+    *("head", "question", "preference", "feature", "phrase"),
+)
+# Streamlit follows the browser's history, so this opens a page as Forward does.
+_NAVIGATE = """<script>
+    history.pushState({{}}, "", {})
+    dispatchEvent(new PopStateEvent("popstate"))
+</script>"""
 
-Option = TypeVar("Option")
+Query = dict[str, list[str]]
 
 
-def carry(page: str) -> None:
-    """Takes the shared selections from the URL, and puts back those that a page change dropped."""
-    if "run" in st.query_params:  # so the menu has not emptied it, and Back can undo a selection
-        _carried().clear()
-    _carried().update({key: st.query_params[key] for key in SHARED if key in st.query_params})
-    select(**_carried())
-    if st.session_state.get("page") != page:
-        st.session_state.update(page=page, clicked=None)
+class MissingError(UserError):
+    """The URL asks for something that is not here."""
+
+    def __init__(self, kind: str, asked: str, remedy: str = "Choose one that is.") -> None:
+        super().__init__(f"The {kind} “{asked}” is not here. {remedy}")
 
 
 def selected(key: str) -> str | None:
     """Returns the text of a selection, or None if the reader has made none."""
-    return st.query_params.get(key, _carried().get(key))
+    return st.query_params.get(key)
+
+
+def selected_all(key: str) -> list[str]:
+    """Returns the texts of a selection of several things."""
+    return st.query_params.get_all(key)
+
+
+def means(text: str, value: object) -> bool:
+    """Whether a URL's text stands for this value. Numbers match by size: 0.30 is 0.3."""
+    if isinstance(value, str):
+        return text == value
+    try:
+        return math.isclose(float(text), float(str(value)))
+    except ValueError:
+        return text == str(value)
 
 
 def select(**values: object) -> None:
-    """Sets selections, or clears those given as None."""
-    cleared = {key for key, value in values.items() if value is None}
-    for key in cleared:
-        _carried().pop(key, None)
-    texts = {key: str(value) for key, value in values.items() if value is not None}
-    _carried().update({key: text for key, text in texts.items() if key in SHARED})
-    # Each write is an entry in the browser's history, so there is one at most.
-    if cleared & set(st.query_params):
-        kept = {key: text for key, text in st.query_params.items() if key not in cleared | _BOUND}
-        st.query_params.from_dict(kept | texts)
-    elif any(st.query_params.get(key) != text for key, text in texts.items()):
-        st.query_params.update(texts)
+    """Sets selections, and clears those given as None, in one entry of the browser's history.
 
-
-def select_once(**values: object) -> None:
-    """Selects what a chart's click names, but only once, as every later run reports it again.
-
-    A page may use this for only one of its charts.
+    Call it from a callback, so that the page is drawn from the new URL.
     """
-    if st.session_state.get("clicked") != values:
-        st.session_state["clicked"] = values
-        select(**values)
-        st.rerun()
+    before = _current()
+    if (after := _query(before | values)) != before:
+        st.query_params.from_dict(after)
+
+
+def depending_on(key: str) -> dict[str, None]:
+    """Returns what else to `select` when this selection changes: None for all that rests on it."""
+    stale: Iterable[str] = _OF_VECTOR if key == "vector" else ()
+    if key == "run":
+        stale = st.query_params
+    elif key == "task":
+        stale = [k for k in st.query_params if k not in _LAYOUT and not k.startswith(OPEN)]
+    return {each: None for each in (*stale, "page") if each != key}
+
+
+def link(page: str, label: str, icon: str | None = None, **values: object) -> None:
+    """Shows a link to a page. It carries the run and these selections, and nothing else."""
+    query = _query({"run": selected("run")} | values)
+    st.page_link(f"pages/{page}.py", label=md(label), icon=icon, query_params=query)
 
 
 def go(page: str, **values: object) -> None:
-    """Opens another page with these selections."""
-    texts = {key: str(value) for key, value in values.items()}
-    if texts.get("task", selected("task")) != selected("task"):
-        for key in _DEPENDENT["task"]:
-            _carried().pop(key, None)
-    st.switch_page(f"pages/{page}.py", query_params=_carried() | texts)
+    """Opens a page as its `link` would, for a click on something that cannot be a link.
 
-
-def choose(
-    key: str,
-    label: str,
-    options: Iterable[Option],
-    *,
-    default: Option | None = None,
-    describe: Callable[[Option], Any] = str,
-    buttons: bool = False,
-    within: DeltaGenerator | None = None,
-    width: int | None = None,
-) -> Option:
-    """Shows a select box, or a row of buttons, for the selection `key`, and returns the choice.
-
-    There must be an option. `describe` gives an option's label. The widget goes `within` a
-    container, or into one of `width` pixels. A selection that is not among the options is kept for
-    the pages that have it.
+    `st.switch_page` would first write the new selections over this page's, and so break Back.
     """
-    by_text = {str(option): option for option in options}
-    fallback = str(default) if str(default) in by_text else next(iter(by_text))
-    widget = f"choose-{key}"
-    st.session_state[widget] = selected(key) if selected(key) in by_text else fallback
-
-    def changed() -> None:
-        select(**{key: st.session_state[widget]}, **dict.fromkeys(_DEPENDENT.get(key, ())))
-
-    place = within or (st.container(width=width) if width else st)
-    show = partial(place.segmented_control, required=True) if buttons else place.selectbox
-    # A button's label is Markdown, and a select box's is plain text.
-    labels = {text: (md if buttons else str)(describe(each)) for text, each in by_text.items()}
-    show(md(label), list(by_text), format_func=labels.__getitem__, key=widget, on_change=changed)
-    return by_text[st.session_state[widget]]
+    query = _query({"run": selected("run")} | values)
+    st.session_state["going"] = f"{page}?{urlencode(query, doseq=True)}"
+    st.rerun()
 
 
-def choose_trial(
-    vectors: Mapping[str, list[str]], default_task: str | None = None
-) -> tuple[str, str, DeltaGenerator]:
-    """Lets the reader choose a task and one of its vectors. Returns both, and a free column."""
-    left, middle, rest = st.columns([2, 2, 3])
-    task = choose("task", "Task", vectors, default=default_task, within=left)
-    return task, choose("vector", "Vector", vectors[task], within=middle), rest
+def depart() -> None:
+    """Sends the browser to the page that `go` asked for, if it did."""
+    slot = st.empty()  # always there, so that the page's elements keep their places
+    if address := st.session_state.pop("going", None):
+        slot.html(_NAVIGATE.format(json.dumps(address)), unsafe_allow_javascript=True)
 
 
-def send_to_live(
-    messages: list[dict[str, str]], key: str, vector: str | None = None, strength: float = 0.0
-) -> None:
-    """Shows a button that opens Live on a conversation, with a vector and strength if given."""
-    if st.button("Send to Live", key=f"live-{key}", icon=":material/bolt:", size="small"):
-        st.session_state.update({"sent": messages, "sent-strength": {vector: strength}})
-        go("live", **({"vector": vector} if vector else {}))
+def keep() -> None:
+    """Makes the menu's link to this page lead back to it as it is now, until the run changes."""
+    st.session_state.setdefault("kept", {})[st.session_state["page"]] = _current()
 
 
-def _carried() -> dict[str, str]:
-    return st.session_state.setdefault("selections", {})
+def menu_query(page: str) -> Query:
+    """Returns what the menu's link to a page carries."""
+    kept = st.session_state.get("kept", {}).get(page)
+    if kept and page == st.session_state["page"]:
+        return _current()
+    if kept and kept.get("run", []) == selected_all("run"):
+        return kept
+    return _query({key: selected(key) for key in TRAVELLING})
+
+
+def _current() -> Query:
+    return {key: selected_all(key) for key in st.query_params}
+
+
+def _query(values: Mapping[str, Any]) -> Query:
+    return {
+        key: [str(each) for each in (value if isinstance(value, list) else [value])]
+        for key, value in values.items()
+        if value is not None and not (isinstance(value, list) and not value)
+    }

@@ -2,8 +2,9 @@
 
 import hmac
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import streamlit as st
@@ -14,8 +15,9 @@ from reasonscope.errors import UserError
 from reasonscope.processes import launch, listening
 from reasonscope.store import Results
 from reasonscope.ui import selection, terms, widgets
+from reasonscope.ui.controls import choose
 from reasonscope.ui.runs import EXAMPLE, has_rows, offered_runs, open_run, progress
-from reasonscope.ui.selection import choose, select, selected
+from reasonscope.ui.selection import MissingError, select, selected
 from reasonscope.views import markup
 from reasonscope.views.markup import md
 
@@ -25,17 +27,49 @@ _MARK = f"""<g fill="none" stroke-width="3" stroke-linecap="round" stroke-linejo
 _NAME = f"""<text x="41" y="24" font-family="sans-serif" font-size="22" font-weight="bold"
 textLength="148" fill="{markup.BLUE}">Reasonscope</text>"""
 _SVG = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} 32" width="{0}">{1}</svg>'
+_MENU_STYLE = """
+.st-key-menu [data-testid=stCaptionContainer] p { margin: .7rem 0 1.1rem; font-weight: 600 }
+.st-key-menu [data-testid=stElementContainer]:has(.stPageLink) { margin: 0 }
+"""
 
 
-def brand() -> None:
-    """Sets the icon and logo. app.py calls it before the menu, and so marks the run as its own.
+def serve(menu: Mapping[str, Mapping[str, str]]) -> None:
+    """Shows the menu and the chosen page. `menu` gives, under each heading, its pages' icons."""
+    names = [name for icons in menu.values() for name in icons]
+    pages = [st.Page(f"pages/{name}.py", title=name.capitalize()) for name in names]
+    # The default page has no address for a link to name, so it is a second copy of the first.
+    home = st.Page(f"pages/{names[0]}.py", title=pages[0].title, url_path="home", default=True)
+    page = st.navigation([*pages, home], position="hidden")
+    st.session_state.update({"page": page.title.lower(), "through-menu": True})
+    _brand(page.title)
+    _ask_for_token()
+    selection.depart()
+    with st.container():
+        if not selected("run") and (offered := offered_runs()):
+            select(run=_first_run(offered))  # or the same link would open a newer run tomorrow
+    with st.sidebar.container(key="menu", gap=None):
+        for heading, icons in menu.items():
+            st.caption(md(heading))
+            for name, icon in icons.items():
+                query = selection.menu_query(name)
+                link = partial(st.page_link, f"pages/{name}.py", query_params=query)
+                link(icon=f":material/{icon}:", width="stretch")
+    with plain_errors():
+        page.run()
 
-    Without our icon, the browser would fetch one from Google.
-    """
-    icon = _SVG.format(32, _MARK)
-    st.set_page_config(page_icon=icon, layout="wide", initial_sidebar_state=250)
-    st.logo(_SVG.format(192, _MARK + _NAME), icon_image=icon)
-    st.session_state["through-menu"] = True
+
+def head(title: str, purpose: str) -> DeltaGenerator:
+    """Heads a page that needs no run, and returns the corner beside its title."""
+    # Until app.py has run once, Streamlit serves a deep link straight from the pages folder.
+    if not st.session_state.pop("through-menu", False):
+        runpy.run_path(str(launch.APP))  # which comes back to this page, with the menu
+        st.stop()
+    terms.forget()
+    left, corner = st.columns([3, 1])
+    with left.container(gap=None):
+        st.title(md(title), anchor=False)
+        st.caption(md(purpose))
+    return corner.container(gap="xxsmall")
 
 
 def start(title: str, purpose: str) -> Results:
@@ -75,7 +109,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        widgets.notice(str(error), "error")
+        widgets.notice(str(error), "warning" if isinstance(error, MissingError) else "error")
 
 
 def panel(draw: Callable[..., None]) -> Callable[..., None]:
@@ -83,23 +117,19 @@ def panel(draw: Callable[..., None]) -> Callable[..., None]:
     return st.fragment(plain_errors()(draw))
 
 
+def _brand(title: str) -> None:
+    """Sets the window's title, icon and style. Without our icon, it would fetch one from Google."""
+    icon = _SVG.format(32, _MARK)
+    st.set_page_config(f"{title} · Reasonscope", icon, "wide", initial_sidebar_state=250)
+    st.logo(_SVG.format(192, _MARK + _NAME), icon_image=icon)
+    st.html(f"<style>{markup.STYLE}{_MENU_STYLE}</style>")
+
+
 def _start(title: str, purpose: str) -> Results | UserError | str:
     """Returns the run; or its error, already shown; or a sentence on why there is no run yet."""
-    # Until app.py has run once, Streamlit serves a deep link straight from the pages folder.
-    if not st.session_state.pop("through-menu", False):
-        runpy.run_path(str(launch.APP))  # which comes back to this page, with the menu
-        st.stop()
-    st.set_page_config(f"{title} · Reasonscope")
-    _ask_for_token()
-    st.html(f"<style>{markup.STYLE}</style>")
-    selection.carry(title)
-    terms.forget()
-    left, corner = st.columns([3, 1])
-    with left.container(gap=None):
-        st.title(md(title), anchor=False)
-        st.caption(md(purpose))
+    corner = head(title, purpose)
     shown = _stamps()  # before the run is opened, so that no publish slips between the two
-    run = _pick_run(corner.container(gap="xxsmall"))
+    run = _pick_run(corner)
     settled = isinstance(run, Results) and selected("run") != EXAMPLE and not _is_running(run)
     with st.sidebar:
         st.fragment(_refresh_on_publish, run_every="20s" if settled else "3s")(shown)
@@ -111,13 +141,7 @@ def _pick_run(corner: DeltaGenerator) -> Results | UserError | str:
     if not offered:
         return "There are no runs here yet. Make one with: reasonscope run quick --out runs/quick"
 
-    asked = selected("run")
-    default = asked if asked in offered else _first_run(offered)
-    name = choose("run", "Run", offered, default=default, within=corner)
-    if asked and asked != name:
-        widgets.notice(f"There is no run named {asked} here, so this is {name}.", "warning")
-    select(run=name)
-
+    name = choose("run", "Run", offered, within=corner)
     run = open_run(offered[name])
     if run is None:
         return (
@@ -196,7 +220,7 @@ def _label_example(offered: dict[str, Path]) -> None:
         elif isinstance(own, Results):
             done, stages = progress(own)
             widgets.notice(f"{text} Yours, {name}, has {done} of {stages} stages done.")
-            st.button("Open my run", on_click=select, kwargs={"run": name})
+            selection.link(st.session_state["page"], "Open my run", run=name)
         else:
             state = "cannot be read" if own else "has no results yet"
             widgets.notice(f"{text} Yours, {name}, {state}.")

@@ -2,8 +2,7 @@
 
 import base64
 import secrets
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote
@@ -13,11 +12,11 @@ import streamlit as st
 
 from reasonscope.processes import listening
 from reasonscope.study import published
-from reasonscope.ui import selection, terms
+from reasonscope.ui import controls, selection, terms
+from reasonscope.ui.clicks import Clicks, row_with
 from reasonscope.views import charts, markup, svg
 from reasonscope.views.exhibit import Exhibit
-from reasonscope.views.formats import cell, to_csv
-from reasonscope.views.formats import heading as column_heading
+from reasonscope.views.formats import to_csv
 from reasonscope.views.markup import md
 
 _MIME = {"svg": "image/svg+xml", "csv": "text/csv", "tex": "text/x-tex"}
@@ -56,11 +55,21 @@ def points(lines: Iterable[str]) -> None:
     terms.explain(*listed)
 
 
-def show(exhibit: Exhibit | None) -> pd.Series | None:
-    """Shows an exhibit, if there is one, with its downloads. Returns the row that was clicked."""
+def show(
+    exhibit: Exhibit | None,
+    on_click: Callable[[pd.Series], object] | None = None,
+    picked: Mapping[str, object] | None = None,
+    on_clear: Callable[[], object] | None = None,
+) -> None:
+    """Shows an exhibit, if there is one, with its downloads.
+
+    A click on one of its rows calls `on_click` with that row, once, before the page is drawn again.
+    The first row with the values in `picked` is marked, and unmarking it calls `on_clear`.
+    """
     if exhibit is None:
-        return None
-    data, note, chart, rows = exhibit.table, exhibit.note, exhibit.draw(), []
+        return
+    clicks = on_click and Clicks(exhibit, on_click, row_with(exhibit, picked or {}), on_clear)
+    data, note, chart = exhibit.table, exhibit.note, exhibit.draw()
     downloads: dict[str, Callable[[], str | bytes]]
     downloads = {"csv": partial(to_csv, data), "tex": exhibit.latex}
     with st.container(border=True):
@@ -68,9 +77,12 @@ def show(exhibit: Exhibit | None) -> pd.Series | None:
         if chart is not None:
             spec = charts.to_spec(chart)
             downloads = {"svg": partial(svg.draw_apart, spec), "csv": downloads["csv"]}
-            rows = _chart(exhibit, spec)
-        elif exhibit.pick:
-            rows = _selectable_table(exhibit)
+            if clicks:
+                clicks.chart(spec)
+            else:
+                st.vega_lite_chart(spec=spec, alt=exhibit.title)
+        elif clicks:
+            clicks.table()
         else:
             st.html(markup.table(data.head(_ROWS_SHOWN), exhibit.formats))
             if len(data) > _ROWS_SHOWN:
@@ -79,36 +91,31 @@ def show(exhibit: Exhibit | None) -> pd.Series | None:
                 note += f" Scroll for all {len(data)} rows."
         terms.explain(*exhibit.words, place=exhibit.name)
         _footer(note, exhibit.name, downloads)
-    return data.iloc[rows[0]] if rows else None
+
+
+def pick(exhibit: Exhibit, **columns: str) -> pd.Series | None:
+    """Shows an exhibit whose clicked row stays selected, and returns that row if there is one.
+
+    Each keyword is a key of the URL, and names the column whose value it holds.
+    """
+
+    def keep(row: pd.Series | None = None) -> None:
+        values = {key: None if row is None else row[column] for key, column in columns.items()}
+        selection.select(page=None, **values)
+
+    asked = {column: text for key, column in columns.items() if (text := selection.selected(key))}
+    show(exhibit, keep, asked, on_clear=keep)
+    row = row_with(exhibit, asked)
+    if asked and row is None:
+        kind, named = " and ".join(columns), ", ".join(asked.values())
+        raise selection.MissingError(kind, named, "Click one that is.")
+    return None if row is None else exhibit.table.iloc[row]
 
 
 def show_all(exhibits: Iterable[Exhibit | None]) -> None:
     """Shows each of these exhibits, one under another."""
     for exhibit in exhibits:
         show(exhibit)
-
-
-def _chart(exhibit: Exhibit, spec: dict[str, Any]) -> list[int]:
-    draw = partial(st.vega_lite_chart, spec=spec, alt=exhibit.title)
-    if "params" not in spec:  # its only parameter would be the selection
-        draw()
-        return []
-    event: Any = draw(key=_key(exhibit), on_select="rerun")
-    return [point["row"] for point in event["selection"][charts.PICK.name]]
-
-
-def _selectable_table(exhibit: Exhibit) -> list[int]:
-    data = exhibit.table
-    cells = {column_heading(c): partial(cell, spec=exhibit.formats.get(c)) for c in data.columns}
-    return st.dataframe(
-        data.rename(columns=column_heading).reset_index(drop=True).style.format(cells),
-        height="content" if len(data) <= markup.LONG_TABLE else "auto",
-        hide_index=True,
-        alt=exhibit.title,
-        key=_key(exhibit),
-        on_select="rerun",
-        selection_mode="single-row",
-    )["selection"]["rows"]
 
 
 def text(body: str, label: str | None = None, marks: Iterable[tuple[int, int]] = ()) -> None:
@@ -119,13 +126,16 @@ def text(body: str, label: str | None = None, marks: Iterable[tuple[int, int]] =
 def choose_published(model: str | None, among: list[str]) -> str | None:
     """Returns the model whose published figures the reader wants, if any: at first, the run's."""
     options, own = ["None", *among], published.model_of(model)
-    chosen = selection.choose("published", "Published figures", options, default=own, width=260)
+    chosen = controls.choose("published", "Published figures", options, default=own, width=260)
     return chosen if chosen in among else None
 
 
-def _key(exhibit: Exhibit) -> str:
-    """A selection is a row's position, so it must not outlive the data."""
-    return f"{exhibit.name}-{zlib.crc32(exhibit.table.to_json(orient='values').encode())}"
+def download(label: str, make: Callable[[], str | bytes], file: str, mime: str) -> None:
+    """Shows a button that saves a file. `make` is called on the click, so no page waits for it."""
+    if listening.token():
+        _private_download(label, make, file, mime)
+    else:
+        st.download_button(md(label), make, file, mime, key=file, on_click="ignore", **_BUTTON)
 
 
 def _footer(note: str, name: str, downloads: dict[str, Callable[[], str | bytes]]) -> None:
@@ -133,13 +143,7 @@ def _footer(note: str, name: str, downloads: dict[str, Callable[[], str | bytes]
         st.caption(md(note), width="stretch")
         for suffix, make in downloads.items():
             label, file = "LaTeX" if suffix == "tex" else suffix.upper(), f"{name}.{suffix}"
-            if listening.token():
-                _private_download(label, make, file, _MIME[suffix])
-            else:
-                # `make` is called on the click, so a page never waits for it.
-                st.download_button(
-                    label, make, file, _MIME[suffix], key=file, on_click="ignore", **_BUTTON
-                )
+            download(label, make, file, _MIME[suffix])
 
 
 @st.fragment
@@ -148,7 +152,7 @@ def _private_download(label: str, make: Callable[[], str | bytes], file: str, mi
 
     Streamlit's own button would put it at an address that answers anyone who knows it.
     """
-    if st.button(label, key=file, **_BUTTON):
+    if st.button(md(label), key=file, **_BUTTON):
         content = make()
         encoded = base64.b64encode(content.encode() if isinstance(content, str) else content)
         # The random comment makes each click's script new, so that the browser runs it again.

@@ -84,8 +84,12 @@ def choose(page, label, option):
     return settle(page)
 
 
+def menu(page):
+    return page.locator(".st-key-menu")
+
+
 def open_from_menu(page, name):
-    page.get_by_test_id("stSidebarNav").get_by_role("link", name=name.capitalize()).click()
+    menu(page).get_by_role("link", name=name.capitalize()).click()
     expect(page).to_have_title(f"{name.capitalize()} · Reasonscope")
     return settle(page)
 
