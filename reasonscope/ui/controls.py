@@ -180,7 +180,12 @@ def paginate(items: Sequence[Option], size: int) -> Sequence[Option]:
         st.button("Go to the first page", on_click=select, kwargs={"page": None})
         raise MissingError("page", str(selected("page")), f"The last is page {len(pages):,}.")
     if len(pages) > 1:
-        st.pagination(len(pages), **_bind("page", int(page)))
+        widget = f"choose-page-{page}"  # Streamlit logs a warning if this one's state is set
+
+        def turned() -> None:
+            select(page=st.session_state[widget])
+
+        st.pagination(len(pages), default=int(page), key=widget, on_change=turned)
     return items[(int(page) - 1) * size : int(page) * size]
 
 

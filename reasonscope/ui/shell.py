@@ -13,7 +13,7 @@ from streamlit.delta_generator import DeltaGenerator
 from reasonscope import store
 from reasonscope.errors import UserError
 from reasonscope.processes import launch, listening
-from reasonscope.store import Results
+from reasonscope.store import Results, activity
 from reasonscope.ui import selection, terms, widgets
 from reasonscope.ui.controls import choose
 from reasonscope.ui.runs import EXAMPLE, has_rows, offered_runs, open_run, progress
@@ -28,6 +28,7 @@ _NAME = f"""<text x="41" y="24" font-family="sans-serif" font-size="22" font-wei
 textLength="148" fill="{markup.BLUE}">Reasonscope</text>"""
 _SVG = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} 32" width="{0}">{1}</svg>'
 _MENU_STYLE = """
+.st-key-menu { margin-top: -3.2rem }
 .st-key-menu [data-testid=stCaptionContainer] p { margin: .7rem 0 1.1rem; font-weight: 600 }
 .st-key-menu [data-testid=stElementContainer]:has(.stPageLink) { margin: 0 }
 """
@@ -43,6 +44,7 @@ def serve(menu: Mapping[str, Mapping[str, str]]) -> None:
     st.session_state.update({"page": page.title.lower(), "through-menu": True})
     _brand(page.title)
     _ask_for_token()
+    st.html(f"<style>{markup.STYLE}{_MENU_STYLE}</style>")
     selection.depart()
     with st.container():
         if not selected("run") and (offered := offered_runs()):
@@ -118,11 +120,10 @@ def panel(draw: Callable[..., None]) -> Callable[..., None]:
 
 
 def _brand(title: str) -> None:
-    """Sets the window's title, icon and style. Without our icon, it would fetch one from Google."""
+    """Sets the window's title and icon. Without our icon, it would fetch one from Google."""
     icon = _SVG.format(32, _MARK)
     st.set_page_config(f"{title} · Reasonscope", icon, "wide", initial_sidebar_state=250)
     st.logo(_SVG.format(192, _MARK + _NAME), icon_image=icon)
-    st.html(f"<style>{markup.STYLE}{_MENU_STYLE}</style>")
 
 
 def _start(title: str, purpose: str) -> Results | UserError | str:
@@ -130,7 +131,7 @@ def _start(title: str, purpose: str) -> Results | UserError | str:
     corner = head(title, purpose)
     shown = _stamps()  # before the run is opened, so that no publish slips between the two
     run = _pick_run(corner)
-    settled = isinstance(run, Results) and selected("run") != EXAMPLE and not _is_running(run)
+    settled = isinstance(run, Results) and selected("run") != EXAMPLE and run.state() != "running"
     with st.sidebar:
         st.fragment(_refresh_on_publish, run_every="20s" if settled else "3s")(shown)
     return run
@@ -152,8 +153,10 @@ def _pick_run(corner: DeltaGenerator) -> Results | UserError | str:
         widgets.notice(str(run), "error")
         return run
     done, stages = progress(run)
-    if done < stages:
-        corner.progress(done / stages, f"{done} of {stages} stages done")
+    if (state := run.state()) == "running":
+        corner.progress(done / stages, f"Running: {done} of {stages} stages done")
+    elif state != "finished":
+        corner.caption(f":orange[{state.capitalize()}] after {done} of {stages} stages")
     st.sidebar.caption(f"Model: {md(run.run['model'] or 'hosted')}")
     if run.run["random_weights"]:
         widgets.notice("This run used random weights: only its timings mean anything.", "warning")
@@ -184,16 +187,12 @@ def _ask_for_token() -> None:
 
 
 def _stamps() -> list[object]:
-    return [store.stamp(folder) for folder in launch.run_folders()]
+    return [(store.stamp(folder), activity.is_running(folder)) for folder in launch.run_folders()]
 
 
 def _refresh_on_publish(shown: list[object]) -> None:
     if _stamps() != shown:
         st.rerun()
-
-
-def _is_running(run: Results) -> bool:
-    return bool(run.value("SELECT 1 FROM stages WHERE state IN ('running', 'waiting')"))
 
 
 def _first_run(offered: dict[str, Path]) -> str:
@@ -205,7 +204,7 @@ def _first_run(offered: dict[str, Path]) -> str:
             widgets.notice(str(run), "warning")
         if isinstance(run, Results):
             first_try = isinstance(example, Results) and run.run["name"] == "quick"
-            if not (first_try and _is_running(run)):
+            if not (first_try and run.state() == "running"):
                 return name
     return EXAMPLE if example else next(iter(offered))
 

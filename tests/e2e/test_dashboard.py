@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import duckdb
 import pytest
-from browser import choose, free_port, listed_pages, open_from_menu, open_window, settle
+from browser import choose, free_port, listed_pages, menu, open_from_menu, open_window, settle
 from playwright.sync_api import expect
 
 from reasonscope import store
@@ -84,10 +84,9 @@ def visit(dashboard, window, port):
 def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile_run, name):
     server, page = visit(name, hostile_run)
     expect(page.get_by_role("heading", level=1)).to_have_text(name.capitalize())
-    menu = page.get_by_test_id("stSidebarNav")
-    assert [link.split()[-1].lower() for link in menu.get_by_role("link").all_inner_texts()] == (
-        listed_pages()
-    )
+    assert [
+        link.split()[-1].lower() for link in menu(page).get_by_role("link").all_inner_texts()
+    ] == (listed_pages())
     if name == "overview":
         page.get_by_text("Evidence", exact=True).first.click()
         settle(page).get_by_role("tab", name="Phrases").click()

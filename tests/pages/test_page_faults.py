@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import pytest
-from browser import listed_pages, plain
+from browser import links, listed_pages, plain
 
 import reasonscope as rs
 from reasonscope import schema, store
 from reasonscope.errors import UserError
 from reasonscope.processes import launch
+from reasonscope.store import activity
 from reasonscope.ui import runs
 from reasonscope.views import generations
 from reasonscope.views.generations import Arm
@@ -162,10 +163,14 @@ def test_the_example_stands_in_while_quick_runs(show, altered, study_run, monkey
     monkeypatch.setattr(launch, "EXAMPLE", study_run)
     sql = "UPDATE run SET name = 'quick'; UPDATE stages SET state = 'running' WHERE stage = 'sweep'"
     running = altered("quick", sql)
-    app = show("vectors", [running])
-    assert app.selectbox("choose-run").value == runs.EXAMPLE
-    assert "It is not your run. Yours, quick, has" in plain(app.info)
-    app.button[0].click().run()
+    with activity.working(running):
+        app = show("vectors", [running])
+        assert app.selectbox("choose-run").value == runs.EXAMPLE
+        assert "It is not your run. Yours, quick, has" in plain(app.info)
+        assert links(app)["Open my run"] == "vectors?run=quick"
+        assert "Running" in show("vectors", [running], run="quick").get("progress")[0].proto.text
+    app = show("vectors", [running])  # its process is gone
+    assert "Interrupted" in plain(app.caption) and not app.get("progress")
     assert app.selectbox("choose-run").value == "quick"
     assert not app.info
     assert show("vectors", [altered("finished")]).selectbox("choose-run").value == "finished"

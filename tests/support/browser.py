@@ -213,6 +213,12 @@ def plain(elements):
     return " ".join(element.value for element in elements).replace("\\", "").replace("\u2060", "")
 
 
+def links(app):
+    """The address of the first link with each label, on a page that `show` ran."""
+    found = [link.proto for link in reversed(app.main.get("page_link"))]
+    return {link.label.replace("\\", ""): f"{link.page}?{link.query_string}" for link in found}
+
+
 def _wait_for(port, process):
     deadline = time.monotonic() + TIMEOUT_MS / 1000
     while process.poll() is None and time.monotonic() < deadline:
