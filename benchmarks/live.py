@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from common import arguments, load
+from harness import arguments, load
 from torch._dynamo.utils import counters
 
 from reasonscope.backend.engine import Engine

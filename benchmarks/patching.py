@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-from common import arguments, load, release, timed
+from harness import arguments, load, release, timed
 
 from reasonscope.backend.analysis.patching import Cell, patch
 from reasonscope.backend.analysis.reference import Reference

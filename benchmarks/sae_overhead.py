@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from common import arguments, load
+from harness import arguments, load
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 
 from reasonscope.backend.engine import Engine

@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from common import load, release, timed
+from harness import load, release, timed
 from steering_vectors import SteeringVector, train_steering_vector
 
 import reasonscope as rs

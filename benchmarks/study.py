@@ -23,7 +23,7 @@ import tomli_w
 import torch
 import torch._dynamo
 import transformers
-from common import release
+from harness import release
 
 from reasonscope import cli
 from reasonscope.backend.engine import Engine

@@ -12,7 +12,7 @@ import json
 
 import numpy as np
 import torch
-from common import arguments, load, release, timed
+from harness import arguments, load, release, timed
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model.anatomy import anatomy_of
