@@ -42,6 +42,7 @@ class Engine(Driver):
     A model that the fast engine cannot run exactly runs through plain forward hooks, as does any
     with `plain`. `plain_reason` then says why. The weights and the KV cache together stay within
     `memory_gb`, and a batch has at most `max_rows` rows. It is safe to call from many threads.
+    After the weights change, make a new engine.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ import torch
 from reasonscope.backend.engine.jobs import Job, check
 from reasonscope.backend.engine.scheduling import BaseScheduler
 from reasonscope.backend.model import ModelCard
-from reasonscope.backend.model.devices import turn
+from reasonscope.backend.model.devices import hand_over_cores, turn
 from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket
 
 Listener = Callable[[list[Event]], object]
@@ -116,6 +116,8 @@ class Driver:
             for tap in ticket.taps:
                 tap.open(ticket.rows)
         jobs = [Job(self.card, ticket, index) for index in range(len(ticket.rows))]
+        if listener:
+            hand_over_cores(self.device)
         with self.submitting:
             self._scheduler.enqueue(jobs)
             if listener and jobs:
@@ -132,6 +134,7 @@ class Driver:
                 self.step()
         except BaseException as error:  # the scheduler found no one ticket to blame
             self.cancel_all(error)
+        hand_over_cores(self.device)
 
     def _has_work(self) -> bool:
         with self.submitting:

@@ -85,7 +85,10 @@ class Executor:
         self._graphed = not host.waits and (routes_on_device or not host.grouped)
 
     def _cache_tokens(self, network: Any, memory_gb: float | None) -> int:
-        """How many tokens the KV cache should hold. It also sets aside memory to work in."""
+        """How many tokens the KV cache should hold, once other uses of memory have their share."""
+        if self.device.type == "cpu":
+            tiled = self.stack.tile(spare_bytes(network, memory_gb) / 2)
+            memory_gb = memory_gb and memory_gb - tiled / 1e9
         free = spare_bytes(network, memory_gb)
         self.working_bytes = min(free / 2, 6e9)  # activations, logits, taps and an SAE
         if free < 12e9 and self.on_cuda:

@@ -57,8 +57,8 @@ class Stack:
         self._fold = False
         self.norm: Callable[[Tensor], Tensor] = anatomy.norm
         self.unembedding: Tensor = anatomy.unembedding.weight  # [vocab, d_model]
-        self._logit_bias, self._logit_scale = anatomy.unembedding.bias, anatomy.logit_scale
-        self.logit_cap = anatomy.logit_cap
+        self._unembed = linear.Joined([anatomy.unembedding])
+        self._logit_scale, self.logit_cap = anatomy.logit_scale, anatomy.logit_cap
 
     def host_use(self) -> HostUse:
         """Try a pass without attention, to see what in it would make a GPU wait for the host."""
@@ -73,13 +73,20 @@ class Stack:
         """Compile the blocks. With `fold`, gates and additions become part of their products."""
         self._block, self._fold = compiled(call_block, n_fixed=1, fold=fold), fold
 
+    def tile(self, room: float) -> int:
+        """Speed up a CPU's products, with copies of weights that fit in `room`. Returns their size."""
+        taken = 0
+        for layer in (self._unembed, *self._projections):
+            taken += layer.tile(room - taken)
+        return taken
+
     def unembed(self, final: Tensor) -> Tensor:
         """[..., d_model] at FINAL to logits [..., vocab], before any soft cap."""
         final = final.to(self.unembedding)
-        if self._fold and self._logit_bias is None:
+        if self._fold and self._unembed.bias is None:
             raw = multiply(final, self.unembedding, "", None)
         else:
-            raw = linear.project(final, self.unembedding, self._logit_bias)
+            raw = self._unembed(final)
         return raw if self._logit_scale == 1 else raw * self._logit_scale
 
     def logits(self, final: Tensor) -> Tensor:

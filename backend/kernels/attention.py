@@ -18,6 +18,8 @@ NAME = "reasonscope"
 NO_WINDOW = 2**30
 # The most numbers in the scores or gathered keys of one block. On a CPU they stay in its cache.
 _MOST_ELEMENTS, _MOST_ON_CPU = 2**24, 2**21
+# Reading this many more keys takes about as long as the operations of one more block.
+_BLOCK_COST = 512
 
 
 class AttentionShape(NamedTuple):
@@ -116,6 +118,25 @@ class _Block:
             self.masks[window] = ((self.distance < 0) | (self.distance >= window)) * -1e30
         return self.masks[window]
 
+    def attend(
+        self, q: Tensor, cache: Tensor, how: Scoring, weigh: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """For its queries, [kv_head, token, group, d_head]: the outputs, in the same shape, and
+        with `weigh` the log of each query's total weight."""
+        n_tiles, n_queries, _, n_keys = self.distance.shape
+        gathered = cache.index_select(2, self.cells).float()
+        keys, values = gathered.view(2, -1, n_keys, q.shape[3]).unbind()
+        scores = torch.bmm(q.reshape(len(keys), -1, q.shape[3]), keys.mT)
+        if how.softcap:
+            scores.div_(how.softcap).tanh_().mul_(how.softcap)
+        scores.view(len(q), n_tiles, n_queries, -1, n_keys).add_(self.mask(how.window))
+        weights = scores.softmax(-1)
+        z = torch.bmm(weights, values).view(q.shape)
+        if not weigh:
+            return z, None
+        # This is the log-sum-exp, without more exponentials.
+        return z, (scores.amax(-1) - weights.amax(-1).log()).view(q.shape[:-1])
+
 
 class TorchAttention:
     """Attention in plain PyTorch, for a CPU or a GPU without Triton.
@@ -125,62 +146,74 @@ class TorchAttention:
 
     def __init__(self, batch: Batch[np.ndarray], page: int, width: int, device: torch.device):
         self._cells = upload(batch.cells.astype(np.int64), device)
-        # Columns: the tokens, a segment's place and length, and the position at which it begins.
-        segments = batch.shared_tiles[:, :5], batch.own_tiles[:, [0, 1, 4, 5, 3]]
+        own, shared = batch.own_tiles, batch.shared_tiles
+        # A segment is some tiles, and the position of the first key that each of them reads.
+        segments = [(own, 0 * own[:, 3])]
+        if own[:, 3].sum() > 1.25 * shared[:, 3].sum() + _BLOCK_COST:
+            segments = [(shared, 0 * shared[:, 3]), (own, own[:, 3])]
         most_keys = (_MOST_ON_CPU if device.type == "cpu" else _MOST_ELEMENTS) // width
         self._segments = [
-            [_block(batch, part, page, device) for part in _similar(tiles, most_keys)]
-            for tiles in segments
+            [_block(batch, part, page, device) for part in _similar(tiles, starts, most_keys)]
+            for tiles, starts in segments
         ]
+        # A step of a few rows is one block, and most of its time goes on calling operations.
+        self._whole = len(segments) == len(self._segments[0]) == 1 and np.ptp(own[:, 1]) == 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, how: Scoring) -> Tensor:
-        n_tokens, n_heads, d_head = q.shape
-        n_kv = k.shape[1]
+        n_tokens, _, d_head = shape = q.shape
         cache.index_copy_(2, self._cells, torch.stack([k, v]).transpose(1, 2))
-        q = (q.float() * how.scale).reshape(n_tokens, n_kv, -1, d_head).transpose(0, 1)
-        # For each segment, its output and the log of its total weight: [kv_head, token, group, ...]
-        z = q.new_zeros(2, *q.shape)
-        log_weight = q.new_full((3, *q.shape[:-1]), -torch.inf)
+        q = (q.float() * how.scale).reshape(n_tokens, k.shape[1], -1, d_head).transpose(0, 1)
+        if self._whole and how.sinks is None:
+            z, _ = self._segments[0][0].attend(q, cache, how, weigh=False)
+        else:
+            z = self._merged(q, cache, how)
+        return z.transpose(0, 1).to(k.dtype).reshape(shape).contiguous()
+
+    def _merged(self, q: Tensor, cache: Tensor, how: Scoring) -> Tensor:
+        """Each segment's outputs, weighted by its share of the attention beside any sinks."""
+        weigh = len(self._segments) > 1 or how.sinks is not None
+        z = q.new_zeros(len(self._segments), *q.shape)
+        log_weight = q.new_full((len(z) + 1, *q.shape[:-1]), -torch.inf)
         for segment, blocks in enumerate(self._segments):
             for block in blocks:
-                n_tiles, n_queries, _, n_keys = block.distance.shape
-                gathered = cache.index_select(2, block.cells).float()
-                keys, values = gathered.view(2, -1, n_keys, d_head)
-                scores = q.index_select(1, block.tokens).view(len(keys), -1, d_head) @ keys.mT
-                if how.softcap:
-                    scores.div_(how.softcap).tanh_().mul_(how.softcap)
-                scores.view(n_kv, n_tiles, n_queries, -1, n_keys).add_(block.mask(how.window))
-                weights = scores.softmax(-1)
-                total = scores.amax(-1) - weights.amax(-1).log()  # log-sum-exp, without more exps
-                shape = (n_kv, len(block.tokens), -1)
-                z[segment].index_copy_(1, block.tokens, (weights @ values).view(*shape, d_head))
-                log_weight[segment].index_copy_(1, block.tokens, total.view(shape))
+                found, total = block.attend(q.index_select(1, block.tokens), cache, how, weigh)
+                z[segment].index_copy_(1, block.tokens, found)
+                if total is not None:
+                    log_weight[segment].index_copy_(1, block.tokens, total)
+        if not weigh:
+            return z[0]
         if how.sinks is not None:
-            log_weight[2] = how.sinks.view(n_kv, 1, -1)
-        share = log_weight.softmax(0)[..., None]
-        merged = (z[0] * share[0]).addcmul_(z[1], share[1])
-        return merged.transpose(0, 1).reshape(n_tokens, n_heads, d_head).to(k.dtype).contiguous()
+            log_weight[-1] = how.sinks.view(len(q), 1, -1)
+        return z.mul_(log_weight.softmax(0)[:-1, ..., None]).sum(0)
 
 
-def _similar(tiles: np.ndarray, most_keys: int) -> list[np.ndarray]:
-    """Group tiles of about one shape, so that padding them to it wastes little."""
-    tiles = tiles[tiles[:, 3] > 0]
-    _, count, _, length, _ = tiles.T
-    kind = np.ceil(np.log2(count) / 2) * 64 + np.ceil(np.log2(np.maximum(length, 32)))
+def _similar(tiles: np.ndarray, starts: np.ndarray, most_keys: int) -> list[np.ndarray]:
+    """Group tiles of about one shape, so that padding them to it wastes little.
+
+    Each gains two columns: the position of its first key, and its number of keys.
+    """
+    tiles = np.column_stack([tiles, starts, tiles[:, 3] + tiles[:, 5] - starts])
+    tiles = tiles[tiles[:, -1] > 0]
+    count, length = tiles[:, 1], tiles[:, -1]
+    kind = np.ceil(np.log2(count) / 2) * 64
+    if (length.max(initial=0) - length).sum() > _BLOCK_COST:
+        kind += np.ceil(np.log2(np.maximum(length, 32)))
     parts = []
     for group in (tiles[kind == each] for each in np.unique(kind)):
-        most = max(1, most_keys // int(group[:, 3].max()))
+        most = max(1, most_keys // int(group[:, -1].max()))
         parts += [group[i : i + most] for i in range(0, len(group), most)]
     return parts
 
 
 def _block(batch: Batch[np.ndarray], tiles: np.ndarray, page: int, device: torch.device) -> _Block:
-    first, count, table, length, base = tiles.T[..., None]  # each [tile, 1]
+    first, count, prefix, n_shared, own, _, start, length = tiles.T[..., None]  # each [tile, 1]
     tokens = first + np.minimum(np.arange(count.max()), count - 1)
     index = np.arange(length.max())
-    clamped = np.minimum(index, length - 1)
-    cells = batch.pages[table + clamped // page] * page + clamped % page
-    key_positions = np.where(index < length, base + index, NO_WINDOW)
+    position = start + np.minimum(index, length - 1)
+    is_own = position >= n_shared
+    table, within = np.where(is_own, own, prefix), position - is_own * n_shared
+    cells = batch.pages[table + within // page] * page + within % page
+    key_positions = np.where(index < length, position, NO_WINDOW)
     distance = batch.positions[tokens][:, :, None, None] - key_positions[:, None, None]
     sent = [upload(x, device) for x in (tokens.ravel(), cells.ravel(), distance)]
     return _Block(sent[0], sent[1], sent[2])

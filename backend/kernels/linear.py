@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 _SHARE_AN_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+# oneDNN builds a kernel for each new batch size, which takes longer than a smaller product does.
+_LEAST_TILED = 2**18
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer. On a CPU the weights go on the left, which is up to four times faster."""
     if not x.is_cpu:
         return nn.functional.linear(x, weight, bias)
@@ -70,13 +72,39 @@ class Joined(nn.Module):
         biased = linears[0].bias is not None
         self.bias = _spanning([linear.bias for linear in linears]) if biased else None
         self.waiting: list[Tensor] = []
+        self._tiled: Tensor | None = None
+
+    def tile(self, room: float) -> int:
+        """Keep a copy of the weights in the order in which a CPU's kernel reads them.
+
+        Products of a few rows are then two to four times as fast, but have no gradient. Returns the
+        bytes that this takes, which are 0 if it would gain nothing or need more than `room`.
+        """
+        weight = self.weight.data
+        if not (_tiles(weight) and weight.numel() >= _LEAST_TILED and weight.nbytes <= room):
+            return 0
+        self._tiled = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        return weight.nbytes
 
     def forward(self, x: Tensor) -> Tensor:
         """The output of the next layer in the group, for x of [..., in_features]."""
         if not self.waiting:
-            y = project(x, self.weight, self.bias)
-            self.waiting.extend(y.split(self.sizes, -1) if len(self.sizes) > 1 else [y])
+            if self._tiled is None or not x.numel():
+                y = _project(x, self.weight, self.bias)
+            else:
+                y = torch.ops.mkldnn._linear_pointwise(x, self._tiled, self.bias, "none", [], "")
+            if len(self.sizes) == 1:
+                return y
+            self.waiting.extend(y.split(self.sizes, -1))
         return self.waiting.pop(0)
+
+
+def _tiles(weight: Tensor) -> bool:
+    """Whether oneDNN has kernels for these weights. Those for Arm have not been tried."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    needs = {torch.float32: "avx2", torch.bfloat16: "avx512_bw"}.get(weight.dtype, "")
+    return bool(torch.cpu.get_capabilities().get(needs))
 
 
 def join_projections(block: nn.Module, calls: Sequence[tuple[nn.Module, Tensor]]) -> list[Joined]:

@@ -1,6 +1,7 @@
 """Which device runs a model, and what it cannot do on this machine."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -16,6 +17,8 @@ import torch
 from reasonscope.errors import UserError
 
 _APPLE_TURN = threading.RLock()
+_PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+_SOFT_PAUSE = 1
 
 
 def find_device(name: str) -> torch.device:
@@ -127,6 +130,16 @@ def _try_triton(device: torch.device) -> str | None:
 def turn(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Hold this to use the device. Two threads on an Apple GPU at once crash the process."""
     return _APPLE_TURN if device.type == "mps" else contextlib.nullcontext()
+
+
+def hand_over_cores(device: torch.device) -> None:
+    """End this thread's OpenMP helpers, before another thread computes on a CPU.
+
+    Once two threads have helpers, OpenMP puts them to sleep after each operation, and waking them
+    takes a third of a small model's step. They start again when this thread next needs them.
+    """
+    if device.type == "cpu" and _PAUSE_OPENMP:
+        _PAUSE_OPENMP(_SOFT_PAUSE)
 
 
 @contextlib.contextmanager
