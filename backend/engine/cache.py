@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from reasonscope.backend.kernels.attention import AttentionShape
+from reasonscope.backend.kernels.transfer import upload
 
 # Each unused prefix keeps a hidden state outside the pages, so their number needs its own limit.
 _MOST_IDLE = 4096
@@ -102,6 +103,14 @@ class Cache:
         """A row's pages with enough added to hold `n_own` tokens, or None if there is no room."""
         more = self._take(self.pages_for(n_own) - len(own))
         return None if more is None else np.concatenate([own, more])
+
+    def copy(self, copies: Sequence[tuple[np.ndarray, np.ndarray, int]], n_layers: int) -> None:
+        """In the lowest layers, copy from some pages to others, as far as a number of tokens."""
+        pairs = [[pages[: self.pages_for(n)] for pages in both] for *both, n in copies]
+        sources, targets = upload(np.concatenate(pairs, 1, dtype=np.int64), self._device)
+        for layer in self.layers[:n_layers]:
+            pages = layer.view(*layer.shape[:2], self.n_pages, -1)
+            pages.index_copy_(2, targets, pages.index_select(2, sources))
 
     def release(self, prefix: Prefix, own: np.ndarray) -> None:
         """Free a row's own pages. Its prefix stays cached for later rows."""

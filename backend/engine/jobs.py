@@ -63,13 +63,16 @@ class Job:
                 stop = len(row.reply) if edit.at.stop is None else edit.at.stop
                 if edit.at.start <= self.position and stop >= len(row.reply):
                     self.first_layer = max(self.first_layer, edit.site[1] + 1)
-            self.unedited_layers = 0 if self.first_layer else int(lowest + 1)
             if not row.edits and all(tap.site != FINAL for tap in ticket.taps):
                 self.depth = 1 + max(tap.site[1] for tap in ticket.taps)
+        if self.own and (ticket.taps or self.sampling.max_tokens) and not self.first_layer:
+            self.unedited_layers = int(lowest + 1)
 
 
 def _depth(card: ModelCard, site: Site) -> float:
-    """Orders sites as a forward pass reaches them."""
+    """Orders sites by where a forward pass first reaches what they hold."""
+    if site[0] == "kv":
+        return -0.5
     return card.n_layers if site == FINAL else site[1] - 0.5 * (site[0] == "z")
 
 

@@ -125,8 +125,9 @@ class Scheduler(BaseScheduler):
         by_layer = Counter[int]()
         while self._waiting and work < _MOST_PASSES * executor.pass_tokens:
             job = self._waiting[0]
-            if max(by_layer[0], by_layer[job.unedited_layers]) >= executor.pass_tokens:
-                break
+            full = max(by_layer[0], by_layer[job.unedited_layers]) >= executor.pass_tokens
+            if full and not (job.unedited_layers and job.own == jobs[-1].own):
+                break  # unless the row can branch from the one before
             if 2 * work >= executor.pass_tokens and job.first_layer != jobs[-1].first_layer:
                 break  # each starting layer takes a pass, so its rows should come in together
             if self._suspects and self._kept_apart(job.ticket):
@@ -154,8 +155,7 @@ class Scheduler(BaseScheduler):
         for depth in {prefix.depth for prefix in prefixes}:
             self._prefill([prefix for prefix in prefixes if prefix.depth == depth], depth)
         jobs.sort(key=lambda job: (job.first_layer, job.prefix.depth, job.prefix.serial))
-        branching = self._branch(jobs)
-        lasts: dict[Job, Tensor] = {}
+        branching, lasts = self._branch(jobs)
         others = (job for job in jobs if job not in branching)
         for (first_layer, _), group in itertools.groupby(
             others, lambda job: (job.first_layer, job.prefix.depth)
@@ -209,14 +209,15 @@ class Scheduler(BaseScheduler):
             for (prefix, start, n), last in zip(cuts, self._lasts(final, pieces), strict=True):
                 prefix.computed, prefix.last = start + n, last
 
-    def _branch(self, jobs: Sequence[Job]) -> set[Job]:
+    def _branch(self, jobs: Sequence[Job]) -> tuple[set[Job], dict[Job, Tensor]]:
         """Run rows that have the same tokens, with the layers under their edits computed once.
 
-        Returns those rows. There are none unless the saving pays for the further passes.
+        Returns those rows, and what `_force` gives for them. There are none unless the saving pays
+        for the further passes.
         """
         executor, texts = self._executor, defaultdict(list)
         for job in jobs:
-            if job.unedited_layers and job.own and not job.prefix.depth:
+            if job.unedited_layers and not (job.prefix.depth or job.tokens):
                 texts[job.prefix, job.own].append(job)
         groups = [group for group in texts.values() if len(group) > 1]
         by_layer, starts, n_tokens, saved = defaultdict(list), dict[Job, int](), 0, 0
@@ -228,7 +229,7 @@ class Scheduler(BaseScheduler):
             n_tokens += len(group[0].own)
         saved -= n_tokens * max(by_layer, default=0)
         if saved <= len(by_layer) * executor.card.n_layers * executor.pass_cost:
-            return set()
+            return set(), {}
 
         sites: list[Site] = [("resid", layer - 1) for layer in by_layer]
         passes = []
@@ -238,9 +239,19 @@ class Scheduler(BaseScheduler):
             unedited = [Stretch((), 0, len(tokens))]
             seen = executor.forward(tokens, pieces, unedited, sites, np.arange(len(tokens)))
             passes.append([seen[site][: len(tokens)] for site in sites])
+        # A row that will decode needs the lower layers' keys and values in its own pages.
+        copies = [
+            (first.pages, job.pages, len(job.own))
+            for first, *others in groups
+            for job in others
+            if job.sampling.max_tokens > 1
+        ]
+        if copies:
+            executor.cache.copy(copies, max(by_layer))
+        lasts: dict[Job, Tensor] = {}
         for (layer, group), *parts in zip(by_layer.items(), *passes, strict=True):
-            self._force(group, layer, _Residuals(torch.cat(parts), starts))
-        return set(starts)
+            lasts |= self._force(group, layer, _Residuals(torch.cat(parts), starts))
+        return set(starts), lasts
 
     def _force(
         self, jobs: Sequence[Job], first_layer: int, below: _Residuals | None = None

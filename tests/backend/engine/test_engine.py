@@ -162,6 +162,37 @@ def test_a_prompt_is_computed_once_for_all_arms_and_a_common_start_once_for_all_
     assert engine.tokens_run - before == 64 + 2 * 16 + 16 * 2
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("layers", [(2, 2, 2, 2), (1, 2, 1, 3)])
+def test_arms_that_steer_the_prompt_share_the_layers_under_their_edits(family, layers, monkeypatch):
+    engine, everywhere = tiny.engine(family, DEVICE), STEER_FROM["prompt"]
+    monkeypatch.setattr(engine._executor, "pass_cost", 0)
+    rows = [
+        Row(
+            prompt, (), Sampling(new, stop=NEVER), (Edit(("resid", n), vector(new), at=everywhere),)
+        )
+        for prompt in prompts(37, 50)
+        for n, new in zip(layers, (1, 4, 6, 5), strict=True)
+    ]
+    lowest, tokens = engine._executor.stack._blocks[0], []
+    with lowest.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1])):
+        ends = engine.run(rows)
+    assert tokens[0] == 37 + 50 and all(count <= len(rows) for count in tokens[1:])
+    for row, end in zip(rows, ends, strict=True):
+        logits, _ = plain.forward(engine.network, replace(row, reply=end.tokens[:-1]))
+        logprobs = logits[-len(end.tokens) :].log_softmax(-1)
+        close(end.logprobs, logprobs[range(len(end.tokens)), end.tokens])
+
+
+def test_rows_with_the_same_tokens_can_each_read_their_keys_and_values(engine, monkeypatch):
+    monkeypatch.setattr(engine._executor, "pass_cost", 0)
+    [prompt], keys = prompts(30), Keep(("kv", 3))
+    engine.run([Row(prompt[:10], (), Sampling(1))])  # it leaves a prefix with every layer
+    engine.run([Row(prompt, read=Span(-20))] * 3, [keys])
+    assert len(keys.take(0)) == 20
+    close(keys.take(2), keys.take(0))
+
+
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.0, 0.5)])
 def test_draws_follow_the_models_distribution(engine, temperature, top_p):
     (prompt,) = prompts(12)
