@@ -20,6 +20,8 @@ from reasonscope.backend.rows import Sampling
 
 # A step's noise is a window into one long table, which is far cheaper than hashing each logit.
 _WINDOWS = 2**22
+# The vocabulary is reduced in chunks, so that many of a GPU's processors can share one row.
+_CHUNK = 256
 
 
 class Drawn(NamedTuple):
@@ -61,8 +63,7 @@ def _choose(
     floor: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Each row's token and its log-probability. Logits below `floor` are never chosen."""
-    # The vocabulary is reduced in chunks, so that many of a GPU's processors can share one row.
-    width = math.gcd(raw.shape[1], 256)
+    width = math.gcd(raw.shape[1], _CHUNK)
     logits = cap_logits(raw, cap)
     # An Apple GPU would copy the whole unfolded view, which has a vocabulary for each window.
     if torch.compiler.is_compiling() or not raw.is_cpu:  # the index is always in range
@@ -94,12 +95,25 @@ def _choose_in_blocks(noise: Tensor, cap: float | None, *by_row: Tensor) -> tupl
 
 def _nucleus_floor(logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
     """The lowest logit among the fewest tokens whose probability reaches top_p."""
-    ranked = logits.sort(-1, descending=True).values
+    if logits.is_cpu:  # NumPy sorts fifteen times as fast
+        ranked = torch.from_numpy(np.sort(logits.numpy())).flip(-1)
+    else:
+        ranked = logits.sort(-1, descending=True).values
     probability = (ranked / temperature.clamp_min(1e-6)[:, None]).softmax(-1)
     dropped = (probability.cumsum(-1) - probability >= top_p[:, None]) & (top_p[:, None] < 1)
     dropped[:, 0] = False
     # A little lower, because compiled code may round a capped logit the other way.
     return ranked.masked_fill(dropped, torch.inf).amin(-1) - 1e-4
+
+
+def _likeliest(raw: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
+    """Each row's highest logits and their tokens. They all lie in its best `ranks` chunks."""
+    width = math.gcd(raw.shape[1], _CHUNK)
+    best = raw.unflatten(1, (-1, width)).amax(-1)
+    chunks = best.topk(min(ranks, best.shape[1])).indices
+    ids = (chunks[..., None] * width + torch.arange(width, device=raw.device)).flatten(1)
+    values, places = raw.gather(1, ids).topk(ranks)
+    return values, ids.gather(1, places)
 
 
 class Sampler:
@@ -134,5 +148,7 @@ class Sampler:
         tokens, logprobs = self._choose(self._noise, cap, raw, temperature, window, floor)
         top_logprobs = top_tokens = tokens.new_empty(n_rows, 0)
         if ranks := max(each.top_logprobs for each in how):
-            top_logprobs, top_tokens = cap_logits(raw, cap).log_softmax(-1).topk(ranks)
+            highest, top_tokens = _likeliest(raw, ranks)
+            chosen = cap_logits(raw.gather(1, tokens[:, None]), cap)
+            top_logprobs = logprobs[:, None] + (cap_logits(highest, cap) - chosen)
         return Drawn(tokens[:n_rows], logprobs[:n_rows], top_tokens[:n_rows], top_logprobs[:n_rows])

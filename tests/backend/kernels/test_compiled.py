@@ -94,6 +94,14 @@ def test_choosing_in_two_rounds_equals_one_argmax(n_vocab, cap):
     torch.testing.assert_close(logprobs, logits.log_softmax(-1)[range(40), expected])
 
 
+@pytest.mark.parametrize("n_vocab", [259, 1000, 1280, 12800])
+def test_the_likeliest_tokens_are_found_from_the_best_chunks(n_vocab):
+    raw = torch.randn(9, n_vocab, generator=torch.Generator().manual_seed(n_vocab))
+    raw[0, 30:50] += 9  # all in one chunk
+    values, tokens = sampling._likeliest(raw, 20)
+    assert torch.equal(values, raw.topk(20).values) and torch.equal(tokens, raw.topk(20).indices)
+
+
 def test_logits_between_steps_are_computed_on_the_models_own_gpu(monkeypatch):
     """Triton launches on the thread's current device, wherever its operands are."""
     engine, current = tiny.engine(), []
