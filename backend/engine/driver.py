@@ -16,6 +16,7 @@ from reasonscope.backend.engine.jobs import Job, check
 from reasonscope.backend.engine.scheduling import BaseScheduler
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.devices import hand_over_cores, turn
+from reasonscope.backend.model.garbage import rare_collections
 from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket
 
 Listener = Callable[[list[Event]], object]
@@ -68,8 +69,9 @@ class Driver:
                 last_event.put(events[-1])
 
         try:
-            self._enqueue(ticket, listener)
-            end = last_event.get() if rows else None
+            with rare_collections():
+                self._enqueue(ticket, listener)
+                end = last_event.get() if rows else None
         except (KeyboardInterrupt, SystemExit):
             self.cancel(ticket)
             raise

@@ -34,12 +34,13 @@ def serve(
         from reasonscope.backend.engine import load_engine
         from reasonscope.backend.model import read_card
         from reasonscope.backend.model.devices import memory_cap
+        from reasonscope.backend.model.garbage import short_collections
         from reasonscope.backend.server.app import make_app
 
         card, say = read_card(model, revision), partial(print, flush=True)
         random_weights = bool(study and study.random_weights)
         engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
-        with memory_cap(engine.device, memory_gb):
+        with memory_cap(engine.device, memory_gb), short_collections():
             gateway.app = make_app(engine, run)
             say(f"Serving {model} on {engine.device.type} at {gateway.url}")
             try:

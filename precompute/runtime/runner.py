@@ -1,6 +1,5 @@
 """Runs a study's stages: skips the parts that are on disk, saves the rest, and publishes."""
 
-import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 
 from rich.filesize import decimal
 
+from reasonscope.backend.model.garbage import short_collections
 from reasonscope.backend.model.loading import Say, silent
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime import ownership
@@ -118,7 +118,7 @@ def run_stages(
         each.stage.check(study)
     for each in chosen:
         each.stage.fetch(study)
-    with folder.locked(), _rare_collections(), ExitStack() as stack:
+    with folder.locked(), short_collections(), ExitStack() as stack:
         workers: Workers
         if ray:
             workers = stack.enter_context(cluster(ray, study, folder.files))
@@ -128,18 +128,6 @@ def run_stages(
         _take(folder, ownership.claim(out, source, force), provenance, run.say)
         run.complete(chosen, workers, provenance)
         run.tidy(prune)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A collection holds the GIL, so make them rare and spare the libraries' objects."""
-    with ExitStack() as stack:
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(50_000)
-        if not gc.get_freeze_count():  # Otherwise the end would also thaw what the caller froze.
-            stack.callback(gc.unfreeze)
-            gc.freeze()
-        yield
 
 
 def _precision(study: Study, workers: Workers) -> str:
