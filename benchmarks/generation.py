@@ -136,7 +136,9 @@ def least_seconds(card, network, rows, hardware):
         longest[id(row.prompt)] = max(longest[id(row.prompt)], row.sampling.max_tokens)
     owned = np.array([own(row) for row in rows])
     steps = np.array([row.sampling.max_tokens - 1 for row in rows])
-    seconds = products(sum(shared.values()) + owned.sum(), len(rows) if owned.any() else len(shared))
+    seconds = products(
+        sum(shared.values()) + owned.sum(), len(rows) if owned.any() else len(shared)
+    )
     seconds += sum(products(*[(steps > step).sum()] * 2) for step in range(steps.max()))
     cells = sum(n * (longest[key] - 1) for key, n in shared.items())
     cells += (steps * (owned + (steps + 1) / 2)).sum()

@@ -1,4 +1,4 @@
-"""What the timing benchmarks share: their arguments, the model, a clock and the table they print."""
+"""What the timing benchmarks share: their arguments, the model, a clock and their table."""
 
 import argparse
 import functools

@@ -102,7 +102,10 @@ class LlamaCpp:
     """llama.cpp's own benchmark, on the weights of a Llama model in 8 bits. It is only timed."""
 
     def __init__(self, programs, network):
-        self._program, self._scratch = programs / "llama-batched-bench", tempfile.TemporaryDirectory()
+        self._program, self._scratch = (
+            programs / "llama-batched-bench",
+            tempfile.TemporaryDirectory(),
+        )
         self._file = Path(self._scratch.name, "model.gguf")
         config = network.config
         writer = gguf.GGUFWriter(self._file, "llama")
@@ -126,7 +129,7 @@ class LlamaCpp:
         writer.close()
 
     def seconds(self, n_prompts, n_arms, prompt_tokens, new_tokens):
-        """A control vector steers a whole batch, so the arms take turns after the prompts are read."""
+        """A control vector steers a whole batch, so the arms take turns after the prompts."""
         sizes = {"-npl": n_prompts, "-npp": prompt_tokens, "-ntg": new_tokens - 1}
         sizes |= {"-c": n_prompts * (prompt_tokens + new_tokens + 256)}
         sizes |= {"-t": torch.get_num_threads()}

@@ -74,7 +74,7 @@ class Stack:
         self._block, self._fold = compiled(call_block, n_fixed=1, fold=fold), fold
 
     def tile(self, room: float) -> int:
-        """Speed up a CPU's products, with copies of weights that fit in `room`. Returns their size."""
+        """Speed up a CPU's products with copies of weights, within `room`. Returns their bytes."""
         taken = 0
         for layer in (self._unembed, *self._projections):
             taken += layer.tile(room - taken)

@@ -15,7 +15,7 @@ _SHARE_AN_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 _LEAST_TILED = 2**18
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer. On a CPU the weights go on the left, which is up to four times faster."""
     if not x.is_cpu:
         return nn.functional.linear(x, weight, bias)
@@ -90,7 +90,7 @@ class Joined(nn.Module):
         """The output of the next layer in the group, for x of [..., in_features]."""
         if not self.waiting:
             if self._tiled is None or not x.numel():
-                y = _project(x, self.weight, self.bias)
+                y = project(x, self.weight, self.bias)
             else:
                 y = torch.ops.mkldnn._linear_pointwise(x, self._tiled, self.bias, "none", [], "")
             if len(self.sizes) == 1:

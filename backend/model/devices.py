@@ -87,7 +87,9 @@ def describe(device: torch.device) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a GPU that multiplies in bfloat16 itself."""
+    """Whether it multiplies in bfloat16 itself. Of CPUs, only x86 ones have been tried."""
+    if device.type == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return _is_cuda(device) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -1,6 +1,6 @@
 """Loading a model's weights onto a device, as a plain transformers model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -26,11 +26,14 @@ def silent(line: str) -> None:
     """The `Say` that tells nobody."""
 
 
-def resolve_precision(device: str = "auto", dtype: str = "auto") -> str:
-    """The name of the dtype that `load_network` uses on this machine for these settings."""
+def resolve_precision(cards: Iterable[ModelCard], device: str = "auto", dtype: str = "auto") -> str:
+    """The name of the one dtype in which this machine runs these models, for these settings."""
     if dtype != "auto":
         return dtype
-    return "bfloat16" if devices.has_bfloat16(devices.find_device(device)) else "float32"
+    where = devices.find_device(device)
+    # A CPU has the memory for float32, so there "auto" never rounds a model's stored weights.
+    suits = where.type != "cpu" or all(card.config.dtype == torch.bfloat16 for card in cards)
+    return "bfloat16" if devices.has_bfloat16(where) and suits else "float32"
 
 
 def load_network(
@@ -44,7 +47,7 @@ def load_network(
 
     Before any weights are read, `say` is told where the model will run.
     """
-    where, dtype = devices.find_device(device), resolve_precision(device, dtype)
+    where, dtype = devices.find_device(device), resolve_precision([card], device, dtype)
     size = card.parameters * DTYPES[dtype].itemsize
     say(f"Loading {card.name} on {devices.describe(where)} in {dtype}: {decimal(size)}.")
     if device == "auto" and (reason := devices.unused_gpu()):

@@ -21,6 +21,7 @@ from reasonscope.backend.model.devices import memory_cap
 from reasonscope.backend.sae import needing_memory
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.loaded import lent
+from reasonscope.precompute.runtime.provenance import precision_here
 from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of
 from reasonscope.study import Study
 
@@ -166,7 +167,7 @@ class Machine:
             return loaded.engine
         if model not in self._refused:
             study, card = self.study, card_of(self.study, model)
-            weights = study.device, study.dtype, study.random_weights
+            weights = study.device, precision_here(study), study.random_weights
             try:
                 return load_engine(card, *weights, study.memory_gb, study.max_rows, say=self._say)
             except UserError as error:

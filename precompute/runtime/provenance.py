@@ -33,9 +33,15 @@ def code_of(part: Part) -> frozenset[Name]:
     return frozenset({name_of(part.work), *(_MODEL_CODE if part.model else ())})
 
 
+def precision_here(study: Study) -> str:
+    """Return the dtype in which this machine runs all of a study's models."""
+    cards = (card_of(study, model) for model in local_models(study))
+    return resolve_precision(cards, study.device, study.dtype)
+
+
 def ask_precision(_: None, worker: Worker) -> str:
     """Return the dtype that a worker would use. With Ray, its device may not be the driver's."""
-    return resolve_precision(worker.study.device, worker.study.dtype)
+    return precision_here(worker.study)
 
 
 def _identify(

@@ -90,9 +90,27 @@ def large_card():
 )
 def test_auto_takes_only_an_nvidia_gpu_that_works(pretend, machine, device, dtype, reason):
     pretend(**machine)
-    assert (devices.find_device("auto").type, resolve_precision("auto", "auto")) == (device, dtype)
+    found = devices.find_device("auto").type, resolve_precision([large_card()], "auto", "auto")
+    assert found == (device, dtype)
     assert reason in devices.unused_gpu() if reason else devices.unused_gpu() is None
-    assert resolve_precision("auto", "float16") == "float16"
+    assert resolve_precision([large_card()], "auto", "float16") == "float16"
+
+
+@pytest.mark.parametrize(
+    ("native", "stored", "dtype"),
+    [
+        (True, ["bfloat16"], "bfloat16"),
+        (False, ["bfloat16"], "float32"),
+        (True, ["float16"], "float32"),
+        (True, ["bfloat16", "float32"], "float32"),
+    ],
+)
+def test_a_cpu_uses_bfloat16_if_it_has_it_and_no_weight_is_rounded(
+    monkeypatch, native, stored, dtype
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    cards = [replace(large_card(), config=transformers.LlamaConfig(dtype=each)) for each in stored]
+    assert resolve_precision(cards, "cpu", "auto") == dtype
 
 
 def test_a_named_gpu_is_used_or_refused_with_the_cause(pretend):
