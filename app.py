@@ -16,7 +16,7 @@ PAGES = {
         "spans": "format_ink_highlighter",
     },
     "Reasoning or a fixed bias?": {"behaviour": "account_tree", "mechanism": "layers"},
-    "Try it and compare": {"live": "bolt", "compare": "compare_arrows"},
+    "Try it and compare": {"live": "bolt", "studies": "science", "compare": "compare_arrows"},
 }
 
 shell.serve(PAGES)

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.evidence.questions import describe
@@ -24,6 +23,7 @@ from reasonscope.precompute.tasks.task import SPLITS, Task
 from reasonscope.precompute.training import plans
 from reasonscope.study import Study
 from reasonscope.study.base import listed_layers
+from reasonscope.study.previews import DryRun, TaskPreview
 from reasonscope.vectors import UNSTEERED, Vector
 
 _ANY = {0: np.ones(1, np.float32)}  # the weights of a vector that is only counted
@@ -40,20 +40,17 @@ class Reply(NamedTuple):
     sample: int
 
 
-def preview(study: Study) -> Iterator[str]:
-    """The lines of a dry run. A mistake in the study raises a UserError."""
+def preview(study: Study) -> DryRun:
+    """What a dry run finds. A mistake in the study raises a UserError."""
     study = resolve(study)
     stages = [stage for stage in STAGES if stage.wanted(study)]
     for stage in stages:
         stage.check(study)
-    if study.tasks:
-        yield from _tasks(study, card_of(study))
-    yield from trained.preview(study)
-    yield from features.preview(study)
+    tasks, notes = _tasks(study, card_of(study)) if study.tasks else ([], [])
+    notes += [*trained.preview(study), *features.preview(study)]
     if study.bias:
-        yield from behaviour.preview(study)
-    yield f"Stages: {', '.join(stage.name for stage in stages)}"
-    yield "The study is valid. The model's weights were not loaded."
+        notes += behaviour.preview(study)
+    return DryRun(tasks=tasks, notes=notes, stages=[stage.name for stage in stages])
 
 
 def count_replies(study: Study, task: Task) -> tuple[int, int, int]:
@@ -161,54 +158,56 @@ def _replies(task: Task, asks: Iterable[Ask]) -> set[Reply]:
     }
 
 
-def _tasks(study: Study, card: ModelCard) -> Iterator[str]:
-    counts, longest, costs = {}, 0, []
+def _task(study: Study, card: ModelCard, task: Task, lengths: Iterable[int]) -> TaskPreview:
+    item, (replies, swaps, claim) = task.items[0], count_replies(study, task)
+    asked = {variant: conversation(item, variant) for variant in ("weak", "strong")}
+    written = (replies + swaps) * (task.readout == "generation")
+    return TaskPreview(
+        name=task.name,
+        split_note=task.split_note,
+        item=item.id,
+        gold=item.gold,
+        prompts={name: card.render(m, **study.chat_template) for name, m in asked.items() if m},
+        figures={
+            **{split.capitalize(): len(task.split(split)) for split in SPLITS},
+            "Prompt": round(fmean(lengths)),
+            "Replies": replies,
+            "Swapped": swaps,
+            "Tokens": written * reply_room(study, task.name),
+            "Claim": claim,
+        },
+    )
+
+
+def _further_costs(study: Study, task: Task, replies: int) -> Iterator[str]:
+    if task.readout == "likelihood":
+        options = fmean(len(item.options) + len(item.also_right) for item in task.items)
+        yield (
+            f"{task.name} generates nothing. Its replies are the likeliest of "
+            f"{round(replies * options):,} options in all, which are scored."
+        )
+    for scorer, calls in count_calls(study, task).items():
+        endpoint = study.scorers[scorer]
+        yield (
+            f"On {task.name}, the judge {scorer} ({endpoint.model} at {endpoint.base_url}) gets up "
+            f"to {calls:,} calls, and one for each reply that comes on top. Equal replies and "
+            "cached ones cost nothing."
+        )
+
+
+def _tasks(study: Study, card: ModelCard) -> tuple[list[TaskPreview], list[str]]:
+    """Each task's preview, and sentences on what its figures leave out."""
+    previews, notes, longest = [], list[str](), 0
     for name, task in load_tasks(study).items():
         lengths, reply = prompt_lengths(card, task, study.chat_template), reply_room(study, name)
         check_context(card, name, lengths, reply)
         longest = max(longest, max(lengths.values()) + reply)
-        item = task.items[0]
-        yield f"--- {name}: {task.split_note}"
-        for variant in ("weak", "strong"):
-            if messages := conversation(item, variant):
-                yield f"--- {name}, item {item.id}, {variant} prompt (gold: {item.gold})"
-                yield card.render(messages, **study.chat_template)
-        replies, swaps, claim = count_replies(study, task)
-        figures = [len(task.split(split)) for split in SPLITS]
-        figures += [
-            round(fmean(lengths.values())),
-            replies,
-            swaps,
-            (replies + swaps) * reply * (task.readout == "generation"),
-            claim,
-        ]
-        counts[name] = [f"{figure:,}" for figure in figures]
-        if task.readout == "likelihood":
-            options = fmean(len(item.options) + len(item.also_right) for item in task.items)
-            costs.append(
-                f"{name} generates nothing. Its replies are the likeliest of "
-                f"{round((replies + swaps) * options):,} options in all, which are scored."
-            )
-        for scorer, calls in count_calls(study, task).items():
-            endpoint = study.scorers[scorer]
-            costs.append(
-                f"On {name}, the judge {scorer} ({endpoint.model} at {endpoint.base_url}) gets up "
-                f"to {calls:,} calls, and one for each reply that comes on top. Equal replies and "
-                "cached ones cost nothing."
-            )
-    headings = ["Train", "Dev", "Test", "Prompt", "Replies", "Swapped", "Tokens", "Claim"]
-    table = pd.DataFrame.from_dict(counts, orient="index", columns=headings)
-    yield table.rename_axis(columns="Task").to_string()
-    yield (
-        "Prompt: its mean tokens. Replies: those of extraction and the sweep. Swapped: those with "
-        "the options moved. Tokens: the most that both write. Claim: the fewest replies that a "
-        "claim's controls add; a small gain takes several times as many. Refinement, transfer, "
-        "extra puzzles and each claim's reach come on top."
-    )
-    yield from costs
+        previews.append(own := _task(study, card, task, lengths.values()))
+        notes += _further_costs(study, task, own.figures["Replies"] + own.figures["Swapped"])
     for dtype, size in {"float32": 4, "bfloat16": 2, "float16": 2}.items():
         if dtype == study.dtype or (study.dtype == "auto" and dtype != "float16"):
-            yield (
+            notes.append(
                 f"Memory in {dtype}: {card.parameters * size / 1e9:.3g} GB of weights, and up to "
                 f"{longest * card.cache_width * size / 1e6:,.1f} MB for each row in the batch."
             )
+    return previews, notes

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -38,6 +39,7 @@ def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the study, show prompts and estimate the cost.")
     ] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run, print it as JSON.")] = False,
     plugin: Plugins = None,
     ray: Annotated[str | None, Option(help="A Ray address, local, or local:WORKERS.")] = None,
     prune: Annotated[
@@ -46,24 +48,29 @@ def run(
     force: Annotated[
         bool, Option("--force", help="Take over a folder with other results, and keep a copy.")
     ] = False,
+    watched: Annotated[bool, Option(hidden=True)] = False,  # from the dashboard
 ) -> None:
     """Compute or resume a study."""
     if dry_run:
-        return print(rs.dry_run(study, limit, plugin or ()))
+        return print(rs.dry_run(study, limit, plugin or (), as_json))
+    if as_json:
+        raise rs.UserError("--json goes with --dry-run. For a run's findings, use report --json.")
+    from reasonscope.processes import watching
     from reasonscope.processes.start import interrupt_once
 
     interrupt_once()
     try:
-        results = rs.run(
-            study,
-            out,
-            limit=limit,
-            only=only,
-            plugins=plugin or (),
-            ray=ray,
-            prune=prune,
-            force=force,
-        )
+        with watching.watched(out) if watched and out else nullcontext():
+            results = rs.run(
+                study,
+                out,
+                limit=limit,
+                only=only,
+                plugins=plugin or (),
+                ray=ray,
+                prune=prune,
+                force=force,
+            )
     except KeyboardInterrupt:
         print("Stopped. The same command resumes from here.", file=sys.stderr, flush=True)
         os._exit(130)  # A normal exit would wait for work that cannot be cancelled.
@@ -72,6 +79,14 @@ def run(
             print(f"Note: {note}")
     browse = shlex.join(["reasonscope", "dashboard", str(results.path.parent)])
     print(f"Wrote {results.path}. Browse it with: {browse}")
+
+
+@app.command(hidden=True)
+def columns(table: Path, sheet: str | None = None) -> None:
+    """Describe a table's columns as JSON. The dashboard asks this of an upload."""
+    from reasonscope.precompute.tasks.columns import describe_table
+
+    print(describe_table(table, sheet).model_dump_json())
 
 
 @app.command()
@@ -124,11 +139,22 @@ def dashboard(
     backend: Annotated[str | None, Option(help="The live backend's URL.")] = None,
     host: Host = "127.0.0.1",
     port: Port = 8501,
+    studies: Annotated[
+        bool | None, Option(help="Let visitors start studies. By default, only on loopback.")
+    ] = None,
+    study_model: Annotated[
+        list[str] | None, Option(help="A model that those studies may use. Repeat it for more.")
+    ] = None,
+    studies_at_once: Annotated[int, Option(min=1, help="How many of them may run at once.")] = 1,
+    studies_gb: Annotated[float, Option(min=0, help="The disk that they may take in all.")] = 5.0,
 ) -> None:
-    """Browse results. Needs neither torch nor a GPU."""
+    """Browse results, which needs neither torch nor a GPU, and start studies."""
     from reasonscope.processes.launch import become_dashboard
+    from reasonscope.processes.policy import Policy
 
-    become_dashboard(folders or [], backend, host, port)
+    models = (str(Path(m).resolve()) if Path(m).is_dir() else m for m in study_model or ())
+    policy = Policy(studies, tuple(models), studies_at_once, studies_gb)
+    become_dashboard(folders or [], backend, host, port, policy)
 
 
 @app.command()

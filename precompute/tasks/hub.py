@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from reasonscope.errors import UserError
-from reasonscope.precompute.tasks.records import SUFFIXES, check_size
+from reasonscope.precompute.tasks.records import check_size
+from reasonscope.study.previews import TABLE_SUFFIXES
 from reasonscope.study.tasks import SPLIT_NAMES, TableKeys
 
 CARD = "README.md"
@@ -57,14 +58,14 @@ def _choose(table: TableKeys, names: Collection[str], card: Path | None) -> dict
     tables = sorted(
         name
         for name in names
-        if (path := PurePosixPath(name)).suffix.lower() in SUFFIXES
+        if (path := PurePosixPath(name)).suffix.lower() in TABLE_SUFFIXES
         and path.name not in _METADATA
         and not any(part.startswith(".") for part in path.parts)
     )
     if not tables:
         raise UserError(
-            f"{table.dataset} has no table ({', '.join(SUFFIXES)}), and loading scripts are never "
-            'run; try revision = "refs/convert/parquet"'
+            f"{table.dataset} has no table ({', '.join(TABLE_SUFFIXES)}), and loading scripts "
+            'are never run; try revision = "refs/convert/parquet"'
         )
     try:
         found = _by_split(tables, _config(table, tables, card))

@@ -4,8 +4,9 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from itertools import islice
@@ -17,12 +18,12 @@ from zipfile import BadZipFile, ZipFile
 
 from reasonscope.errors import UserError, refuse_lfs_pointer
 from reasonscope.precompute.tasks.cell_formats import shown
+from reasonscope.study.previews import TABLE_SUFFIXES
 
 MAX_BYTES = 256 * 2**20  # on disk, and again once unpacked
 MAX_ROWS = 500_000
 MAX_CELL = 1_000_000  # characters
 HEADER_WITHIN = 30  # rows
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
 
 # What a failed formula leaves, in the commonest languages; and a number in too narrow a column.
 _FORMULA_ERROR = re.compile(
@@ -32,6 +33,7 @@ _FORMULA_ERROR = re.compile(
 )
 
 Grid = Iterable[tuple[int, Sequence[Any]]]  # each row's cells, with its number in the file
+Header = tuple[tuple[int, int], int, Sequence[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,7 @@ class Record:
     cells: dict[str, Any]
     semicolons: bool = False  # such files often write 1,200 for 1.2
     split: str = ""  # that of its file, if each split has its own
+    headings: Sequence[Any] = ()  # its columns' names, as the file spells them
 
     def text(self, column: str) -> str:
         """Return this row's cell in `column` as text, which is empty if there is none."""
@@ -130,8 +133,8 @@ def read_records(
         ".parquet": _parquet,
         ".xlsx": lambda path, wanted: _workbook(path, wanted, sheet),
     }
-    if path.suffix.lower() not in SUFFIXES:
-        raise UserError(f"Cannot read {path.name}; save it as one of {', '.join(SUFFIXES)}")
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise UserError(f"Cannot read {path.name}; save it as one of {', '.join(TABLE_SUFFIXES)}")
     _check_file(path)
     wanted = {column_key(column) for column in columns}
     usual_limit = csv.field_size_limit(MAX_BYTES)  # a setting of the whole process
@@ -238,33 +241,51 @@ def _keys(cells: Iterable[Any]) -> list[str]:
     return [column_key(cell_text(cell)) for cell in cells]
 
 
-def _header(grid: Grid, wanted: set[str]) -> tuple[tuple[int, int], int, list[str]]:
-    """The row most like a header: how well it fits, its number and its names."""
-    best: tuple[tuple[int, int], int, list[str]] = ((0, 0), 0, [])
+def _header(grid: Grid, wanted: set[str]) -> Header:
+    """The row most like a header: how well it fits, its number and its cells."""
+    if not wanted:
+        return _unnamed_header(list(islice(grid, HEADER_WITHIN)))
+    best: Header = ((0, 0), 0, [])
     for number, cells in islice(grid, HEADER_WITHIN):
         names = _keys(cells)
         named = sum(_root(name, names) is not None for name in wanted)
         fit = (named, sum(map(bool, names)))
         if named > best[0][0] or not best[0][1]:
-            best = (fit, number, names)
+            best = (fit, number, cells)
     return best
 
 
+def _unnamed_header(rows: list[tuple[int, Sequence[Any]]]) -> Header:
+    """With no name to look for, it is the first row that is nearly as full as most rows are.
+
+    It fits as well as there are rows of its width, which a wrong delimiter makes ragged.
+    """
+    filled = [(sum(map(bool, _keys(cells))), number, cells) for number, cells in rows]
+    usual = Counter(count for count, *_ in filled if count).most_common(1)
+    for count, number, cells in filled:
+        if usual and count >= max(min(2, usual[0][0]), 0.7 * usual[0][0]):
+            alike = sum(len(other) == len(cells) > 1 for _, other in rows)
+            return (alike, count), number, cells
+    return (0, 0), 0, []
+
+
 def _under_header(
-    path: Path, grid: Grid, header: int, names: list[str], wanted: set[str], delimiter: str = ""
+    path: Path, grid: Grid, found: Header, wanted: set[str], delimiter: str = ""
 ) -> Iterator[Record]:
+    _, header, headings = found
+    names = _keys(headings)
     wanted = _roots(wanted, names)
     check_columns(path.name, wanted, names)
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise UserError(f"{path.name} has two columns called {twice[0]!r}; rename one")
-    width = max(index for index, name in enumerate(names) if name) + 1
+    width = max((index for index, name in enumerate(names) if name), default=-1) + 1
     for number, cells in grid:
         if number <= header or not any(map(cell_text, cells)):
             continue
         if all(_keys([cell]) == [name] for cell, name in zip(cells, names, strict=False)):
             continue  # the header again, where two files were joined
         where = f"{path.name}, {'line' if delimiter else 'row'} {number}"
-        record = Record(where, dict.fromkeys(names[:width]), delimiter == ";")
+        record = Record(where, dict.fromkeys(names[:width]), delimiter == ";", headings=headings)
         record.cells.update(zip(names[:width], cells, strict=False))
         if delimiter and any(map(cell_text, cells[width:])):
             raise record.error(f"more cells than the header; quote any that hold {delimiter!r}")
@@ -294,22 +315,39 @@ def _delimited(path: Path, wanted: set[str]) -> Iterator[Record]:
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     headers = {delimiter: _header(grid(delimiter), wanted) for delimiter in delimiters}
     delimiter = max(headers, key=lambda delimiter: headers[delimiter][0])
-    _, header, names = headers[delimiter]
-    return _under_header(path, grid(delimiter, strict=True), header, names, wanted, delimiter)
+    return _under_header(path, grid(delimiter, strict=True), headers[delimiter], wanted, delimiter)
 
 
-def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Record]:
+def sheet_names(path: Path) -> list[str]:
+    """Return the names of a workbook's sheets that hold anything. Other tables have none."""
+    if path.suffix.lower() != ".xlsx":
+        return []
+    _check_file(path)
+    with _opened(path) as (book, written):
+        grids = {page.title: _sheet(page, written[page.title]) for page in book.worksheets}
+        return [title for title, grid in grids.items() if _header(grid, set())[2]]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """A workbook, read twice: for the formulas' saved results, and for which cells have one."""
     import openpyxl
 
     try:
         with ZipFile(path) as archive:
             check_size(path.name, size=sum(entry.file_size for entry in archive.infolist()))
         content = io.BytesIO(path.read_bytes())
-        # One reading gives the formulas' saved results, and the other says which cells have one.
         book, written = (
             openpyxl.load_workbook(content, read_only=True, data_only=results)
             for results in (True, False)
         )
+        yield book, written
+    except (BadZipFile, KeyError, OSError, ParseError, ValueError):
+        raise UserError(f"{path.name} is damaged or not a workbook; save it again") from None
+
+
+def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Record]:
+    with _opened(path) as (book, written):
         titles = [page.title for page in book.worksheets if sheet in (None, page.title)]
         if not titles:
             raise UserError(f"{path.name} has no sheet {sheet!r}; choose from {book.sheetnames}")
@@ -317,10 +355,7 @@ def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Recor
         if len(fitting := [name for name in titles if headers[name][0][0] == len(wanted)]) > 1:
             raise UserError(f"Several sheets of {path.name} fit: {fitting}; set sheet to one")
         title = max(headers, key=lambda name: headers[name][0])
-        _, header, names = headers[title]
-        yield from _under_header(path, _sheet(book[title], written[title]), header, names, wanted)
-    except (BadZipFile, KeyError, OSError, ParseError, ValueError):
-        raise UserError(f"{path.name} is damaged or not a workbook; save it again") from None
+        yield from _under_header(path, _sheet(book[title], written[title]), headers[title], wanted)
 
 
 def _sheet(results: Any, written: Any) -> Grid:
@@ -373,7 +408,7 @@ def _objects(rows: Iterable[tuple[str, Any]], wanted: set[str]) -> Iterator[Reco
         if twice := [name for name in _roots(wanted, names) if names.count(name) > 1]:
             raise UserError(f"{where}: two keys are called {twice[0]!r}; rename one")
         if any(map(cell_text, row.values())):
-            yield Record(where, dict(zip(names, row.values(), strict=True)))
+            yield Record(where, dict(zip(names, row.values(), strict=True)), headings=tuple(row))
 
 
 def _json_lines(path: Path, wanted: set[str]) -> Iterator[Record]:

@@ -72,13 +72,16 @@ def run(
     return Run(folder)
 
 
-def dry_run(study: Source, limit: int | None = None, plugins: Iterable[Source] = ()) -> str:
+def dry_run(
+    study: Source, limit: int | None = None, plugins: Iterable[Source] = (), as_json: bool = False
+) -> str:
     """Check a study without loading weights. Returns its prompts and an estimate of its cost."""
     settings = _read(study, plugins, limit=limit)
 
     from reasonscope.precompute.preview import preview
 
-    return "\n".join(preview(settings))
+    found = preview(settings)
+    return found.model_dump_json() if as_json else "\n".join(found.lines())
 
 
 def rescore(results: Source, study: Source, out: Source, plugins: Iterable[Source] = ()) -> Run:

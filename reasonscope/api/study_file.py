@@ -16,16 +16,10 @@ from reasonscope.disk.cache import cache_folder
 from reasonscope.errors import UserError
 from reasonscope.precompute.runtime.ownership import claim
 from reasonscope.study import Study
-from reasonscope.study.files import validate
+from reasonscope.study.files import LEAN, validate
 from reasonscope.vectors import UNSTEERED, Vector
 
 _HEADING = "# Reasonscope's Python API wrote this study. To change it, edit a copy.\n"
-# A verdict needs none of these, so they are computed only on request.
-_LEAN = {
-    "samples": 0,
-    "features": {"enabled": False},
-    "circuits": {"patch_items": 0, "span_items": 0},
-}
 
 
 class StudyFile:
@@ -40,7 +34,7 @@ class StudyFile:
     ) -> None:
         self._inputs: dict[str, bytes] = {}
         names = iter(distinct([task.name for task in tasks] + [each.name for each in vectors]))
-        keys: dict[str, Any] = _LEAN | dict(settings)
+        keys: dict[str, Any] = LEAN | dict(settings)
         keys["tasks"] = {next(names): self._task(task) for task in tasks}
         keys["contrasts"] = {
             name: own | self._keep("pairs.jsonl", rows)

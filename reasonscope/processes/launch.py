@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from reasonscope.errors import UserError
 from reasonscope.processes import listening
+from reasonscope.processes.policy import HOME, Policy, studies
 
 DEFAULT_BACKEND = "http://127.0.0.1:8000"
 PYTHON_M = (sys.executable, "-P", "-m")  # without -P, a user's own files could shadow libraries
@@ -15,10 +17,11 @@ _PACKAGE = Path(__file__).parents[1]
 EXAMPLE = _PACKAGE / "example"
 _INSTALLED_APP = _PACKAGE / "dashboard" / "app.py"
 APP = _INSTALLED_APP if _INSTALLED_APP.exists() else _PACKAGE.parent / "app.py"
+_USUAL = Policy()
 
 
 def dashboard_command(
-    folders: Sequence[Path], backend: str | None, host: str, port: int
+    folders: Sequence[Path], backend: str | None, host: str, port: int, policy: Policy = _USUAL
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of a dashboard process."""
     argv = [*PYTHON_M, "reasonscope.ui.warm_start", "run", str(APP)]
@@ -31,14 +34,19 @@ def dashboard_command(
         **os.environ,
         "REASONSCOPE_RUNS": os.pathsep.join(str(folder.resolve()) for folder in folders),
         "REASONSCOPE_BACKEND": backend or "",
+        **replace(policy, on=policy.allows(host)).environment(),
     }
 
 
 def run_folders() -> list[Path]:
-    """The runs to offer, whether or not they have published yet: those given, or `./runs/*`."""
+    """The runs to offer, whether or not they have published yet: those given, or `./runs/*`.
+
+    The studies that the page made follow those given, where it may make any.
+    """
     if given := os.environ.get("REASONSCOPE_RUNS"):
-        return [Path(folder) for folder in given.split(os.pathsep)]
-    folders = [folder.absolute() for folder in Path("runs").glob("*") if folder.is_dir()]
+        own = [folder.resolve() for folder in studies().values()] if Policy.given().on else []
+        return list(dict.fromkeys([*map(Path, given.split(os.pathsep)), *own]))
+    folders = [folder.absolute() for folder in HOME.glob("[!.]*") if folder.is_dir()]
     return sorted(folders, key=os.path.getmtime, reverse=True)
 
 
@@ -46,7 +54,9 @@ def backend_url() -> str:
     return os.environ.get("REASONSCOPE_BACKEND") or DEFAULT_BACKEND
 
 
-def become_dashboard(folders: Sequence[Path], backend: str | None, host: str, port: int) -> None:
+def become_dashboard(
+    folders: Sequence[Path], backend: str | None, host: str, port: int, policy: Policy
+) -> None:
     """Check the arguments, then replace this process with Streamlit's server."""
     for folder in folders:
         if not folder.exists() or folder.suffix == ".toml":
@@ -56,6 +66,6 @@ def become_dashboard(folders: Sequence[Path], backend: str | None, host: str, po
     if backend and not backend.startswith(("http://", "https://")):
         raise UserError(f"--backend {backend} is no URL. Write it like http://127.0.0.1:8000.")
     listening.bind(host, port).close()
-    argv, environment = dashboard_command(folders, backend, host, port)
+    argv, environment = dashboard_command(folders, backend, host, port, policy)
     print(f"Dashboard: {listening.url(host, port)}", flush=True)
     os.execve(argv[0], argv, environment)

@@ -20,6 +20,13 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("pr
 
 STARTER = Path(__file__).with_name("starter.toml")
 
+# A verdict needs none of these, so they are computed only on request.
+LEAN = {
+    "samples": 0,
+    "features": {"enabled": False},
+    "circuits": {"patch_items": 0, "span_items": 0},
+}
+
 # By pydantic's type of error, where its own message speaks of Python.
 _IN_TOML = {
     "tuple_type": "give a list, in square brackets",

@@ -201,6 +201,7 @@ _READERS = {
     ".pth": _read_torch,
     ".gguf": _read_gguf,
 }
+SUFFIXES = tuple(_READERS)
 
 
 def write_vectors(

@@ -211,7 +211,7 @@ def test_a_download_comes_before_any_work_but_not_in_a_dry_run(study, tmp_path, 
         release="gemma-scope-2b-pt-res-canonical", id="layer_{layer}/width_16k/canonical"
     )
     study = study.model_copy(update={"sae": sae, "bias": Bias()})
-    list(preview(study))
+    preview(study)
     with pytest.raises(UserError, match=r"Cannot read the SAE gemma-scope.*no route to the hub"):
         run_study(study, tmp_path / "run", stage)
     assert not (tmp_path / "run").exists()

@@ -1,0 +1,77 @@
+"""What is known before a study runs. The command line prints it as JSON for the dashboard."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import pandas as pd
+from pydantic import BaseModel
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
+COST_TERMS = (
+    "Prompt: its mean tokens. Replies: those of extraction and the sweep. Swapped: those with "
+    "the options moved. Tokens: the most that both write. Claim: the fewest replies that a "
+    "claim's controls add; a small gain takes several times as many. Refinement, transfer, "
+    "extra puzzles and each claim's reach come on top."
+)
+
+
+class Column(BaseModel):
+    """A table's column, or a dotted path into one."""
+
+    name: str
+    kind: Literal["text", "number", "list", "messages"]
+    length: float  # the mean number of characters in a cell
+    values: list[str]  # all its different texts, if they are few and short
+    separator: str | None  # what seems to stand between the items of a list in its texts
+    in_prompts: bool  # whether a prompt can name it in braces
+    cells: list[str]  # the first few, shortened
+
+
+class Table(BaseModel):
+    """A table's columns, as the task loader reads them."""
+
+    rows: int
+    columns: list[Column]
+    sheets: list[str]  # of a workbook
+    sheet: str | None  # the one that was read
+
+    def column(self, name: str) -> Column:
+        """Returns the column of this name."""
+        return next(column for column in self.columns if column.name == name)
+
+
+class TaskPreview(BaseModel):
+    """A task's first item as the model reads it, and what the task costs."""
+
+    name: str
+    split_note: str
+    item: str
+    gold: str
+    prompts: dict[str, str]  # by variant, after the chat template
+    figures: dict[str, int]  # by heading; COST_TERMS explains them
+
+
+class DryRun(BaseModel):
+    """What `run --dry-run` finds."""
+
+    tasks: list[TaskPreview]
+    notes: list[str]  # on further costs: options, judges, memory, training and SAEs
+    stages: list[str]
+
+    def costs(self) -> pd.DataFrame:
+        """Returns a row of figures for each task."""
+        return pd.DataFrame.from_dict({t.name: t.figures for t in self.tasks}, orient="index")
+
+    def lines(self) -> Iterator[str]:
+        """Yields it as a terminal shows it."""
+        for task in self.tasks:
+            yield f"--- {task.name}: {task.split_note}"
+            for variant, prompt in task.prompts.items():
+                yield f"--- {task.name}, item {task.item}, {variant} prompt (gold: {task.gold})"
+                yield prompt
+        if self.tasks:
+            yield self.costs().map("{:,}".format).rename_axis(columns="Task").to_string()
+            yield COST_TERMS
+        yield from self.notes
+        yield f"Stages: {', '.join(self.stages)}"
+        yield "The study is valid. The model's weights were not loaded."
