@@ -13,7 +13,15 @@ from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import FIRST_HEAT, Question, judge
 from reasonscope.precompute.pipeline import STAGES, resolve
 from reasonscope.precompute.runtime.stage import card_of
-from reasonscope.precompute.stages import behaviour, evaluate, features, generate, imports, trained
+from reasonscope.precompute.stages import (
+    behaviour,
+    contrasts,
+    evaluate,
+    features,
+    generate,
+    imports,
+    trained,
+)
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
 from reasonscope.precompute.sweep.readout import unrelated_references
@@ -47,7 +55,7 @@ def preview(study: Study) -> DryRun:
     for stage in stages:
         stage.check(study)
     tasks, notes = _tasks(study, card_of(study)) if study.tasks else ([], [])
-    notes += [*trained.preview(study), *features.preview(study)]
+    notes += [*_contrasts(study), *trained.preview(study), *features.preview(study)]
     if study.bias:
         notes += behaviour.preview(study)
     return DryRun(tasks=tasks, notes=notes, stages=[stage.name for stage in stages])
@@ -156,6 +164,12 @@ def _replies(task: Task, asks: Iterable[Ask]) -> set[Reply]:
         for strength, sample in product(ask.strengths, ask.samples)
         if task.readout == "generation" or not sample
     }
+
+
+def _contrasts(study: Study) -> Iterator[str]:
+    for name, recipe in contrasts.recipes(study, card_of(study)).items() if study.contrasts else ():
+        sides = recipe.examples.positive, recipe.examples.negative
+        yield f"{name} is made from {len(sides[0]):,} texts against {len(sides[1]):,}."
 
 
 def _task(study: Study, card: ModelCard, task: Task, lengths: Iterable[int]) -> TaskPreview:

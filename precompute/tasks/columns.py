@@ -23,7 +23,7 @@ from reasonscope.study.previews import Column, Table
 MAX_COLUMNS = 200
 _LOOKED_AT = 20_000  # rows, spread over the table
 _FEW, _SHORT = 26, 40  # different texts, and characters in each
-_SHOWN, _SHOWN_LENGTH = 3, 160  # cells, and characters of each
+_SHOWN, _SHOWN_LENGTH = 2, 100  # cells, and characters of each
 _DEEPEST = 4  # steps of a dotted path
 
 

@@ -118,7 +118,7 @@ def bundle(folder: Path) -> bytes:
     """Returns a ZIP archive of a study's file and its inputs, which runs on any machine."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in (study_file(folder), *sorted(folder.glob(f"{INPUTS}/*"))):
+        for path in filter(Path.is_file, [study_file(folder), *folder.glob(f"{INPUTS}/*")]):
             archive.write(path, path.relative_to(folder.parent))
     return content.getvalue()
 

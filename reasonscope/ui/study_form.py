@@ -19,6 +19,7 @@ from reasonscope.ui import (
     widgets,
 )
 from reasonscope.ui.runs import offered_runs
+from reasonscope.ui.selection import MissingError
 from reasonscope.ui.study_questions import Keys
 from reasonscope.views import studies as views
 
@@ -37,7 +38,7 @@ def show() -> None:
     questions = sections = settings = None
     with _step("1. Questions", "The model answers them with and without the vector."):
         questions = study_questions.choose(study_vector.needs_replies())
-    with _step("2. What to judge", "No test question is ever used to make the vector."):
+    with _step("2. What to judge", "A vector that is made here never sees a test question."):
         sections = study_vector.choose(questions)
     with _step("3. Model and size", "More items take longer, and can show a smaller effect."):
         settings = _model_and_size()
@@ -63,8 +64,12 @@ def _model_and_size() -> tuple[str, dict[str, int]]:
             "Up to {train:,} items to make the vector from, {dev:,} to choose its strength on, "
             "and {test:,} to test it on.".format(**size)
         )
-    hint = "The dashboard's owner can list others, with --study-model."
-    return controls.choose("model", "Model", study_access.models(), within=left, help=hint), size
+    hint = "The dashboard's owner chooses which models are offered, with --study-model."
+    try:
+        model = controls.choose("model", "Model", study_access.models(), within=left, help=hint)
+    except MissingError:
+        raise MissingError("model", str(selection.selected("model")), hint) from None
+    return model, size
 
 
 def _draft(sections: Keys, model: str, size: dict[str, int]) -> Draft:

@@ -63,7 +63,7 @@ def choose(written: bool) -> Questions | None:
         sheet = controls.choose("sheet", "Sheet", table.sheets, width=300, clears=_OF_TABLE)
         table = table if sheet == table.sheet else _described(held.path, sheet)
     st.html(markup.table(studies.first_rows(table)))
-    st.caption(f"The first of {table.rows:,} rows. What follows is guessed from them, so check it.")
+    st.caption(f"It has {table.rows:,} rows. What follows is guessed from them, so check it.")
     keys = {"file": held.path, "sheet": table.sheet} | _columns(table, written)
     return Questions(held.path.stem, keys, table)
 
@@ -188,14 +188,12 @@ def _options(table: Table, answer: str, kind: Kind) -> tuple[Keys, list[str]]:
 
 def _scores_options(possible: bool) -> bool:
     """Returns whether the options are scored. Where that is possible, the reader decides."""
-    return possible and controls.choose(
-        "readout",
-        "To get the model's answer",
-        _READOUTS,
-        describe=_READOUTS.__getitem__,
-        buttons=True,
-        help="Scoring takes the likeliest option as the answer. It is much quicker than writing.",
-    ) == "likelihood"
+    if not possible:
+        return False
+    label, words = "To get the model's answer", _READOUTS.__getitem__
+    hint = "Scoring takes the likeliest option as the answer. It is much quicker than writing."
+    readout = controls.choose("readout", label, _READOUTS, describe=words, buttons=True, help=hint)
+    return readout == "likelihood"
 
 
 def _reply(tokens: int) -> Keys:

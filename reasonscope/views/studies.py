@@ -39,8 +39,9 @@ _COLOURS = {"done": markup.BLUE, "running": markup.ORANGE}
 
 
 def first_rows(table: Table) -> pd.DataFrame:
-    """Returns the start of a table, with its long cells shortened."""
-    return pd.DataFrame({column.name: pd.Series(column.cells) for column in table.columns})
+    """Returns a line for each column, with its name as the file spells it and its first cells."""
+    rows = [[column.name, *[*column.cells, ""][:2]] for column in table.columns]
+    return pd.DataFrame(rows, columns=["Column", "First row", "Second row"])
 
 
 def prompts(found: DryRun) -> Iterator[tuple[str, str]]:
@@ -75,7 +76,7 @@ def progress(stages: Stages, now: Progress | None) -> tuple[float, str]:
     names = [stage["stage"] for stage in stages]
     if now is None:
         return 0.0, "Starting"
-    rows = f": {now.done:,} of the {now.planned:,} rows planned so far" if now.planned > 1 else ""
+    rows = f": {now.done:,} of the {now.planned:,} steps planned so far" if now.planned > 1 else ""
     if now.stage not in names:
         return 0.0, f"The {now.stage} stage{rows}"
     place = names.index(now.stage)

@@ -12,7 +12,16 @@ from xml.etree import ElementTree
 
 import duckdb
 import pytest
-from browser import choose, free_port, listed_pages, menu, open_from_menu, open_window, settle
+from browser import (
+    choose,
+    free_port,
+    listed_pages,
+    menu,
+    open_from_menu,
+    open_window,
+    run_pages,
+    settle,
+)
 from playwright.sync_api import expect
 
 from reasonscope import store
@@ -80,7 +89,7 @@ def visit(dashboard, window, port):
     window.goto("about:blank")  # or it would reconnect to the next server, and warm it up
 
 
-@pytest.mark.parametrize("name", listed_pages())
+@pytest.mark.parametrize("name", run_pages())
 def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile_run, name):
     server, page = visit(name, hostile_run)
     expect(page.get_by_role("heading", level=1)).to_have_text(name.capitalize())

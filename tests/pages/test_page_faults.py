@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import pytest
-from browser import links, listed_pages, plain
+from browser import links, listed_pages, plain, run_pages
 
 import reasonscope as rs
 from reasonscope import schema, store
@@ -132,7 +132,7 @@ def test_every_page_of_an_unfinished_run_names_its_command(show, altered, result
     tables = results.column("SELECT table_name FROM duckdb_tables() WHERE table_name <> 'run'")
     emptied = "".join(f"DELETE FROM {table};" for table in tables if table != "stages")
     folder = altered("early", emptied + "UPDATE stages SET state = 'stopped'")
-    for page in set(listed_pages()) - {"live", "compare"}:
+    for page in set(run_pages()) - {"live", "compare"}:
         app = show(page, [folder])
         assert results.run["command"] in plain([*app.info, *app.caption]), page
 

@@ -53,6 +53,11 @@ def listed_pages():
     return [name for pages in groups.values() for name in pages]
 
 
+def run_pages():
+    """Those of them that show a run."""
+    return [name for name in listed_pages() if name != "studies"]
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

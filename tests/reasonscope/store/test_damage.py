@@ -6,7 +6,7 @@ from itertools import islice
 
 import duckdb
 import pytest
-from browser import listed_pages, plain
+from browser import plain, run_pages
 
 from reasonscope import store
 from reasonscope.errors import UserError
@@ -57,7 +57,7 @@ def test_every_page_names_the_file_and_shows_the_other_run(show, study_run, tmp_
     """Each block is tried on Compare, on the landing page, and on one of the pages in turn."""
     (whole := tmp_path / "whole").mkdir()
     shutil.copy(study_run / store.FILE, whole)
-    pages, named = listed_pages(), 0
+    pages, named = run_pages(), 0
     for number, changed in enumerate(flipped(study_run)):
         (broken := tmp_path / str(number)).mkdir()
         (broken / store.FILE).write_bytes(changed)

@@ -3,7 +3,7 @@
 import hashlib
 
 import pytest
-from browser import free_port, listed_pages, plain
+from browser import free_port, plain, run_pages
 from paths import FORMAT_1, ROOT
 
 from reasonscope import schema, store
@@ -84,7 +84,7 @@ def test_it_is_small_real_and_whole():
         assert {table for table in published if not len(run.arrow(f'FROM "{table}"'))} == UNUSED
 
 
-@pytest.mark.parametrize("page", listed_pages())
+@pytest.mark.parametrize("page", run_pages())
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.stem)
 def test_a_first_visit_finds_every_page_full(show, fixture, page, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "EXAMPLE", fixture)
