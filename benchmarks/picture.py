@@ -20,7 +20,7 @@ def main():
     with Results(EXAMPLE) as run:
         spec = charts.to_spec(reach.exhibit(run, "deductive", "logic").draw())
     title = {"text": "What one trained vector does to SmolLM2-360M on logic puzzles", "offset": 14}
-    page = {"title": title, "width": 560, "background": "white", "padding": 16}
+    page = {"title": title, "width": 560, "autosize": "pad", "background": "white", "padding": 16}
     out.write_bytes(vl_convert.vegalite_to_png(spec | page, scale=1.5))
 
 

@@ -15,7 +15,7 @@ if ! command -v chromium >/dev/null; then
     command -v chromium >/dev/null || .venv/bin/playwright install chromium
 fi
 
-# The ranking's LaTeX is compiled in a test, which is skipped without this.
+# A slow test compiles every LaTeX export.
 command -v pdflatex >/dev/null || apt_install texlive-latex-base texlive-latex-recommended || true
 
 command -v curl >/dev/null || apt_install curl

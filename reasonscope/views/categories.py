@@ -7,11 +7,11 @@ import pandas as pd
 from reasonscope.evidence.categories import MOST_VALUES
 from reasonscope.evidence.ranking import LEVEL
 from reasonscope.store import Results
-from reasonscope.views import charts, scores
+from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
-from reasonscope.views.formats import cell
+from reasonscope.views.formats import Figure, cell
 from reasonscope.views.ranking import NAME
-from reasonscope.views.wording import counted
+from reasonscope.views.wording import counted, in_points
 
 ROWS = f"""
 SELECT task, by_column AS "column", category, {NAME} AS vector, strength, items, baseline, score,
@@ -54,7 +54,8 @@ def table(run: Results, task: str, column: str) -> Exhibit:
         rows[row.category] = {"Items": row.items, "No steering (%)": 100 * row.baseline}
     for row in data.itertuples():
         change = cell(100 * row.change, "+.1f") + "*" * row.clear
-        rows[row.category][f"With {row.vector}"] = change
+        numbers = {"": 100 * row.change, ": clear": row.clear}
+        rows[row.category][f"With {row.vector}"] = Figure(change, numbers)
     ordered = [{"Category": name} | rows[name] for name in data["category"].unique()]
     return Exhibit(
         "category-changes",
@@ -70,7 +71,7 @@ def of_vector(run: Results, task: str, column: str, vector: str) -> Exhibit:
     data = _of_column(run, task, column).query("vector == @vector")
     changes = data[["change", "change_low", "change_high"]].to_numpy()
     shown = data[["category", "items", "baseline", "score"]].assign(
-        change_in_points=[scores.points(*row) for row in changes],
+        change_in_points=[in_points(*row) for row in changes],
         corrected_p=data["p_holm"],
         clear=data["clear"],
     )

@@ -6,6 +6,7 @@ Give a channel as its class, because Altair is slow to find the class of a dict.
 """
 
 import json
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -22,14 +23,39 @@ Chart = alt.LayerChart
 PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
 INK = "currentColor"  # the page's text colour, in either theme
 
+# The width of the chart's place on the page. Naming `width` has Vega ask again when that changes.
+_ROOM = "(0 * width + (containerSize()[0] || 600))"
+_LETTER, _SYMBOL = 6.2, 28  # pixels that a legend's entry takes
+NARROW = f"{_ROOM} < 560"
+# On a phone, a long name takes two lines, so that the marks keep half of the width.
+_BREAK = "regexp('^(.{6,20}[ /.])(.{3,})')"
+_TWO_LINES = f"{NARROW} && length('' + datum.label) > 19 && test({_BREAK}, datum.label)"
+_BROKEN = f"split(replace(datum.label, {_BREAK}, '$1\\n$2'), '\\n')"
+
 _THEME = {
     "view": {"stroke": None},
     "scale": {"bandWithNestedOffsetPaddingInner": 0.45},  # parts one label's rows from the next's
     "axis": {"labelLimit": 320, "titleFontWeight": "normal", "titleFontSize": 12},
-    "axisYBand": {"grid": False},
+    "axisYBand": {
+        "grid": False,
+        "labelLimit": {"expr": f"{NARROW} ? 0.52 * {_ROOM} : 360"},
+        "labelExpr": f"{_TWO_LINES} ? {_BROKEN} : datum.label",
+        "labelLineHeight": 12,
+        "labelOffset": {"expr": f"{_TWO_LINES} ? -6 : 0"},
+    },
     "axisBand": {"labelFlush": False, "ticks": False, "domain": False},
     "padding": {"left": 2, "right": 8, "top": 4, "bottom": 6},
-    "legend": {"orient": "top", "labelLimit": 320, "titleFontWeight": "normal", "clipHeight": 14},
+    "legend": {
+        "orient": "top",
+        # From the right, a legend can reach over the names on the left of the chart.
+        "layout": {"top": {"anchor": "end", "direction": "vertical", "margin": 4, "offset": 10}},
+        "labelLimit": {"expr": f"{_ROOM} - 40"},
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "titleLimit": 0,
+        "titleFontWeight": "normal",
+        "clipHeight": 14,
+    },
 }
 
 
@@ -57,7 +83,7 @@ def curve(
     if pd.api.types.is_integer_dtype(data[x]):
         x_axis.format, x_axis.tickMinStep = "d", 1
     y_scale = alt.Scale(domain=y_domain) if y_domain else alt.Scale(zero=False)
-    y_axis = _value_axis(y, y_format, 5)
+    y_axis = value_axis(y, y_format, 5)
     base = base.encode(
         x=alt.X(f"{field[x]}:Q", title=heading(x), axis=x_axis).scale(
             zero=False, nice=False, padding=16
@@ -68,17 +94,20 @@ def curve(
     )
     line = base.mark_line(strokeWidth=2)
     if dash:
+        key = legend(
+            _unique(data[dash]), symbolType="stroke", symbolStrokeColor=GREY, symbolSize=300
+        )
         line = line.encode(
-            strokeDash=alt.StrokeDash(f"{field[dash]}:N", title=None)
-            .scale(domain=_unique(data[dash]), range=[[1, 0], [6, 4], [2, 3], [9, 3, 2, 3]])
-            .legend(symbolStrokeColor=GREY, symbolSize=300)
+            strokeDash=alt.StrokeDash(f"{field[dash]}:N", title=None, legend=key).scale(
+                domain=_unique(data[dash]), range=[[1, 0], [6, 4], [2, 3], [9, 3, 2, 3]]
+            )
         )
     layers = [line]
     if low and high:
         band = alt.Y(f"{field[low]}:Q", axis=y_axis, scale=y_scale)
         layers.insert(0, base.mark_area(opacity=0.13).encode(y=band, y2=alt.Y2(field[high])))
     if baseline is not None:
-        layers.insert(0, _rule(y=alt.YDatum(baseline, type="quantitative")))
+        layers.insert(0, rule(y=alt.YDatum(baseline, type="quantitative")))
     if ring:
         rings = base.mark_point(size=260, strokeWidth=1.5, opacity=1, filled=False)
         layers.append(rings.transform_filter(alt.datum[field[ring]]))
@@ -117,22 +146,30 @@ def heatmap(
     if not signed:
         domain, shades = domain[2:], shades[2:]
     xs, ys = _unique(data[x]), _unique(data[y])
-    slanted = sum(len(str(label)) for label in xs) > 60 and isinstance(xs[0], str)
+    # A name cannot be told from its neighbours, so names slant where numbers would be thinned out.
+    named = isinstance(xs[0], str)
+    needed = _LETTER * (
+        len(xs) * max(len(str(label)) + 1 for label in xs)
+        + max(len(str(label)) for label in ys)
+        + 8
+    )
+    slant = alt.ExprRef(f"{_ROOM} > {needed:.0f} ? 0 : {NARROW} ? -60 : -35") if named else 0
     base = base.encode(
         x=alt.X(f"{field[x]}:O", title=heading(x))
         .scale(domain=xs)
-        .axis(labelAngle=-35 * slanted, labelOverlap=not slanted),
+        .axis(labelAngle=slant, labelOverlap=not named),
         y=alt.Y(f"{field[y]}:O", title=heading(y))
         .scale(domain=ys)
-        .axis(labelOverlap=not isinstance(ys[0], str)),  # a name cannot be told from its neighbours
+        .axis(labelOverlap=not isinstance(ys[0], str)),
         tooltip=tooltip,
     )
     # Swatches: Vega's gradient bar goes blank as soon as a selection changes the page's URL.
     sizes = [limit, (limit + chance) / 2, chance]
-    key = alt.Legend(
+    steps = sorted({*sizes, *(0 - size for size in sizes if signed)})
+    key = legend(
+        [cell(step, value_format).replace("%", " pts") for step in steps],
         type="symbol",
-        orient="right",
-        values=sorted({*sizes, *(0 - size for size in sizes if signed)}, reverse=True),
+        values=steps,
         labelExpr=_number("datum.value", value_format),
         symbolType="square",
         symbolSize=200,
@@ -143,25 +180,42 @@ def heatmap(
         fill=alt.Fill(f"{field[value]}:Q", title=heading(value), legend=key).scale(
             domain=domain, range=shades, interpolate="rgb", clamp=True
         ),
-        stroke=alt.StrokeValue(GREY + "30", **_when_picked(INK) if pick else {}),
+        stroke=alt.StrokeValue(GREY + "30", **when_picked(INK) if pick else {}),
     )
     layers = [cells.add_params(PICK) if pick else cells]
-    numbers = base.mark_text(color=INK, fontSize=12, cursor="pointer" if pick else "default")
-    texts = [""] * len(data)
+    texts, marks = [""] * len(data), [""] * len(data)
     if len(xs) <= 12 and len(ys) <= 14:
         # Written here, as in the tables: Vega would round 62.5% the other way.
         unit = " pts" if value_format.startswith("+") else "%"
         texts = [cell(number, value_format).replace("%", unit) for number in data[value]]
     for column, mark in ((star, " ★"), (cross, " ×")):
         if column:
-            texts = [text + mark * bool(on) for text, on in zip(texts, data[column], strict=True)]
-    if any(texts):
-        data = data.assign(_text=[text.strip() for text in texts])
-        text = _fields(data)["_text"]
-        numbers = numbers.transform_filter(f"isValid(datum.{field[value]}) && datum.{text}")
-        layers.append(numbers.encode(alt.Text(f"{text}:N")))
+            marks = [text + mark * bool(on) for text, on in zip(marks, data[column], strict=True)]
+    if any(texts + marks):
+        data = data.assign(_text=texts, _mark=marks)
+        cursor = "pointer" if pick else "default"
+        layers.append(
+            _cell_texts(base, data, len(xs), cursor).transform_filter(
+                f"isValid(datum.{field[value]})"
+            )
+        )
     step = max(13, min(48, 330 // max(1, len(ys))))
     return _finish(data, layers, alt.Step(step))
+
+
+def _cell_texts(base: alt.Chart, data: pd.DataFrame, across: int, cursor: str) -> alt.Chart:
+    """Where cells are narrow, a figure loses its unit, then shrinks, then leaves only its mark."""
+    text, mark = (f"datum.{_fields(data)[column]}" for column in ("_text", "_mark"))
+    whole = (data["_text"] + data["_mark"]).str.len().max()
+    short = whole - len(" pts") * data["_text"].str.contains("pts").any()
+    room = f"width / {across} / 0.58"  # for letters of size 1
+    fitted = (
+        f"{room} > {12 * whole} ? {text} : {room} > {8 * short} ? replace({text}, ' pts', '') : ''"
+    )
+    size = alt.ExprRef(f"clamp({room} / {short}, 8, 12)")
+    numbers = base.mark_text(color=INK, fontSize=size, cursor=cursor)
+    shown = alt.TextValue(alt.ExprRef(f"trim(({fitted}) + {mark})"))
+    return numbers.transform_filter(f"{text} || {mark}").encode(shown)
 
 
 def intervals(
@@ -182,19 +236,19 @@ def intervals(
     Rows that share a label are set one under another, told apart by `colour`.
     """
     base, field, tooltip = _base(data, dict.fromkeys([value, low, high], value_format))
-    axis = _value_axis(value, value_format, 6)
+    axis = value_axis(value, value_format, 6)
     scale = alt.Scale(domain=domain) if domain else alt.Scale(zero=not low, padding=10 * bool(low))
     base = base.encode(
         x=alt.X(f"{field[value]}:Q", title=heading(value), axis=axis, scale=scale),
         y=alt.Y(f"{field[label]}:N", title=None).scale(domain=_unique(data[label]), type="band"),
-        color=_colour(data, colour, legend=colour != label),
+        color=_colour(data, colour, keyed=colour != label),
     )
     deepest = data[label].value_counts().max()
     step = 26 if deepest == 1 else 14 if deepest == 2 else 10
     if deepest > 1:
         base = base.transform_window(place="row_number()", groupby=[field[label]])
         base = base.encode(alt.YOffset("place:O"))
-    layers = [] if baseline is None else [_rule(x=alt.XDatum(baseline, type="quantitative"))]
+    layers = [] if baseline is None else [rule(x=alt.XDatum(baseline, type="quantitative"))]
     if low and high:
         whisker = alt.X(f"{field[low]}:Q", axis=axis, scale=scale)
         layers.append(base.mark_rule(strokeWidth=2).encode(x=whisker, x2=alt.X2(field[high])))
@@ -203,7 +257,21 @@ def intervals(
     if colour is None:
         falls = {"test": f"datum.{field[value]} < 0", "value": ORANGE}
         bars = bars.encode(alt.ColorValue(BLUE, condition=falls))
-    return _finish(data, [*layers, bars.add_params(PICK) if pick else bars], alt.Step(step))
+    if pick:
+        bars = bars.encode(alt.StrokeValue("transparent", **when_picked(INK))).add_params(PICK)
+    return _finish(data, [*layers, bars], alt.Step(step))
+
+
+def legend(names: Iterable[object], **style: Any) -> alt.Legend:
+    """Returns a legend above the chart, in as many columns as these names have room for."""
+    widths = [_LETTER * len(str(name)) + _SYMBOL for name in names]
+    # Entries fill the rows in turn, and each column is as wide as its longest.
+    columns = "1"
+    for count in range(2, len(widths) + 1):
+        needed = sum(max(widths[start::count]) for start in range(count))
+        columns = f"{_ROOM} > {needed:.0f} ? {count} : {columns}"
+    usual = {"symbolOpacity": 1, "symbolType": "circle", "columns": alt.ExprRef(columns)}
+    return alt.Legend(**usual | style)
 
 
 def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> Chart:
@@ -217,7 +285,9 @@ def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame)
 
 def to_spec(chart: Chart) -> dict[str, Any]:
     """Returns the chart as Vega-Lite, in our theme."""
-    return chart.to_dict(validate=False) | {"config": _THEME}
+    # Only the width is fitted, so that a legend of several rows takes no room from the marks.
+    fitted = {"type": "fit-x", "contains": "padding"}
+    return chart.to_dict(validate=False) | {"config": _THEME, "autosize": fitted}
 
 
 def to_svg(chart: Chart) -> str:
@@ -252,22 +322,24 @@ def _number(value: str, spec: str) -> str:
     return f"replace({text}, '%', ' pts')" if spec.startswith("+") else text
 
 
-def _value_axis(column: str, spec: str, ticks: int) -> alt.Axis:
+def value_axis(column: str, spec: str, ticks: int) -> alt.Axis:
+    """Returns an axis with about so many ticks, whose labels are numbers in the format `spec`."""
     labels = _number("datum.value", spec)
-    axis = alt.Axis(labelExpr=labels, tickCount=ticks, title=heading(column), grid=True)
+    count = alt.ExprRef(f"{NARROW} ? 4 : {ticks}")
+    axis = alt.Axis(labelExpr=labels, tickCount=count, title=heading(column), grid=True)
     if spec.endswith(".0%"):  # closer ticks would repeat their labels
         axis.tickMinStep = 0.01
     return axis
 
 
-def _colour(data: pd.DataFrame, column: str | None, legend: bool = True) -> Any:
+def _colour(data: pd.DataFrame, column: str | None, keyed: bool = True) -> Any:
     if column is None:
         return alt.ColorValue(BLUE)
     names = _unique(data[column])
     palette = colours(map(str, names), by_name=column.lower() in ("task", "vector"))
     scale = alt.Scale(domain=names, range=list(palette.values()))
-    shown = legend and len(names) > 1
-    key = alt.Legend(symbolOpacity=1, symbolType="circle", columns=4) if shown else None
+    shown = keyed and len(names) > 1
+    key = legend(names) if shown else None
     return alt.Color(f"{_fields(data)[column]}:N", title=None, scale=scale, legend=key)
 
 
@@ -275,16 +347,18 @@ def _points(base: alt.Chart, tooltip: list[Any], pick: bool, small: bool = False
     if not pick:
         return base.mark_circle(size=18 if small else 55, opacity=1).encode(tooltip=tooltip)
     points = base.mark_circle(opacity=1, cursor="pointer")
-    return points.encode(alt.SizeValue(80, **_when_picked(200)), tooltip=tooltip).add_params(PICK)
+    return points.encode(alt.SizeValue(80, **when_picked(200)), tooltip=tooltip).add_params(PICK)
 
 
-def _when_picked(value: object) -> dict[str, Any]:
+def when_picked(value: object) -> dict[str, Any]:
+    """Returns the keywords that give a channel this value on the row that was clicked."""
     return {"condition": {"param": PICK.name, "empty": False, "value": value}}
 
 
-def _rule(**at: Any) -> alt.Chart:
-    rule = alt.Chart(alt.InlineData([{"row": None}]))
-    return rule.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**at)
+def rule(**at: Any) -> alt.Chart:
+    """Returns a dashed grey line across the chart, at the given `x` or `y`."""
+    line = alt.Chart(alt.InlineData([{"row": None}]))
+    return line.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**at)
 
 
 def _finish(data: pd.DataFrame, layers: list[alt.Chart], height: int | alt.Step) -> Chart:

@@ -26,7 +26,7 @@ def settings(runs: Runs) -> Exhibit:
             "Model": (run.run["model"] or "–") + " (random weights)" * run.run["random_weights"],
             "Precision": _as_run(run)["precision"] or "–",
             "Layer": ", ".join(map(str, run.column(layers))) or "–",
-            "Seed": str(run.study.get("seed")),
+            "Seed": run.study.get("seed"),
             "Tasks": ", ".join(run.column("SELECT task FROM tasks ORDER BY position")),
             "Test items": run.value("SELECT count(*) FROM items WHERE split = 'test'"),
         }

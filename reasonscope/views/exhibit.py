@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import pandas as pd
 from altair.utils.schemapi import debug_mode
 
-from reasonscope.views import charts
-from reasonscope.views.formats import Formats, to_latex
+from reasonscope.views import charts, latex
+from reasonscope.views.formats import Formats
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,6 @@ class Exhibit:
     chart: Callable[[], charts.Chart] | None = None  # called only when the chart is shown
     note: str = ""
     formats: Formats = field(default_factory=dict)
-    pick: bool = False  # whether a row of the table can be selected
-    narrow: bool = False  # whether its LaTeX is fitted to the width of a page
 
     @property
     def words(self) -> list[str]:
@@ -31,7 +29,7 @@ class Exhibit:
 
     def latex(self) -> str:
         """Returns the table as LaTeX."""
-        return to_latex(self.table, self.formats, self.narrow)
+        return latex.table(self.table, self.formats)
 
     def draw(self) -> charts.Chart | None:
         """Returns the chart, or None if there is none."""

@@ -1,9 +1,9 @@
-"""Tables as people read them, and as CSV and LaTeX in which text stays text."""
+"""Tables as people read them, and as CSV in which text stays text."""
 
 import csv
 import re
-import textwrap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -12,27 +12,17 @@ Formats = Mapping[str, str]  # column -> format spec, such as ".1%"
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _PADDED = 40  # characters; one long cell does not widen every row of a text table
-_NARROW = 12  # characters in a line of a narrow table's cell, unless one word is longer
-_FIT = r"""% Needs \usepackage{booktabs,graphicx}.
-\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
-\small\setlength{\tabcolsep}{3pt}%
-"""
-_LATEX = str.maketrans(
-    {char: "\\" + char for char in "#$%&_{}"}
-    | {char: "{" + char + "}" for char in "[*"}  # after \\ they would be its arguments
-    | {
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "−": "$-$",
-        "–": "--",
-        "±": r"$\pm$",
-        "×": r"$\times$",
-    }
-)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A cell that people read as text, such as a change with its interval, and CSV as numbers."""
+
+    text: str
+    numbers: Mapping[str, Any]  # by what each adds to the column's name in a CSV file
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def heading(column: str) -> str:
@@ -73,9 +63,19 @@ def to_csv(data: pd.DataFrame) -> bytes:
     def inert(value: Any) -> Any:
         return "'" + value if isinstance(value, str) and _FORMULA.match(value) else value
 
-    safe = data.map(inert).rename(columns=inert)
+    columns = [_as_numbers(column) for _, column in data.items()]
+    safe = pd.concat(columns or [data], axis=1).map(inert).rename(columns=inert)
     # The byte-order mark makes Excel read UTF-8; the quotes stop it splitting at semicolons.
     return safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
+
+
+def _as_numbers(column: pd.Series) -> pd.DataFrame:
+    """Returns a column of `Figure`s as one for each of their numbers, and any other as it is."""
+    if not any(isinstance(value, Figure) for value in column):
+        return column.to_frame()
+    rows = [value.numbers if isinstance(value, Figure) else {"": value} for value in column]
+    name = re.sub(r" [\[(][^\[(]*95% interval[\])]$", "", str(column.name))
+    return pd.DataFrame(rows, index=column.index).add_prefix(name)
 
 
 def to_text(data: pd.DataFrame, formats: Formats | None = None) -> str:
@@ -87,42 +87,3 @@ def to_text(data: pd.DataFrame, formats: Formats | None = None) -> str:
     pads = [str.rjust if is_numeric(column) else str.ljust for _, column in data.items()]
     padded = (zip(pads, row, widths, strict=True) for row in rows)
     return "\n".join(f"| {' | '.join(pad(text, n) for pad, text, n in row)} |" for row in padded)
-
-
-def to_latex(data: pd.DataFrame, formats: Formats | None = None, narrow: bool = False) -> str:
-    """A booktabs `tabular`, with the values as the page shows them.
-
-    If `narrow`, long cells take several lines, and a table that is still too wide is scaled down.
-    """
-    align = "".join("r" if is_numeric(column) else "l" for _, column in data.items())
-
-    def entry(text: str, side: str) -> str:
-        whole = " ".join(text.split())
-        lines = [line.translate(_LATEX) for line in (_wrapped(whole) if narrow else [whole])]
-        stacked = r"\\".join(lines)
-        if len(lines) > 1:
-            return rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}"
-        return stacked
-
-    def line(row: list[str]) -> str:
-        return " & ".join(map(entry, row, align)) + r" \\"
-
-    table = "\n".join(
-        [
-            rf"\begin{{tabular}}{{{align}}}",
-            r"\toprule",
-            line([heading(column) for column in data.columns]),
-            r"\midrule",
-            *map(line, cells(data, formats)),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-    )
-    return f"{_FIT}{table}}}\n" if narrow else f"{table}\n"
-
-
-def _wrapped(text: str) -> list[str]:
-    """Returns a cell's lines. An interval stays whole, under its figure."""
-    words, bracket, interval = text.partition(" [")
-    lines = textwrap.wrap(words, _NARROW, break_long_words=False)
-    return [*lines, f"[{interval}"] if bracket else lines

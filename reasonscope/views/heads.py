@@ -330,7 +330,6 @@ class Grids:
             items,
             note=rounding(run, LOGITS if question.signed else COSINE),
             formats=dict.fromkeys(items.columns[1:4], self.spec),
-            pick=True,
         )
 
     def all_heads(self, vector: str) -> Exhibit:

@@ -18,6 +18,15 @@ STYLE = """
 [data-testid=stCaptionContainer] { opacity: .78 }
 /* It would list a chart's fields under their internal names; the CSV has the real ones. */
 [data-testid=stElementToolbarButton]:has([aria-label^="Show data"]) { display: none }
+.st-key-lead h3 { font-size: 1.45rem; line-height: 1.3 }
+.st-key-verdicts [data-testid=stHorizontalBlock]:has(> div > .stCheckbox) { padding-top: .5rem;
+  border-top: 1px solid #8a919c33 }
+@media (max-width: 640px) {
+  .st-key-lead h3 { font-size: 1.25rem }
+  /* A note takes the whole width, and its downloads go under it. */
+  .stHorizontalBlock:has(> div > .stDownloadButton) { flex-wrap: wrap; row-gap: 0 }
+  .stHorizontalBlock:has(> div > .stDownloadButton) > :has(.stMarkdown) { min-width: 100% }
+}
 .rs-terms { font-size: .82rem; line-height: 1.45; opacity: .8; margin: 0; padding-left: .6rem;
   border-left: 2px solid #8a919c66 }
 .rs-terms dfn { font-style: normal; font-weight: 650 }
@@ -96,14 +105,18 @@ def shaded(
     limit: float | None = None,
     label: str | None = None,
     span: tuple[int, int] | None = None,
+    centre: float = 0.0,
 ) -> str:
-    """Tokens on blue (positive) or orange, deepest at `limit`. Those in `span` are underlined."""
-    sizes = pd.Series(values, dtype=float).abs().fillna(0)
+    """Tokens on blue above `centre` and orange below, deepest at `limit` from it.
+
+    Those in `span` are underlined.
+    """
+    sizes = (pd.Series(values, dtype=float) - centre).abs().fillna(0)
     depths = (sizes / (limit or sizes.max() or 1)).clip(upper=1)
     parts = []
     for i, (token, value, depth) in enumerate(zip(tokens, values, depths, strict=True)):
         # Never so deep that the page's own text colour stops being readable on it.
-        colour = f"{ORANGE if value < 0 else BLUE}{round(depth * 165):02x}"
+        colour = f"{ORANGE if value < centre else BLUE}{round(depth * 165):02x}"
         hover = escape(f"{token!r}: {formats.cell(value, '+.3f')}")
         kind = ' class="rs-span"' if span and span[0] <= i < span[1] else ""
         text = escape(token).replace("\n", "↵\n")

@@ -13,12 +13,13 @@ _RESERVED = {
     "abductive|art": ["#d6538f", "#f09bc1"],
 }
 _BASELINES = {"unsteered", "baseline", "random", "shuffled", "majority", "chance", "published"}
+_MUTED = [GREY, "#b89b72", "#4f7f8c", "#9b7f9e"]  # so that two controls can be told apart
 _OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", RED]
 _DISTINCT = 4  # the rest of those lie near a reserved colour, so they come later
 
 
 def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
-    """Grey for baselines, and a colour of its own for each kind of reasoning and each other name.
+    """A colour for each name: grey, then other muted ones, for baselines, and bright for the rest.
 
     A name keeps its colour from chart to chart, unless an earlier name in the chart has it: the
     second name of one kind of reasoning gets a paler shade. Without `by_name`, other names take
@@ -30,6 +31,6 @@ def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
         words = set(re.findall("[a-z]+", name.lower()))
         shades = next((s for key, s in _RESERVED.items() if words & set(key.split("|"))), [])
         wanted = [*shades, *_OTHERS[start:], *_OTHERS[:start], *chain(*_RESERVED.values())]
-        free = next((colour for colour in wanted if colour not in found.values()), wanted[0])
-        found[name] = GREY if words & _BASELINES else free
+        wanted = _MUTED + wanted if words & _BASELINES else wanted
+        found[name] = next((colour for colour in wanted if colour not in found.values()), wanted[0])
     return found

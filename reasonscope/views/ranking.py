@@ -13,7 +13,7 @@ from reasonscope.vectors import UNSTEERED
 from reasonscope.views import charts, further_scores, scores
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell, to_text
-from reasonscope.views.wording import bracketed, counted, estimate, extent
+from reasonscope.views.wording import bracketed, counted, extent, figure, in_points
 
 NOTHING = (
     "There is nothing to rank: no task has two judged vectors, or one and a strong prompt. "
@@ -70,7 +70,7 @@ def frame(run: Results) -> pd.DataFrame:
 
 
 def table(run: Results, task: str) -> Exhibit:
-    """Returns a task's ranking as a compact table of texts."""
+    """Returns a task's ranking as a compact table."""
     own = _of_task(run, task)
     score = scores.score_name(run, task)
     shown = {
@@ -82,8 +82,10 @@ def table(run: Results, task: str) -> Exhibit:
         "Verdict": own["verdict"],
     }
     if own["measure"][0] == "discrimination":
-        shown["AUC"] = _intervals(own, "value", ".3f")
-    shown[f"{score} (%)"] = _intervals(own, "score", ".1%")
+        shown["AUC"] = [
+            None if pd.isna(v) else figure(v, a, b, ".3f") for v, a, b in _ends(own, "value")
+        ]
+    shown[f"{score} (%)"] = [in_points(v, a, b, ".1f") for v, a, b in _ends(own, "score")]
     further = {
         further_scores.label(column.removesuffix("_score")): own[column]
         for column in own.columns[own.columns.str.endswith("_score")]
@@ -101,7 +103,6 @@ def table(run: Results, task: str) -> Exhibit:
         note=f"{run.run['model']}, {extent(own['items'], ',')} test items. Brackets hold each "
         f"row's own 95% interval; rows whose intervals overlap may still differ.{same}",
         formats=dict.fromkeys(data, ".1f") | {"Rank": "d", "Strength": "+g"},
-        narrow=True,
     )
 
 
@@ -201,11 +202,8 @@ def _with_method(vector: str, method: str | None) -> str:
     return vector if said else f"{vector} ({str(method).replace('_', ' ')})"
 
 
-def _intervals(own: pd.DataFrame, name: str, spec: str) -> list[str]:
-    return [
-        cell(None) if pd.isna(value) else estimate(value, low, high, spec).replace("%", "")
-        for value, low, high in own[[name + end for end in _ENDS]].to_numpy()
-    ]
+def _ends(own: pd.DataFrame, name: str) -> Any:
+    return own[[name + end for end in _ENDS]].to_numpy(float)
 
 
 def _ranges(numbers: list[int] | None) -> str:

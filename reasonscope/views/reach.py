@@ -15,10 +15,10 @@ from reasonscope.evidence.verdict import CLAIMS
 from reasonscope.store import Results
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
-from reasonscope.views.formats import cell
+from reasonscope.views.formats import Figure, cell
 from reasonscope.views.generations import category_label
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
-from reasonscope.views.wording import counted, estimate
+from reasonscope.views.wording import counted, figure, joined
 
 ROWS = """SELECT task, arm AS vector, r.* EXCLUDE (task, arm, position)
 FROM reach r JOIN verdicts v USING (task, arm) ORDER BY v.position, r.position"""
@@ -85,10 +85,6 @@ def _move(place: Row) -> str:
     return f"{_measure(place)} {cell(place['before'], spec)} to {cell(place['after'], spec)}"
 
 
-def _joined(parts: Sequence[str], word: str = "and") -> str:
-    return f" {word} ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-
-
 def _named(places: Sequence[Row], status: str, word: str = "and") -> str:
     """The places with this status as a phrase, with the figures of those where it shows."""
     parts = []
@@ -100,7 +96,7 @@ def _named(places: Sequence[Row], status: str, word: str = "and") -> str:
             parts += [place["phrase"] for place in group]
         else:
             parts += [f"{p['phrase']} ({_cost(p) if status == HARMS else _move(p)})" for p in group]
-    return _joined(parts, word)
+    return joined(parts, word)
 
 
 def _score_falls(place: Row) -> bool:
@@ -118,6 +114,19 @@ def _cost(place: Row) -> str:
 def sentence(run: Results, task: str, vector: str) -> str:
     """Returns where a claim holds and what it costs, or nothing if it was tried nowhere else."""
     return _tell(_places(run, task, vector))
+
+
+def limit(run: Results, task: str, vector: str) -> str:
+    """Returns a clause on the nearest place where a claim fails or has a cost, or nothing."""
+    whole, *others = _places(run, task, vector) or [{}]
+    for place in others:
+        if place["status"] in (HARMS, BREAKS, REVERSES):
+            return (
+                f"it {'reverses' if place['status'] == REVERSES else 'does harm'} {place['phrase']}"
+            )
+        if place["status"] == ABSENT and not _unlike(whole, place):
+            return f"not {place['phrase']}"
+    return ""
 
 
 def _unlike(whole: Row, place: Row) -> bool:
@@ -154,7 +163,7 @@ def _tell(places: Sequence[Row]) -> str:
     unlike = [place for place in unlike if place not in likely]
     second = {
         "it has a cost": _named(others, HARMS),
-        "it may have a cost": _joined([f"{p['phrase']} ({_cost(p)})" for p in likely]),
+        "it may have a cost": joined([f"{p['phrase']} ({_cost(p)})" for p in likely]),
         "it breaks the text": _named(others, BREAKS),
         "it reverses": _named(others, REVERSES),
         "it also moves the score": _named(unlike, MOVES),
@@ -186,14 +195,14 @@ def exhibit(run: Results, task: str, vector: str) -> Exhibit | None:
     table = pd.DataFrame(
         {"Place": p["label"], "Finding": _STATUSES[p["status"]][0], "Items": p["items"]}
         | {"Measure": _measure(p), "Unsteered": p["before"], "Steered": p["after"]}
-        | {"Change": estimate(p["change"], p["change_low"], p["change_high"], "+.3f")}
+        | {"Change": figure(p["change"], p["change_low"], p["change_high"], "+.3f")}
         | {"Score unsteered": p["score_before"], "Score steered": p["score_after"]}
         | {"Task": p["on_task"], "Vector": vector, "Strength": p["strength"]}
         | {"Split": p["kind"] if p["kind"] in ("harder", "reworded") else "test"}
         | {"Category": category_label(p["by_column"], p["category"]) * (p["kind"] == "category")}
         for p in places
     )
-    auc = " AUC is how well the model tells right options from wrong, and a bias cannot move it."
+    auc = " A bias cannot move the AUC."
     return Exhibit(
         "reach",
         _title(places),
@@ -239,13 +248,18 @@ def _chart(places: Sequence[Row]) -> charts.Chart:
     base = plain.encode(alt.Color("colour:N", scale=None))
     tips = {"label:N": "Place", "finding:N": "Finding", "move:N": "Change", "items:Q": "Items"}
     tooltip = [alt.Tooltip(field, title=name) for field, name in tips.items()]
-    beside: dict[str, Any] = {"x": alt.ExprRef("width + 16"), "align": "left"}
+
+    def either(phone: object, otherwise: object) -> alt.ExprRef:
+        return alt.ExprRef(f"{charts.NARROW} ? {phone} : {otherwise}")
+
+    # A phone has no room beside a line, so its words go above and below it.
+    beside: dict[str, Any] = {"x": either(0, "width + 16"), "align": "left"}
     chance = plain.mark_tick(color=GREY, size=20, thickness=1.5).encode(
         alt.XDatum(0.5, type="quantitative")
     )
     # The first line names its ends, so that the picture explains itself away from its page.
     key = plain.transform_filter(alt.datum.row == 0).mark_text(
-        dy=-16, color=charts.INK, opacity=0.7
+        dy=-16, color=charts.INK, opacity=either(0, 0.7)
     )
     layers = [
         key.encode(x("before:Q"), alt.TextValue("unsteered")),
@@ -256,13 +270,17 @@ def _chart(places: Sequence[Row]) -> charts.Chart:
         chance.transform_filter(alt.datum.measure == "AUC"),
         base.mark_rule(strokeWidth=2.5).encode(x("before:Q"), alt.X2("after")),
         plain.mark_point(size=110, color=GREY, strokeWidth=2, opacity=1).encode(x("before:Q")),
-        base.mark_text(dy=-7, fontSize=13, fontWeight=600, **beside).encode(alt.Text("finding:N")),
-        plain.mark_text(dy=8, color=charts.INK, opacity=0.7, **beside).encode(alt.Text("move:N")),
+        base.mark_text(dy=either(-15, -7), fontSize=13, fontWeight=600, **beside).encode(
+            alt.Text("finding:N")
+        ),
+        plain.mark_text(dy=either(16, 8), color=charts.INK, opacity=0.7, **beside).encode(
+            alt.Text("move:N")
+        ),
         base.mark_circle(size=150, opacity=1, cursor="pointer")
         .encode(x("after:Q"), tooltip=tooltip)
         .add_params(charts.PICK),
     ]
-    return charts.layered(layers, alt.Step(42), data)
+    return charts.layered(layers, alt.Step(48), data)
 
 
 def shares(run: Results) -> Exhibit | None:
@@ -298,9 +316,9 @@ def shares(run: Results) -> Exhibit | None:
     )
 
 
-def _share(row: Row) -> str | None:
+def _share(row: Row) -> Figure | None:
     ends = row["share_low"], row["share_high"]
-    return None if row["share"] is None else estimate(row["share"], *ends, ".0%")
+    return None if row["share"] is None else figure(row["share"], *ends, ".0%")
 
 
 def _layers(row: Row) -> str:

@@ -12,11 +12,12 @@ from reasonscope.vectors import UNSTEERED
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
-from reasonscope.views.wording import clear_moves, counted, estimate, extent
+from reasonscope.views.wording import clear_moves, counted, estimate, extent, figure, in_points
 
 _FORMATS = {
     **dict.fromkeys(["Unsteered", "Mono", "Complementary", "Strong prompt"], ".1%"),
     **dict.fromkeys(["Score", "Answer found", "Cut off"], ".1%"),
+    **{f"{name} answered": ".0%" for name in ("Unsteered", "Mono", "Complementary")},
     "Strength": "+g",
     "Raw coefficient": "+.4g",
 }
@@ -134,9 +135,10 @@ def _by_setting(run: Results, effects: list[Any], parsed_only: bool, beside: str
         column = _STEERED.get(effect["kind"], plain)
         row[column] = effect["parsed_score" if parsed_only else "score"]
         if parsed_only:
-            row[f"{column} {aside}"] = cell(effect["parse_rate"], ".0%")
+            row[f"{column} {aside}"] = effect["parse_rate"]
         elif effect["delta"] is not None:
-            row[f"{column} {aside}"] = points(*(effect[f"delta{k}"] for k in ("", "_low", "_high")))
+            change, low, high = (effect[f"delta{end}"] for end in ("", "_low", "_high"))
+            row[f"{column} {aside}"] = figure(change, low, high, "", points(change, low, high))
 
     table = []
     for (task, decoding), row in rows.items():
@@ -247,8 +249,8 @@ def curve_title(curve: pd.DataFrame, measure: str, split: str) -> str:
 def strengths(curve: pd.DataFrame) -> Exhibit:
     """Returns a table of one vector's score and its change at each strength."""
     table = curve[["Strength", "Raw coefficient", "Score"]].copy()
-    texts = [None if pd.isna(row[0]) else points(*row) for row in curve[_CHANGE].to_numpy()]
-    table["Change in points (paired 95% interval)"] = texts
+    changes = [in_points(*row) for row in curve[_CHANGE].to_numpy(float)]
+    table["Change in points (paired 95% interval)"] = changes
     return Exhibit(
         "strengths",
         f"Across the strengths, the score is {extent(curve['Score'], '.1%')}",

@@ -8,7 +8,7 @@ from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
 from reasonscope.views.scores import in_sentence, score_name
-from reasonscope.views.wording import extent
+from reasonscope.views.wording import extent, joined
 
 _LETTER = "Cosine with the letter direction"
 _AUC = "Right against wrong (AUC)"
@@ -47,6 +47,10 @@ def cosines(run: Results, refined: bool) -> Exhibit | None:
     if table["Cosine"].isna().all():
         return None
     pairs, chance = table[table["Vector"] < table["Other vector"]], table["Chance"].max()
+    sql = """SELECT name FROM judged_vectors
+    WHERE (parent IS NOT NULL) = ? AND coalesce(parent, name) NOT IN ? ORDER BY name"""
+    absent = run.column(sql, [refined, table["Vector"].tolist()])
+    why = f" Left out, for acting at several layers or where no other does: {joined(absent)}."
     found = "no two vectors are closer than random directions"
     if len(beyond := pairs[pairs["Cosine"].abs() > pairs["Chance"]]):
         top = beyond.loc[beyond["Cosine"].abs().idxmax()]
@@ -61,7 +65,7 @@ def cosines(run: Results, refined: bool) -> Exhibit | None:
         "clear: 95% of pairs of random directions lie in that band.",
         table,
         partial(charts.heatmap, table, "Other vector", "Vector", "Cosine", limit=1, chance=chance),
-        f"{run.run['model']}, {run.run['d_model']} dimensions.",
+        f"{run.run['model']}, {run.run['d_model']} dimensions." + why * bool(absent),
     )
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 from reasonscope.evidence.stored import Row, read_figures
 from reasonscope.evidence.verdict import MEANINGS
 from reasonscope.store import Results
-from reasonscope.views import charts
+from reasonscope.views import charts, wording
 from reasonscope.views.exhibit import Exhibit
-from reasonscope.views.formats import cell
+from reasonscope.views.formats import Figure, cell
 from reasonscope.views.scores import trial_name
 
 PERCENT = ".1%"
@@ -158,9 +158,9 @@ def summary(run: Results) -> Exhibit:
     table = pd.DataFrame(rows).astype(dict.fromkeys(["Change", "From", "To"], float))
     return Exhibit(
         "verdicts",
-        tally([figures.verdict["verdict"] for figures in verdicts]),
-        "Changes on test, with paired 95% intervals. Better reasoning raises the AUC, which is how "
-        "well the model tells right options from wrong; a bias only moves the share of one option. "
+        "What each vector does to reasoning, bias and format",
+        "Changes on test, with paired 95% intervals. Better reasoning raises the AUC, while a bias "
+        "only moves the share of one option. "
         "Bias and format are shown where they moved most clearly. Ten points of AUC are 0.1.",
         table,
         partial(_changes, table, "Verdict", "+.0%", pick=True),
@@ -210,11 +210,12 @@ def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
 
 def _row(verdict: Row, figure: Row) -> dict[str, Any]:
     style, text = spec(verdict, figure["measure"]), name(verdict, figure).removeprefix("the ")
+    moved, low, high = (figure[f"change{end}"] for end in ("", "_low", "_high"))
     row = {
         "Measure": text if text.startswith("d′") else text[0].upper() + text[1:],
-        "Unsteered": cell(figure["before"], style),
-        "Steered": cell(figure["after"], style),
-        "Change [95% interval]": change(figure, style),
+        "Unsteered": Figure(cell(figure["before"], style), {"": figure["before"]}),
+        "Steered": Figure(cell(figure["after"], style), {"": figure["after"]}),
+        "Change [95% interval]": wording.figure(moved, low, high, style, change(figure, style)),
     }
     if figure["measure"] == "kl":  # any steering has some, so a test would say nothing
         return row

@@ -162,15 +162,17 @@ def _conservation_chart(data: pd.DataFrame) -> charts.Chart:
     own, others = (data[data["Source"] == source] for source in ("this run", "published"))
     own = own.assign(Label=own["Model"] + own[TENDENCY].map(", tendency {:.2f}".format))
     colours = charts.colours(own["Label"], by_name=False)
-    colour = alt.Color("Label:N", title=None).scale(domain=list(colours), range=[*colours.values()])
+    colour = alt.Color("Label:N", title=None, legend=charts.legend(colours)).scale(
+        domain=list(colours), range=[*colours.values()]
+    )
     place = {"x": axis(alt.X, "H1"), "y": axis(alt.Y, "H2")}
     tooltip = [alt.Tooltip("Model:N"), alt.Tooltip("Source:N")]
     tooltip += [alt.Tooltip(f"{c}:Q", format=".1%") for c in ("H1", "H2", TENDENCY)]
-    ours = alt.Chart().encode(**place, color=colour.legend(columns=3))
+    ours = alt.Chart().encode(**place, color=colour)
     theirs = alt.Chart(others.assign(Name=others["Model"] + " (published)")).encode(**place)
     line = alt.Chart(pd.DataFrame({"H1": [0, 1], "H2": [1, 0]})).encode(**place)
     # Named in a key: beside their points, the names would run into each other and into ours.
-    key = alt.Legend(orient="right", symbolStrokeColor=GREY, symbolStrokeWidth=1.5, rowPadding=6)
+    key = charts.legend(others["Model"] + " (published)", symbolStrokeColor=GREY)
     shape = alt.Shape("Name:N", title=None, sort=None, legend=key).scale(range=_SHAPES)
     layers = [
         line.mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1),

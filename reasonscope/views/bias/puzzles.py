@@ -104,7 +104,9 @@ def _chart(nodes: pd.DataFrame) -> charts.Chart:
     base = alt.Chart().encode(
         x=alt.X("depth:Q", axis=None, scale=across), y=alt.Y("y:Q", axis=None, scale=down)
     )
-    colour = alt.Color("Role:N", title=None).scale(domain=list(colours), range=[*colours.values()])
+    colour = alt.Color("Role:N", title=None, legend=charts.legend(colours)).scale(
+        domain=list(colours), range=[*colours.values()]
+    )
     edges = base.transform_filter(alt.datum.depth > 0).transform_calculate(up=alt.datum.depth - 1)
     text = base.encode(alt.Text("Label:N"))
     style: dict[str, Any] = {"color": INK, "fontSize": 12, "lineBreak": "\n", "lineHeight": 13}
@@ -113,7 +115,7 @@ def _chart(nodes: pd.DataFrame) -> charts.Chart:
     leaves = text.mark_text(align="left", dx=11, dy=alt.expr(f"-{extra} / 2"), **style)
     layers = [
         edges.mark_rule(color=GREY, opacity=0.5).encode(alt.X2("up:Q"), alt.Y2("from:Q")),
-        base.mark_circle(size=170, opacity=1).encode(color=colour.legend(columns=2)),
+        base.mark_circle(size=170, opacity=1).encode(color=colour),
         inner.transform_filter(~alt.datum.leaf),
         leaves.transform_filter(alt.datum.leaf),
     ]

@@ -3,11 +3,9 @@
 import json
 import re
 import shutil
-import subprocess
 
 import duckdb
 import numpy as np
-import pandas as pd
 import planted
 import pytest
 from browser import plain
@@ -18,7 +16,7 @@ import reasonscope as rs
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import run_study
 from reasonscope.study.files import load_study
-from reasonscope.views import charts, formats, ranking, vectors
+from reasonscope.views import charts, vectors
 
 STUDY = """
 model = "./model"
@@ -150,16 +148,3 @@ def test_a_reply_without_a_score_is_not_shown_as_wrong(run, show, tmp_path):
     app = show("examples", [tmp_path], task="clue", outcome="unscored")
     text = " ".join(html.proto.body for html in app.get("html"))
     assert "Not scored" in text and not re.search("Wrong|No answer", text)
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
-def test_the_latex_compiles_and_fits_an_article(run, tmp_path):
-    table = ranking.table(run, "clue").table
-    wide = table.assign(Vector="[a_b] & 50% $x^2$ #1 \\input{a} ~<>|*")
-    wide = pd.concat([wide, table.add_suffix(" again")], axis=1)
-    body = "\n".join([run.ranking_table(latex=True), formats.to_latex(wide, narrow=True)])
-    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
-    (tmp_path / "paper.tex").write_text(f"{preamble}\n{body}\\end{{document}}")
-    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "Output written" in log and not re.search("Overfull|Missing character", log)

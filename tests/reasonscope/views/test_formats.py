@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from reasonscope.views import charts, formats, markup
+from reasonscope.views import charts, formats, latex, markup, wording
 
 TRICKY = st.text("![]()<>&\"'`*_~$#|\\:/@.-=+ \nawé", max_size=40)
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -43,16 +43,19 @@ def test_csv_disarms_formulas_and_leaves_numbers(formula):
     assert b'"a;=1"' in formats.to_csv(data)
 
 
+def test_csv_holds_a_figure_and_its_interval_as_three_numbers():
+    data = pd.DataFrame({"Change [95% interval]": [wording.figure(-0.25, -0.5, 0.1, "+.0%"), None]})
+    assert formats.cells(data) == [["−25% [−50%, +10%]"], ["–"]]
+    read = pd.read_csv(io.BytesIO(formats.to_csv(data)))
+    assert read.iloc[0].to_dict() == {"Change": -0.25, "Change from": -0.5, "Change to": 0.1}
+
+
 def test_latex_runs_no_command_of_the_datas():
-    data = pd.DataFrame({"task_name": ["[x] \\input{a}\n\n50% & $^^5c"], "Score": [-0.25]})
-    assert formats.to_latex(data, {"Score": ".0%"}).splitlines()[:5] == [
-        r"\begin{tabular}{lr}",
-        r"\toprule",
-        r"Task name & Score \\",
-        r"\midrule",
-        r"{[}x] \textbackslash{}input\{a\} 50\% \& \$\textasciicircum{}\textasciicircum{}5c"
-        r" & $-$25\% \\",
-    ]
+    data = pd.DataFrame({"task_name": ["[x] \\input{a}\n\n50% & $^^5c d′é漢"], "Score": [-0.25]})
+    assert (
+        r"{[}x] $\backslash$input$\{$a$\}$ 50\% \& $\$$\^{}\^{}5c d$'$\'{e}$<$U+6F22$>$"
+        r" & $-$25\% \\"
+    ) in latex.table(data, {"Score": ".0%"}).splitlines()
 
 
 @quick
@@ -94,6 +97,7 @@ def test_a_task_keeps_its_colour_and_baselines_are_grey():
     assert len(set(first.values())) == 4
     assert (first["deductive"], first["tone"]) == (second["JustLogic"], second["tone"])
     assert first["unsteered"] == charts.GREY
+    assert len(set(charts.colours(["Random direction", "Shuffled labels"]).values())) == 2
 
 
 def test_the_head_grid_of_a_large_model_can_be_drawn():
