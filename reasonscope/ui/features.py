@@ -1,24 +1,29 @@
-"""SAE features on a page. The network is used only when the reader presses a button."""
+"""SAE features on a page. The network is used only when the reader asks for it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
+import pandas as pd
 import streamlit as st
 
 from reasonscope.clients.neuronpedia import Feature, FeatureId, Neuronpedia
 from reasonscope.errors import UserError
 from reasonscope.store import Results
-from reasonscope.ui import widgets
+from reasonscope.ui import controls, selection, widgets
 from reasonscope.vectors import UNSTEERED
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.features import Meanings, meanings
 from reasonscope.views.markup import md, shaded
 
+LOOK_UP = "look-up"  # the key of the URL that holds what was looked up
 AROUND = 14  # tokens shown on each side of an example's peak
 
 
-def feature_table(run: Results | None, sae: str, exhibit: Exhibit) -> None:
-    """Shows a table with a "Feature" column, and any known meanings. A row opens its details."""
+def feature_table(run: Results | None, sae: str, exhibit: Exhibit) -> pd.Series | None:
+    """Shows a table with a "Feature" column, and any known meanings.
+
+    A selected row opens its details, and is returned.
+    """
     table, features = exhibit.table.copy(), exhibit.table["Feature"]
     known = meanings(run, sae, features)
     if any(labels := list(map(known.label, features))):
@@ -28,6 +33,7 @@ def feature_table(run: Results | None, sae: str, exhibit: Exhibit) -> None:
     fetch_button(known, features, exhibit.name)
     if row is not None:
         details(known, int(row["Feature"]), exhibit.name)
+    return row
 
 
 def fetch_button(known: Meanings, features: Iterable[int], key: str) -> None:
@@ -65,10 +71,7 @@ def details(known: Meanings, feature: int, key: str) -> None:
                 f"Activation {context['activation']:.1f} on {context['task']}, {steering}",
                 [(start, start + len(context["token"]))],
             )
-        if not contexts:
-            st.caption("This run recorded no context for it.")
-        if id := known.id(feature):
-            _links(id, key)
+        _links(known.sae, feature, known.id(feature), key)
 
 
 def _account(feature: Feature) -> None:
@@ -83,35 +86,52 @@ def _account(feature: Feature) -> None:
         st.caption(md(f"Fires on {feature.density:.3%} of the tokens in Neuronpedia's corpus."))
 
 
-def _links(id: FeatureId, key: str) -> None:
+def _links(sae: str, feature: int, id: FeatureId | None, key: str) -> None:
     client = Neuronpedia()
     with st.container(horizontal=True, vertical_alignment="center"):
+        selection.link("live", "Steer with it in Live", ":material/bolt:", sae=sae, feature=feature)
+        if id is None:
+            return
         st.link_button("Open in Neuronpedia", client.link(id), icon=":material/open_in_new:")
-        embed = st.toggle("Embed its page here", key=f"{key}-embed")
+        embed = controls.toggle(f"embed-{key}", "Embed its page here")
     if embed:
         st.iframe(client.link(id, embed=True), height=420, alt=f"Neuronpedia's page for {id}")
 
 
 def look_up() -> None:
     """Shows a form that looks up any feature on Neuronpedia, with or without a run."""
-    with (
-        st.form("look-up", border=False),
-        st.container(horizontal=True, vertical_alignment="bottom"),
-    ):
-        text = st.text_input("Link or id", placeholder="gemma-2-9b/14-gemmascope-res-16k/123")
-        asked = st.form_submit_button("Look up", icon=":material/search:")
-    if asked:
-        st.session_state.pop("looked-up", None)
+    text, box = selection.selected(LOOK_UP), f"choose-{LOOK_UP}"
+
+    def ask() -> None:
+        _answers().clear()  # so that asking again tries again
+        selection.select(**{LOOK_UP: st.session_state[box], f"{selection.OPEN}{LOOK_UP}": None})
+
+    st.session_state[box] = text or ""
+    with st.form(LOOK_UP, border=False), st.container(horizontal=True, vertical_alignment="bottom"):
+        st.text_input("Link or id", key=box, placeholder="gemma-2-9b/14-gemmascope-res-16k/123")
+        st.form_submit_button("Look up", icon=":material/search:", on_click=ask)
+    if text is None:
+        return
+    if text not in _answers():
         try:
             client = Neuronpedia()
             id = client.parse(text)
             with st.spinner("Asking Neuronpedia"):
-                st.session_state["looked-up"] = id, client.look_up(id)
+                _answers()[text] = id, client.look_up(id)
         except UserError as error:
-            widgets.notice(str(error), "error")
-    if "looked-up" not in st.session_state:
-        return
-    id, feature = st.session_state["looked-up"]
+            _answers()[text] = str(error)
+    if isinstance(answer := _answers()[text], str):
+        widgets.notice(answer, "error")
+    else:
+        _looked_up(*answer)
+
+
+def _answers() -> dict[str, tuple[FeatureId, Feature] | str]:
+    """What Neuronpedia gave for each text, or what went wrong, so that no redraw asks again."""
+    return st.session_state.setdefault("looked-up", {})
+
+
+def _looked_up(id: FeatureId, feature: Feature) -> None:
     widgets.heading(next(iter(feature.explanations), "Nobody has explained it yet"), str(id))
     _account(feature)
     limit = max((value for example in feature.examples for value in example.values), default=None)
@@ -119,4 +139,4 @@ def look_up() -> None:
         peak = max(range(len(example.values)), key=example.values.__getitem__, default=0)
         window = slice(max(0, peak - AROUND), peak + AROUND + 1)
         st.html(shaded(example.tokens[window], example.values[window], limit))
-    _links(id, "look-up")
+    _links(id.sae, id.feature, id, LOOK_UP)

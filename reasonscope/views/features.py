@@ -21,7 +21,7 @@ from reasonscope.views.spans import judged
 from reasonscope.views.wording import extent
 
 CONTEXTS = 5  # shown for each feature
-_CHANGE = "Change in mean activation"
+CHANGE = "Change in mean activation"
 MEASURES = {"decoder": "Decoder cosine", "explanation": "Explanation", "contexts": "Contexts"}
 _FITTED_ON = {
     "subspace": "On the replies of each task's training pairs.",
@@ -41,6 +41,7 @@ _ORDER = f"list_position({list(SETTINGS)}, setting)"
 class Meanings:
     """What is known of some features of one SAE without asking the network."""
 
+    sae: str = ""  # its name in the run, or its id on Neuronpedia
     listing: Listing | None = None
     mismatch: str | None = None  # why the id that the SAE claims is not used
     explained: dict[int, Feature] = field(default_factory=dict)
@@ -54,8 +55,8 @@ class Meanings:
         """Returns a feature's explanation, or else the tokens that it fires on, or nothing."""
         if (known := self.explained.get(feature)) and known.explanations:
             return known.explanations[0]
-        tokens = [context["token"].replace("\n", "↵") for context in self.contexts.get(feature, [])]
-        shown = list(dict.fromkeys(f"“{token.strip() or '␣'}”" for token in tokens if token))
+        tokens = [context["token"] for context in self.contexts.get(feature, [])]
+        shown = list(dict.fromkeys(map(quoted, filter(None, tokens))))
         return "fires on " + ", ".join(shown[:3]) if shown else ""
 
     def unfetched(self, features: Iterable[int]) -> list[FeatureId]:
@@ -63,13 +64,19 @@ class Meanings:
         return [id for f in features if f not in self.explained and (id := self.id(f))]
 
 
+def quoted(token: str) -> str:
+    """Returns a token in quotes, with a mark for a line break or for a space alone."""
+    shown = token.replace("\n", "↵").strip()
+    return f"“{shown or '␣'}”"
+
+
 def meanings(run: Results | None, sae: str, features: Iterable[int]) -> Meanings:
     """Returns what the run and the local cache know of these features of the SAE named `sae`."""
     if run is None:
-        return Meanings()
+        return Meanings(sae)
     listed = sorted(set(map(int, features)))
     listing = next(map(Listing.of, run.rows("FROM saes WHERE name = ?", [sae])), None)
-    found, mine = Meanings(), "WHERE sae = $1 AND list_contains($2, feature)"
+    found, mine = Meanings(sae), "WHERE sae = $1 AND list_contains($2, feature)"
     if listing:
         client = Neuronpedia()
         noted = "SELECT message FROM notes WHERE kind = ? AND contains(message, ?)"
@@ -146,12 +153,12 @@ def deltas(run: Results, sae: dict[str, Any], task: str, vector: str) -> Exhibit
     """Returns the features of this SAE that a vector raises and lowers most on a task."""
     rows = "FROM feature_changes JOIN tasks USING (task) WHERE task = ? AND arm = ?"
     table = run.frame(
-        f"""SELECT feature AS "Feature", after - before AS "{_CHANGE}", before AS "Before",
+        f"""SELECT feature AS "Feature", after - before AS "{CHANGE}", before AS "Before",
             after AS "After" {rows} ORDER BY 2 DESC, 1""",
         [task, vector],
     )
     about = run.rows(f"SELECT baseline, explained_variance, readout {rows}", [task, vector])[0]
-    top, verb = (table.iloc[0], "raises") if table[_CHANGE][0] > 0 else (table.iloc[-1], "lowers")
+    top, verb = (table.iloc[0], "raises") if table[CHANGE][0] > 0 else (table.iloc[-1], "lowers")
     if about["baseline"] == UNSTEERED:
         cause, caveat = "Steering" + f" with {vector}" * (vector != task), ""
     else:
@@ -163,16 +170,22 @@ def deltas(run: Results, sae: dict[str, Any], task: str, vector: str) -> Exhibit
         f"The largest rises and falls from {about['baseline']} to {vector} at its chosen strength, "
         f"{_READ[about['readout']]} Click a bar.",
         table,
-        note=f"{sae_sentence(run, sae)} It explains {cell(about['explained_variance'], '.0%')} of "
-        f"the variance under {vector}. {caveat}",
+        note=f"{sae_sentence(run, sae)} {_fit_under(vector, about['explained_variance'])} {caveat}",
     )
+
+
+def _fit_under(vector: str, explained: float | None) -> str:
+    told = f"It explains {cell(explained, '.0%')} of the variance under {vector}"
+    if explained is not None and explained <= 0:
+        return f"{told}, which is worse than a constant guess, so these features may mislead."
+    return f"{told}."
 
 
 def as_bars(deltas: Exhibit, known: Meanings) -> Exhibit:
     """Returns that exhibit as a chart, with each bar labelled by its feature's meaning."""
     labels = [f"#{feature} {known.label(feature)}" for feature in deltas.table["Feature"]]
     table = deltas.table.assign(Meaning=[shorten(text, 58, placeholder="…") for text in labels])
-    chart = partial(charts.intervals, table, "Meaning", _CHANGE, pick=True)
+    chart = partial(charts.intervals, table, "Meaning", CHANGE, pick=True)
     return replace(deltas, table=table, chart=chart)
 
 

@@ -362,7 +362,7 @@ def test_a_change_of_strength_is_not_put_down_to_refinement(study_run, show, tmp
 
 
 def test_a_column_of_meanings_is_shown_only_if_there_are_any(study_run, show):
-    assert "Meaning" in show("features", [study_run]).dataframe[0].value
+    assert "Meaning" in show("features", [study_run], **{"open-related": "1"}).dataframe[0].value
     [table] = (each.value for each in show("mechanism", [study_run]).dataframe)
     assert "Feature" in table and "Meaning" not in table
 
@@ -382,7 +382,7 @@ def test_in_a_browser_a_cell_opens_its_features_and_explanations_stay_text(
     server.faults = [json.dumps(hostile).encode()]
     served = dashboard([listed / "run"], env={"REASONSCOPE_NEURONPEDIA_URL": server.url})
     page = served.visit("features")
-    page.locator(".stVegaLiteChart").nth(1).locator("g.mark-text.role-mark text").nth(1).click()
+    page.locator(".stVegaLiteChart").last.locator("g.mark-text.role-mark text").nth(1).click()
     browser.expect(
         page.get_by_text("shared by “deductive, unsteered” and “deductive, naive”")
     ).to_be_visible()
