@@ -22,21 +22,21 @@ DIRECTIONS = {"up": 1, "down": -1, "either": 0}
 TEST = ("test", "extra")
 LISTED, BOTH_ORDERS, CROSSED = ("weak",), ("weak", "swapped"), ("crossed",)  # variants of a prompt
 
-_ITEMS = "FROM items WHERE task = $1 AND split IN $2"
+_ITEMS = "FROM (FROM items WHERE task = $1 AND split IN $2 ORDER BY position LIMIT $3)"
 _ANSWERS = f"""
 SELECT arm, strength, item, variant = 'swapped' AS swapped, logprobs, further,
     coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,
     repetition, len(tokens) AS length, finish = 'length' AS cut_off,
-    NOT $5 AND coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
+    NOT $6 AND coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
     length(text) AS characters, coalesce(answer_start, 0) AS answer_start
 FROM generations JOIN readouts USING (reply_id)
 JOIN (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}) USING (item_id)
 LEFT JOIN (
     SELECT reply_id, map(list(name), list(score)) AS further
-    FROM other_scores SEMI JOIN (FROM replies WHERE task = $1 AND arm IN $4) USING (reply_id)
+    FROM other_scores SEMI JOIN (FROM replies WHERE task = $1 AND arm IN $5) USING (reply_id)
     GROUP BY reply_id
 ) USING (reply_id)
-WHERE task = $1 AND variant IN $3 AND arm IN $4
+WHERE task = $1 AND variant IN $4 AND arm IN $5
 ORDER BY arm, strength, item, swapped
 """
 
@@ -159,9 +159,13 @@ class Replies:
         splits: Sequence[str],
         direction: str,
         reported: Sequence[str] = (),
+        most: int | None = None,
     ) -> None:
-        """`reported` names the further scores that may fall without denying a claim."""
-        self._results, self._where = results, [task, list(splits)]
+        """`reported` names the further scores that may fall without denying a claim.
+
+        With `most`, only the first so many items are read.
+        """
+        self._results, self._where = results, [task, list(splits), most]
         (about,) = results.rows(
             """SELECT continuous, behaviour, readout = 'likelihood' AS likelihood
             FROM scored_tasks WHERE task = ?""",

@@ -42,6 +42,7 @@ class Finding:
     aspects: dict[str, str]  # what happened to reasoning, bias, format and fluency
     shown_at: float  # the strength whose replies show the verdict
     reach: str  # where a claim holds and what it costs; empty for other verdicts
+    gist: str  # the one fact behind the verdict, as a clause
 
     @property
     def title(self) -> str:
@@ -51,11 +52,10 @@ class Finding:
 
 def verdicts(results: Results) -> list[Finding]:
     """Returns a finding for each judged vector on each of its tasks."""
-    unreachable = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
     found = []
     for figures in read_figures(results):
         row = figures.verdict
-        story = Story(figures, row["task"] in unreachable)
+        story = Story.of(results, figures)
         headline, aspects = story.headline(), story.aspects()
         if shuffled := training.beside_shuffled(results, *figures.key):
             aspects[next(iter(aspects))] += f" {shuffled}"
@@ -65,7 +65,8 @@ def verdicts(results: Results) -> list[Finding]:
         caveats = story.caveats() + reach.untried(results, *figures.key)
         about = row["task"], row["arm"], row["strength"], row["verdict"]
         shown_at = (figures.cause or row)["strength"]
-        found.append(Finding(*about, headline, sentence, caveats, aspects, shown_at, where))
+        told_as = headline, sentence, caveats, aspects
+        found.append(Finding(*about, *told_as, shown_at, where, story.gist()))
     return found
 
 

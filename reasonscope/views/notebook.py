@@ -6,7 +6,7 @@ import pandas as pd
 
 from reasonscope.evidence.stored import read_figures
 from reasonscope.store import Results
-from reasonscope.views import findings, markup, report, verdicts
+from reasonscope.views import findings, glossary, lead, markup, report
 
 _COLUMNS = {
     **dict.fromkeys(["vector", "task", "verdict"], str),
@@ -39,11 +39,12 @@ def verdict_table(results: Results) -> pd.DataFrame:
 
 
 def summary_html(results: Results) -> str:
-    """Returns the verdicts as a table, their chart as inline SVG, and the run's notes.
+    """Returns the best finding over its picture, a table of the verdicts, and the run's notes.
 
     It holds no style sheet and no script, so it changes nothing else in a notebook.
     """
-    notes = findings.notes(results)
+    notes, known = findings.notes(results), glossary.Glossary()
+    body = report.as_html(lead.exhibit(results), known, "h3")
     if found := findings.verdicts(results):
         table = pd.DataFrame(
             {"Vector": each.vector, "Task": each.task, "Verdict": each.verdict}
@@ -51,10 +52,8 @@ def summary_html(results: Results) -> str:
             | {"Finding": " ".join(filter(None, [each.headline, each.reach, *each.caveats]))}
             for each in found
         )
-        body = markup.table(table, {"Strength": "+g"})
-        body += report.picture(verdicts.summary(results))
-    else:
-        body = f"<p>{escape(results.missing('verdicts') or 'This run has no verdicts.')}</p>"
+        body += markup.table(table, {"Strength": "+g"})
+        body += glossary.as_html(known.new(*table["Finding"]))
     body += "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)
     # Without these classes, a notebook would typeset the text between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

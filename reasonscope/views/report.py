@@ -4,7 +4,9 @@ import json
 import re
 import textwrap
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from html import escape
 from pathlib import Path
 
@@ -16,7 +18,10 @@ from reasonscope.views import (
     charts,
     findings,
     formats,
+    glossary,
+    lead,
     markup,
+    picture,
     ranking,
     reach,
     scores,
@@ -24,7 +29,7 @@ from reasonscope.views import (
 )
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.findings import BRACKETS, NOTES
-from reasonscope.views.verdicts import evidence, summary
+from reasonscope.views.verdicts import evidence, summary, tally
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 _TABLES = ("verdicts", "evidence", "controls")  # whose rows the JSON holds
@@ -38,7 +43,8 @@ _PAGE = """<!doctype html>
 body {{ font: 16px/1.5 system-ui, sans-serif; color: #1d232b; max-width: 56rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word }}
 section {{ border: 1px solid #8a919c55; border-radius: 8px; padding: 0 1rem 1rem; margin: 1rem 0 }}
-h4 {{ margin-bottom: 0 }} summary {{ cursor: pointer }} svg {{ max-width: 100%; height: auto }}
+h4 {{ margin-bottom: .3rem }} svg {{ display: block }}
+ summary {{ cursor: pointer }} svg {{ max-width: 100%; height: auto }}
 .aside {{ color: #5b6470; font-size: .9rem; margin-top: 0 }}
 {style}
 </style></head><body>
@@ -69,14 +75,27 @@ def to_text(results: Results) -> str:
         filled = textwrap.fill(text, 98, break_long_words=False, break_on_hyphens=False)
         return textwrap.indent(filled, "  ")
 
-    blocks = [f"{_title(results)}\n{BRACKETS}"]
+    def explained(*texts: str) -> str:
+        terms = glossary.as_text(known.new(*texts))
+        return f"\n{textwrap.indent(wrap(terms), '  ')}" * bool(terms)
+
+    known, first = glossary.Glossary(), lead.exhibit(results)
+    blocks = [_title(results), textwrap.fill(f"{first.title}.", 100, break_on_hyphens=False)]
+    caption = f"{first.how} {first.note}"
+    if first.chart and (plane := next(iter(picture.planes(results)), None)):
+        blocks.append(picture.sketch(first.table, plane))
+        caption = first.note.replace(picture.MARKS, picture.LETTERS)
+    blocks.append(wrap(_without_clicks(caption)) + explained(*first.words))
+    blocks.append(BRACKETS + explained(BRACKETS))
     for finding in findings.verdicts(results):
-        blocks.append(f"{finding.title}\n{wrap(' '.join([finding.sentence, *finding.caveats]))}")
+        told = " ".join([finding.sentence, *finding.caveats])
+        blocks.append(f"{finding.title}\n{wrap(told)}{explained(told)}")
     for shown in _comparisons(results):
-        table = formats.to_text(shown.table, shown.formats)
-        blocks.append(f"{shown.title}\n{wrap(f'{shown.how} {shown.note}')}\n\n{table}")
+        about = wrap(f"{shown.how} {shown.note}") + explained(*shown.words)
+        blocks.append(f"{shown.title}\n{about}\n\n{formats.to_text(shown.table, shown.formats)}")
     for heading, lines in _lists(results).items():
-        blocks.append("\n".join([heading, *("-" + wrap(line)[1:] for line in lines)]))
+        listed = ("-" + wrap(line)[1:] for line in lines)
+        blocks.append("\n".join([heading, *listed]) + explained(*lines))
     return _CONTROL_CHARACTERS.sub(" ", "\n\n".join(blocks))
 
 
@@ -90,7 +109,8 @@ def to_json(results: Results) -> str:
         }
         verdicts.append(asdict(finding) | rows.pop("verdicts")[0] | rows)
     about = {key: results.run[key] for key in ("name", "model", "revision", "random_weights")}
-    report = {"run": about, "verdicts": verdicts, "analyses": findings.analyses(results)}
+    report = {"run": about, "lead": f"{lead.exhibit(results).title}.", "verdicts": verdicts}
+    report |= {"analyses": findings.analyses(results)}
     report |= {"ranking": ranking.rows(results), "ranking_tests": results.rows(ranking.TESTS)}
     report |= {"layer_map": results.rows("FROM layer_map ORDER BY ALL")}
     report |= {"categories": results.rows(categories.ROWS), "reach": results.rows(reach.ROWS)}
@@ -100,27 +120,36 @@ def to_json(results: Results) -> str:
 
 def to_html(results: Results) -> str:
     """Returns the findings and their evidence as one HTML page, with no script."""
-    body = [_tag("h1", _title(results)), _aside([BRACKETS])]
+    known = glossary.Glossary()
+    shown = partial(as_html, known=known)
+
+    def tabled(exhibit: Exhibit) -> str:
+        return shown(exhibit) + markup.table(exhibit.table, exhibit.formats)
+
+    body = [_tag("h1", _title(results)), shown(lead.exhibit(results), heading="h2")]
     if verdicts := findings.verdicts(results):
-        body.append(picture(summary(results)))
+        body += [_tag("h2", tally([each.verdict for each in verdicts])), _aside([BRACKETS])]
     for finding in verdicts:
         body += ["<section>", _tag("h3", finding.title), _tag("p", finding.sentence)]
-        body.append(_aside(finding.caveats))
+        body += [_aside(finding.caveats), glossary.as_html(known.new(finding.sentence))]
         places = reach.exhibit(results, finding.task, finding.vector)
-        body += [picture(places) if places else "", "<details><summary>Evidence</summary>"]
+        body += [shown(places) if places else "", "<details><summary>Evidence</summary>"]
         body += [markup.table(places.table, places.formats)] if places else []
+        # What is folded away may never be read, so it explains its own terms.
+        folded = partial(as_html, known=deepcopy(known))
         for exhibit in evidence(results, finding.task, finding.vector):
-            body.append(picture(exhibit) + markup.table(exhibit.table, exhibit.formats))
+            body.append(folded(exhibit) + markup.table(exhibit.table, exhibit.formats))
         if layers := vectors.layer_map(results, finding.task, finding.vector):
-            body.append(picture(layers))
+            body.append(folded(layers))
         body.append("</details></section>")
-    for exhibit in filter(None, [*_comparisons(results), vectors.contrasts(results)]):
-        body += [picture(exhibit), markup.table(exhibit.table, exhibit.formats)]
-        body.append(_aside([exhibit.note]))
-    if shown := scores.table_one(results):
-        body += [_tag("h2", "Test scores"), markup.table(shown.table, shown.formats)]
+    if verdicts:
+        body += map(shown, [*lead.others(results), summary(results)])
+    body += map(tabled, filter(None, [*_comparisons(results), vectors.contrasts(results)]))
+    if table := scores.table_one(results):
+        body += [_tag("h2", "Test scores"), tabled(table)]
     for heading, lines in _lists(results).items():
         body += [_tag("h2", heading), "<ul>", *(_tag("li", line) for line in lines), "</ul>"]
+        body.append(glossary.as_html(known.new(*lines)))
     return _PAGE.format(title=escape(_title(results)), style=markup.STYLE, body="\n".join(body))
 
 
@@ -146,11 +175,17 @@ def _tag(name: str, text: str) -> str:
     return f"<{name}>{escape(text)}</{name}>"
 
 
+def _without_clicks(text: str) -> str:
+    """Returns an exhibit's words without those that ask for a click, which a report cannot take."""
+    return re.sub(r" ?Click an? [^.]*\.", "", text).strip()
+
+
 def _aside(lines: Iterable[str]) -> str:
-    return f'<p class="aside">{escape(" ".join(lines))}</p>'
+    return f'<p class="aside">{escape(_without_clicks(" ".join(lines)))}</p>'
 
 
-def picture(exhibit: Exhibit) -> str:
-    """Returns HTML with the title of an exhibit, how to read it, and any chart as inline SVG."""
+def as_html(exhibit: Exhibit, known: glossary.Glossary, heading: str = "h4") -> str:
+    """Returns an exhibit's title, any chart as inline SVG, how to read it, and its new terms."""
     drawn = "" if (chart := exhibit.draw()) is None else charts.to_svg(chart)
-    return _tag("h4", exhibit.title) + _aside([exhibit.how]) + drawn
+    terms = glossary.as_html(known.new(*exhibit.words))
+    return _tag(heading, exhibit.title) + drawn + _aside([exhibit.how, exhibit.note]) + terms

@@ -5,6 +5,7 @@ from reasonscope.evidence.answers import CUT_OFF_SHARE
 from reasonscope.evidence.claims import CHECK, SMALLEST
 from reasonscope.evidence.measures import LITTLE
 from reasonscope.evidence.stored import Figures, Row
+from reasonscope.store import Tables
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.views import verdicts
 from reasonscope.views.formats import cell
@@ -67,6 +68,32 @@ class Story:
         # Results of format 1 were judged at one strength.
         self.anywhere = "at that strength" if self.row["settled"] is None else "at any strength"
 
+    @classmethod
+    def of(cls, results: Tables, figures: Figures) -> "Story":
+        """Returns the story of one of a run's verdicts."""
+        early = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
+        return cls(figures, figures.verdict["task"] in early)
+
+    def gist(self) -> str:
+        """Returns the one fact behind the verdict, as a short clause in round figures."""
+        row, score = self.row, self.figures.get("score")
+        if row["verdict"] == verdict.READOUT:
+            return str(self.doubt)
+        if not (figure := score if row["verdict"] in verdict.CLAIMS else self.figures.cause):
+            return self._null()[0]
+        if figure["measure"] in ("kl", "collapsed"):
+            return f"the text breaks down {self._where(figure)}"
+        if figure["measure"] == "crossed_discrimination":
+            return "it favours options that seem right under any question"
+        spec = verdicts.spec(row, figure["measure"])
+        rounded = {verdicts.PERCENT: ".0%", ".3f": ".2f"}.get(spec, spec)
+        before, after = (cell(figure[key], rounded) for key in ("before", "after"))
+        way = "rises" if figure["after"] > figure["before"] else "falls"
+        move = f"{verdicts.name(row, figure)} {way} from {before} to {after}"
+        if figure.get("start"):
+            return f"{move} between two of its strengths"
+        return move + " when the likeliest option counts as the answer" * self.likelihood
+
     def headline(self) -> str:
         """Returns one sentence that gives the verdict without statistics, and says what to do."""
         row, cause = self.row, self.figures.cause
@@ -93,7 +120,7 @@ class Story:
                 "made to choose, but not in its own replies."
             )
         if cause is None:
-            return self._no_evidence()
+            return self._null()[1]
         where = self._where(cause)
         if label == verdict.BIAS:
             aim = "the behaviour" if row["behaviour"] else "better reasoning"
@@ -141,33 +168,30 @@ class Story:
             )
         return tuple(lines)
 
-    def _no_evidence(self) -> str:
-        row = self.row
+    def _null(self) -> tuple[str, str]:
+        """Returns why there is no evidence: as a clause, and as a sentence with what to do."""
+        row, either_way = self.row, "There is no evidence either way"
         if self.unreachable:
-            return (
-                "There is no evidence either way, because the vector cannot reach these answers: "
-                'set steer_from = "last_prompt_token".'
-            )
+            why = "the vector cannot reach these answers"
+            return why, f'{either_way}, because {why}: set steer_from = "last_prompt_token".'
         if self.figures.get("score")["change"] is None:
-            return "There is no evidence either way, because the judge scored no pair of replies."
+            why = "the judge scored no pair of replies"
+            return why, f"{either_way}, because {why}."
         if self._mass() < LITTLE:
-            return (
-                "There is no evidence either way, because the model does not answer in the form "
-                f"that is measured: set the task's {self.lead_in} to the words that come before "
-                "its answers."
-            )
+            why = "the model does not answer in the form that is measured"
+            advice = f"set the task's {self.lead_in} to the words that come before its answers"
+            return why, f"{either_way}, because {why}: {advice}."
         if row["doubt"]:
-            return (
-                "There is no evidence that this vector works, so do not rely on it: it changed "
-                f"something, but {self.doubt}."
-            )
+            why = f"it changed something, but {self.doubt}"
+            return why, f"There is no evidence that this vector works, so do not rely on it: {why}."
         if row["settled"]:
-            return (
+            return "nothing clearly changed, in a test that was large enough to tell", (
                 "There is no evidence that this vector does anything here, and the test was large "
                 "enough to tell: try another vector or layer."
             )
         count = counted(row["items"], "test item")
-        return f"There is no evidence either way from {count}: use {self._more()} to settle it."
+        advice = f"use {self._more()} to settle it"
+        return f"{count} did not settle it either way", f"{either_way} from {count}: {advice}."
 
     def _more(self) -> str:
         needed = self.row["items_needed"]

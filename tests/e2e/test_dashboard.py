@@ -98,11 +98,12 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     ] == (listed_pages())
     if name == "overview":
         page.get_by_text("Evidence", exact=True).first.click()
+        settle(page).get_by_text("What the other analyses found").click()
         settle(page).get_by_role("tab", name="Phrases").click()
         expect(page.get_by_role("tabpanel").get_by_text("onerror").first).to_be_visible()
         settle(page).get_by_text("How this run was made").click()
         expect(page.get_by_text("stages are done")).to_be_visible()
-        expect(page.get_by_role("button", name="Read the replies")).to_be_visible()
+        expect(page.get_by_role("link", name="Read the replies")).to_be_visible()
     settle(page)
     assert HOSTILE in page.get_by_test_id("stApp").inner_text().replace("\u2060", "")
     alerts = " ".join(page.get_by_test_id("stAlert").all_inner_texts())

@@ -100,18 +100,6 @@ def test_table_one_counts_only_changes_whose_interval_leaves_out_zero(altered):
         )
 
 
-def test_overview_tells_all_of_each_verdict_and_the_token_limit_once(show, altered):
-    sql = "UPDATE effects SET cut_off = CASE task WHEN 'inductive' THEN 0 ELSE 0.9 END"
-    folder = altered("run", sql)
-    app = show("overview", [folder])
-    large, small = plain(app.markdown), plain(app.caption)
-    with store.Results(folder) as run:
-        for finding in findings.verdicts(run):
-            assert finding.headline in large and finding.sentence.startswith(finding.headline)
-            assert all(f"**{name}:** {text}" in small for name, text in finding.aspects.items())
-    assert large.count("token limit") == 1 and "90% on deductive, 90% on abductive." in large
-
-
 def test_a_gain_on_dev_is_not_called_a_finding(results):
     curve = scores.curves(results, "deductive", "deductive", "dev")
     curve = curve.assign(**{"Change from": 0.1})
@@ -204,12 +192,9 @@ def test_the_bias_on_overview_is_the_change_in_an_options_share_of_the_answers()
 
 
 def test_each_tab_of_overview_tells_its_analysis(show, study_run, results):
-    app = show("overview", [study_run])
-    told = findings.analyses(results)
-    assert list(told) == [tab.label for tab in app.tabs]
-    for title, lines in told.items():
-        app.session_state["analysis"] = title
-        assert lines[0] in plain(app.run().markdown)
+    for title, lines in findings.analyses(results).items():
+        app = show("overview", [study_run], analysis=title, **{"open-analyses": "1"})
+        assert lines[0] in plain(app.markdown)
 
 
 def test_examples_open_on_a_tasks_swept_vector_not_on_a_transfer(show):

@@ -115,13 +115,13 @@ def test_every_report_and_the_overview_say_where_it_holds(run, show, tmp_path):
     )
     assert not found["leans"].reach and reach.exhibit(run, "clue", "leans") is None
     run.save_report(tmp_path / "report.html")
-    app = show("overview", [run.path.parent])
+    app = show("overview", [run.path.parent], **{"open-compared": "1"})
     texts = [" ".join(run.report().split()), (tmp_path / "report.html").read_text()]
-    texts += [run._repr_html_(), " ".join(run.verdicts()["sentence"]), plain(app.markdown)]
+    texts += [run._repr_html_(), " ".join(run.verdicts()["sentence"]), plain(app.caption)]
     assert all(said in text for text in texts)
     report = json.loads(run.report(as_json=True))
     assert said in [each["reach"] for each in report["verdicts"]] and len(report["reach"]) == 6
-    app.toggle(key=f"evidence-{list(found).index('taught')}").set_value(True).run()
+    app.toggle(key=f"choose-open-verdict-{list(found).index('taught') + 1}").set_value(True).run()
     assert "in 2 of 5 further places" in plain(app.subheader)
     assert "of the gain of the trained vector taught" in plain(app.subheader)
     drawn = charts.to_svg(reach.exhibit(run, "clue", "taught").draw())
