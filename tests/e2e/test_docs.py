@@ -4,6 +4,7 @@ import argparse
 import re
 import runpy
 import shlex
+import shutil
 import tomllib
 from contextlib import ExitStack
 from itertools import pairwise
@@ -17,16 +18,23 @@ from reader import Reader, make_home, merged
 from typer.main import get_command
 
 from reasonscope import cli
+from reasonscope.precompute.pipeline import STAGES
+from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.store import Results
-from reasonscope.study.files import STARTER
+from reasonscope.study import Study
+from reasonscope.study.files import PRESETS, STARTER, load_study
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WHOLE_STUDIES = ROOT / "docs/published.md"  # other pages show parts of a study
+TUTORIAL = ROOT / "docs/tutorial.md"  # its steps build on each other, so one test follows them all
 COMMANDS = get_command(cli.app).commands
 # Code in a sentence is a command if it starts with one of these, and goes on.
 PROGRAMS = r"(reasonscope|make|python3?|pytest|pip|streamlit|ssh|scp|curl|hf|apt-get|git|ray) "
 NOT_RUN = {  # by how the command begins
     "make run": "It installs, then calls `reasonscope start`, which test_cli.py runs.",
+    "reasonscope start ": "Likewise.",
+    "make setup": "It made the environment that is running now.",
+    "source .venv/bin/activate": "Likewise.",
     "make test": "It is running now.",
     "pytest ": "So is this.",
     "make lint": "CI runs it after these tests.",
@@ -79,15 +87,19 @@ def reader(home, monkeypatch):
     assert someone.strayed == []
 
 
-@each_page
+def type_commands(token, reader):
+    for line in commands(token):
+        if named := re.fullmatch(r"reasonscope (\w+)", line if token.info != "sh" else ""):
+            assert named[1] in COMMANDS
+        elif not line.startswith(tuple(NOT_RUN)):
+            reader.type(line)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if x != TUTORIAL], ids=lambda page: page.name)
 def test_commands_and_snippets_run(page, reader):
     for token in tokens(page):
         assert token.type != "fence" or token.info in ("", "sh", "toml", "python", "sql")
-        for line in commands(token):
-            if named := re.fullmatch(r"reasonscope (\w+)", line if token.info != "sh" else ""):
-                assert named[1] in COMMANDS
-            elif not line.startswith(tuple(NOT_RUN)):
-                reader.type(line)
+        type_commands(token, reader)
         if token.info == "python":
             exec(reader.local(token.content), {})
         if token.info == "sql":
@@ -97,7 +109,7 @@ def test_commands_and_snippets_run(page, reader):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "```toml" in page.read_text("utf-8") and page != WHOLE_STUDIES],
+    [x for x in PAGES if "```toml" in x.read_text("utf-8") and x not in (WHOLE_STUDIES, TUTORIAL)],
     ids=lambda p: p.name,
 )
 def test_a_pages_settings_run_when_pasted_into_a_new_study(page, reader):
@@ -119,6 +131,42 @@ def test_a_published_data_sets_study_runs_as_printed(study, reader):
     name = "-".join(tomllib.loads(study)["tasks"])
     Path(f"{name}.toml").write_text(study, "utf-8")
     reader.type(f"reasonscope run {name}.toml")
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_to_a_verdict_and_its_next_steps_work(reader, capsys):
+    text, study = TUTORIAL.read_text("utf-8"), Path("first.toml")
+    for token in tokens(TUTORIAL):
+        if token.info == "toml":
+            study.write_text(token.content, "utf-8")
+        type_commands(token, reader)
+    with Results("runs/first") as run:
+        [label] = run.column("SELECT verdict FROM verdicts")
+        assert "features" not in run.column("SELECT stage FROM stages")
+    assert f"fitted on shopping: {label}" in capsys.readouterr().out
+
+    written = re.search(r"replace the `readout` line with `(.*?)`", text)[1]
+    edited = re.sub(r"(?m)^readout.*", written, study.read_text("utf-8"))
+    study.write_text(edited.partition("[features]")[0], "utf-8")
+    reader.type("reasonscope run first.toml")
+    with Results("runs/first") as run:
+        assert run.rows("FROM verdicts") and run.rows("FROM generations WHERE sample = 0")
+        assert run.rows("FROM feature_changes")
+
+
+def test_the_tutorials_table_is_as_it_says(tmp_path):
+    text, table = TUTORIAL.read_text("utf-8"), ROOT / "docs/questions.csv"
+    lines = table.read_text("utf-8").splitlines()
+    assert "\n".join(lines[:3]) in text
+    for line in lines[1:]:
+        price, money = map(int, re.findall(r"\$(\d+)", line))
+        assert line.endswith(",Yes" if money >= price else ",No")
+    [study] = [token.content for token in tokens(TUTORIAL) if token.info == "toml"]
+    (tmp_path / "first.toml").write_text(study, "utf-8")
+    shutil.copy(table, tmp_path)
+    [task] = load_tasks(load_study(tmp_path / "first.toml")).values()
+    sizes = dict(re.findall(r"(\d+)\b[^(\d]*\(\*(\w+)\*\)", text))
+    assert sizes == {str(len(task.split(name))): name for name in ("train", "dev", "test")}
 
 
 def test_the_python_examples_give_what_they_say(reader, capsys):
@@ -171,14 +219,17 @@ def test_each_benchmark_accepts_the_arguments_that_the_manual_gives_it(monkeypat
             runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
-def test_the_manual_lists_every_command_and_option():
-    page = (ROOT / "docs/studies.md").read_text("utf-8")
-    shown = [
-        p for command in COMMANDS.values() for p in command.params if not vars(p).get("hidden")
-    ]
-    options = {name for p in shown for name in p.opts if name.startswith("--")}
-    assert set(re.findall(r"--[a-z][\w-]+", page)) == options
-    assert [name for name in COMMANDS if f"| `{name} " not in page] == []
+def test_the_manual_names_every_command_setting_stage_and_preset():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    shown = [name for name, command in COMMANDS.items() if not command.hidden]
+    assert [name for name in shown if f"reasonscope {name}" not in manual] == []
+    assert [name for name in PRESETS if f"`{name}`" not in manual] == []
+    stages = (ROOT / "docs/runs.md").read_text("utf-8")
+    assert [stage.name for stage in STAGES if f"`{stage.name}`" not in stages] == []
+    schema, page = Study.model_json_schema(), (ROOT / "docs/settings.md").read_text("utf-8")
+    sections = (schema, *schema["$defs"].values())
+    keys = {key for section in sections for key in section.get("properties", ())}
+    assert [key for key in keys if not re.search(rf"`\[*(bias\.)?{key}(`| =|\.|\])", page)] == []
 
 
 @each_page

@@ -25,6 +25,7 @@ import requests
 import serving
 import talker
 import tiny
+from paths import ROOT
 from streamlit.testing.v1 import AppTest
 
 from reasonscope import cli, schema
@@ -167,6 +168,9 @@ class Reader:
 
     def do_scp(self, words):
         shutil.copy(words[0].replace(":", "/"), words[1])
+
+    def do_cp(self, words):
+        shutil.copy(ROOT / words[0], words[1])
 
     def do_curl(self, words):
         done = subprocess.run(["curl", "--fail", *words], capture_output=True, check=True)

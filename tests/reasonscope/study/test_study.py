@@ -1,12 +1,9 @@
-import re
 from pathlib import Path
 
 import pytest
-from paths import ROOT
 
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import STAGES
-from reasonscope.study import Contrast, Extraction, Study, Thinking
 from reasonscope.study.files import PRESETS, load_study
 
 OWN = """
@@ -96,15 +93,6 @@ def test_a_study_named_without_its_suffix_is_pointed_to(tmp_path):
     (tmp_path / "own.toml").write_text(OWN)
     with pytest.raises(UserError, match=r"Did you mean .*own\.toml"):
         load_study(tmp_path / "own")
-
-
-def test_the_manual_names_every_setting_stage_and_preset():
-    page = "".join((ROOT / f"docs/{n}.md").read_text("utf-8") for n in ("studies", "contrasts"))
-    keys = [
-        key for section in (Study, Extraction, Contrast, Thinking) for key in section.model_fields
-    ]
-    names = [*keys, *(stage.name for stage in STAGES), *PRESETS]
-    assert [name for name in names if not re.search(rf"`(\[{name}|{name}(`| =))", page)] == []
 
 
 def test_a_stage_needs_only_stages_before_it():
