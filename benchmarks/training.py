@@ -8,11 +8,9 @@ with gradients summed up to a step and no KL term. It runs `--peer-prompts` once
 scaled to all the prompts and epochs. It fits one vector at a time.
 """
 
-import json
-
 import numpy as np
 import torch
-from harness import arguments, load, release, timed
+from harness import arguments, load, release, report, timed
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model.anatomy import anatomy_of
@@ -73,16 +71,16 @@ def hooked(network, prompts, layer, size):
             optimiser.zero_grad()
 
 
-def peer(network, prompts, args):
+def peer(network, prompts, layer, epochs, sizes, n_timed):
     """By batch size, the seconds that all the prompts and epochs would take."""
-    seconds, some = {}, prompts[: args.peer_prompts]
-    for size in args.peer_batches:
+    seconds, some = {}, prompts[:n_timed]
+    for size in sizes:
         try:
-            hooked(network, some[:size], args.layer, size)
-            _, taken = timed(hooked, network, some, args.layer, size)
+            hooked(network, some[: size if network.device.type == "cuda" else 1], layer, size)
+            _, taken = timed(hooked, network, some, layer, size)
         except torch.OutOfMemoryError:
             break
-        seconds[size] = round(taken * args.epochs * len(prompts) / len(some), 1)
+        seconds[size] = taken * epochs * len(prompts) / len(some)
     return seconds
 
 
@@ -100,15 +98,20 @@ def main():
     prompts = np.random.default_rng(0).integers(card.config.vocab_size, size=shape).tolist()
     for memory_gb in args.memory_gb:
         with memory_cap(network.device, memory_gb):
-            theirs = peer(network, prompts, args)
-            print("transformers", json.dumps({"memory_gb": memory_gb, "seconds": theirs}))
+            timing = args.peer_batches, args.peer_prompts
+            theirs = peer(network, prompts, args.layer, args.epochs, *timing)
+            size = min(theirs, key=theirs.get)
             release()
             engine = Engine(card, network, memory_gb)
             for n_vectors in args.vectors:
                 reading, fitting = ours(engine, prompts, args.layer, n_vectors, args.epochs)
-                figures = {"vectors": n_vectors, "reading_s": reading, "fitting_s": fitting}
-                figures["times"] = n_vectors * min(theirs.values()) / (reading + fitting)
-                print("ours", json.dumps({k: round(x, 2) for k, x in figures.items()}), flush=True)
+                report(
+                    f"Training {n_vectors} at once"
+                    + (f", in {memory_gb:g} GB" if memory_gb else ""),
+                    reading + fitting,
+                    {f"transformers at batch {size}": n_vectors * theirs[size]},
+                    note=f"{reading:.1f} s of it reads the prompts",
+                )
                 release()
             del engine
             release()
