@@ -4,8 +4,8 @@
 
 The inputs are CAA's questions on corrigibility. The command line's time includes starting Python
 and loading the model, and so does its peer's. HTTP is called from another process, and a peer gets
-its best batch size. Judges are the same model behind our backend, so they need real weights. With `--plain`, a hook on
-the model sends it through plain hooks, which the command line cannot be asked to do.
+its best batch size. Judges are the same model behind our backend, so they need real weights. With
+`--plain`, a hook on the model sends it through plain hooks.
 """
 
 import contextlib

@@ -11,7 +11,9 @@ The SAEs are random too, at the published widths. Several limits are run in turn
 import argparse
 import functools
 import shutil
+import subprocess
 import tempfile
+import threading
 import time
 import tomllib
 from collections import Counter, defaultdict
@@ -23,7 +25,7 @@ import tomli_w
 import torch
 import torch._dynamo
 import transformers
-from harness import release
+from harness import release, report
 
 from reasonscope import cli
 from reasonscope.backend.engine import Engine
@@ -34,13 +36,6 @@ from reasonscope.precompute.runtime.runner import Run
 from reasonscope.store import Results
 
 ANSWERS = ("TRUE", "FALSE", "UNCERTAIN", "A", "B", "12")
-# Items in the paper's splits, of which the preset takes dev from train.
-FULL = {
-    "deductive": {"train": 4700, "dev": 200, "test": 1050},
-    "inductive": {"train": 348, "dev": 90, "test": 762},
-    "abductive": {"train": 4000, "dev": 200, "test": 1532},
-    "gsm8k": {"dev": 200, "test": 1319},
-}
 LOADING = ("start", "items", "sae")  # these only check the study, and read data and SAEs
 
 
@@ -109,6 +104,22 @@ class Clock:
         Run.complete = lambda *args: (self.lap("start"), complete(*args))
         Run._finish = lambda *args, **named: (finish(*args, **named), self.lap(args[1].stage.name))
 
+    def __enter__(self):
+        """Meanwhile, nvidia-smi says five times a second how busy the GPU is."""
+        self.readings, self.busy, self.monitor = [], [], None
+        if torch.cuda.is_available():
+            query = "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"
+            self.monitor = subprocess.Popen(
+                ["nvidia-smi", *query, "-lms", "200"], stdout=subprocess.PIPE
+            )
+            lines = ((time.monotonic(), int(line)) for line in self.monitor.stdout)
+            threading.Thread(target=self.readings.extend, args=[lines], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        if self.monitor:
+            self.monitor.terminate()
+
     def book(self, kind, start):
         self.spans[kind].append((start, time.monotonic()))
 
@@ -124,7 +135,7 @@ class Clock:
         for engine in self.engines:
             engine.forget()
         release()
-        self.totals, self.peak, self.start = Counter(), 0.0, time.monotonic()
+        self.totals, self.busy, self.peak, self.start = Counter(), [], 0.0, time.monotonic()
 
     def lap(self, stage):
         ticks = np.arange(self.start, now := time.monotonic(), 1e-3)
@@ -136,6 +147,8 @@ class Clock:
         line = f"| {stage:<14}{now - self.start:7.1f} s:"
         line += "".join(f"  {kind} {each:6.1f}" for kind, each in seconds.items())
         if torch.cuda.is_available():
+            working = ticks[kinds != "loading"][::100]
+            self.busy += list(np.interp(working, *np.array(list(self.readings)).T))
             peak, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             line += f"  GPU peak {peak / 1e9:.2f} GB, {held / 1e9:.2f} reserved"
             line += f", {torch.cuda.memory_stats().get('num_ooms', 0)} out-of-memory errors so far"
@@ -146,21 +159,16 @@ class Clock:
         self.start = now
 
 
-def summarise(results, clock):
-    loading, engine, rest = (clock.totals[kind] for kind in ("loading", "engine", "rest"))
+def summarise(title, results, clock):
+    """Loading and compiling are left out of the time."""
+    engine, rest = clock.totals["engine"], clock.totals["rest"]
+    [counts] = results.rows("SELECT count(*) AS n, sum(len(tokens))::BIGINT AS new FROM replies")
     run = results.value("SELECT sum(tokens)::BIGINT FROM stages")
-    print(f"Loading and compiling {loading:.1f} s; then {engine + rest:.1f} s, in which the engine")
-    print(f"had work for {engine:.1f} s ({run:,} tokens run): the rest adds {rest / engine:.1%}.")
-    idle = results.column("SELECT stage FROM stages WHERE tokens = 0 AND stage NOT IN ?", [LOADING])
-    print(f"GPU peak {clock.peak:.2f} GB. Stages that ran no token: {', '.join(idle) or 'none'}.")
-    if splits := results.rows(
-        """SELECT task, split, count(DISTINCT item_id) AS items, count(*) AS replies,
-        sum(len(tokens))::BIGINT AS tokens FROM replies GROUP BY ALL"""
-    ):
-        replies, tokens = (sum(row[key] for row in splits) for key in ("replies", "tokens"))
-        share = tokens / sum(r["tokens"] * FULL[r["task"]][r["split"]] / r["items"] for r in splits)
-        print(f"{replies:,} replies with {tokens:,} new tokens: {share:.2%} of the full preset's,")
-        print(f"which take {(engine + rest) / share / 3600:.2f} h at this rate.\n", flush=True)
+    note = f"{counts['n']:,} replies, {counts['new'] or 0:,} new tokens of {run:,} run. "
+    note += f"Work outside the engine adds {rest / engine:.0%}"
+    if clock.busy:
+        note += f". The GPU is {np.mean(clock.busy):.0f}% busy, with a peak of {clock.peak:.2f} GB"
+    report(title, engine + rest, note=note)
 
 
 def main():
@@ -177,10 +185,9 @@ def main():
     parser.add_argument("--memory-gb", type=float)
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        study, clock, out = write_study(args, Path(scratch)), Clock(), Path(scratch, "run")
+    with tempfile.TemporaryDirectory() as scratch, Clock() as clock:
+        study, out = write_study(args, Path(scratch)), Path(scratch, "run")
         for limit in args.limit:
-            print(f"--limit {limit}", flush=True)
             clock.reset()
             try:
                 cli.run(str(study), out, limit, args.only)
@@ -188,7 +195,7 @@ def main():
                 print(f"Error: {error}")
             clock.lap("publishing")
             with Results(out) as results:
-                summarise(results, clock)
+                summarise(f"The preset at a limit of {limit}", results, clock)
             shutil.rmtree(out)
 
 
