@@ -11,6 +11,7 @@ from reasonscope.backend.rows import FINAL, Edit, Row, Sampling, Site, Tap, Tick
 from reasonscope.errors import UserError
 
 _FORCED = Sampling(max_tokens=0)
+_LEAST_STEM = 8  # tokens; a shorter one is run again in less time than a further pass takes
 
 
 class Job:
@@ -20,7 +21,8 @@ class Job:
     can reuse their KV cache. The rest are its `own`. `room` is the most tokens that it runs beyond
     the shared ones. Its lowest `unedited_layers` compute the same as those of any other row with
     its tokens, and none of them but the last is read. If it only reads the lowest `depth` layers,
-    its prefix stops there too; otherwise `depth` is 0.
+    its prefix stops there too; otherwise `depth` is 0. The first `stem` of its own tokens are
+    edited but not read, so their keys and values can be copied from a row with the same edits.
     """
 
     # The fast engine sets these when it admits the job.
@@ -56,15 +58,19 @@ class Job:
         self.position = split - len(row.prompt)  # of the first own token
         self.room = len(self.own) + max(0, self.sampling.max_tokens - 1)
 
-        self.first_layer = self.unedited_layers = self.depth = 0
+        self.first_layer = self.unedited_layers = self.depth = self.stem = 0
         if ticket.taps and not self.sampling.max_tokens:
             # If an edit replaces the residual stream at every own token, no earlier layer runs.
             for edit in setting:
                 stop = len(row.reply) if edit.at.stop is None else edit.at.stop
                 if edit.at.start <= self.position and stop >= len(row.reply):
                     self.first_layer = max(self.first_layer, edit.site[1] + 1)
-            if not row.edits and all(tap.site != FINAL for tap in ticket.taps):
-                self.depth = 1 + max(tap.site[1] for tap in ticket.taps)
+            if all(tap.site != FINAL for tap in ticket.taps):
+                self.depth = 0 if row.edits else 1 + max(tap.site[1] for tap in ticket.taps)
+            elif not self.first_layer and self.position + _LEAST_STEM <= row.read.start < len(
+                row.reply
+            ):
+                self.stem = row.read.start - self.position
         if self.own and (ticket.taps or self.sampling.max_tokens) and not self.first_layer:
             self.unedited_layers = int(lowest + 1)
 

@@ -13,7 +13,13 @@ import pytest
 import tiny
 import torch
 
-from reasonscope.backend.analysis.likelihood import option_logprobs, reply_kl, reply_logprobs
+from reasonscope.backend.analysis.likelihood import (
+    Question,
+    arm_logprobs,
+    option_logprobs,
+    reply_kl,
+    reply_logprobs,
+)
 from reasonscope.backend.analysis.patching import Cell, patch
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.taps import Keep, Mean
@@ -182,6 +188,27 @@ def test_arms_that_steer_the_prompt_share_the_layers_under_their_edits(family, l
         logits, _ = plain.forward(engine.network, replace(row, reply=end.tokens[:-1]))
         logprobs = logits[-len(end.tokens) :].log_softmax(-1)
         close(end.logprobs, logprobs[range(len(end.tokens)), end.tokens])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("steer_from", STEER_FROM)
+@pytest.mark.parametrize("pass_cost", [0, 10_000])  # with and without branching
+def test_the_options_after_a_steered_text_read_it_once(family, steer_from, pass_cost, monkeypatch):
+    engine, (prompt, reply) = tiny.engine(family, DEVICE), prompts(37, 29)
+    monkeypatch.setattr(engine._executor, "pass_cost", pass_cost)
+    options, at = [[5, 6, 7], [8, 9], [10, 11, 12, 13]], STEER_FROM[steer_from]
+    arms = [(Edit(("resid", layer), vector(n), at=at),) for n, layer in enumerate((1, 3, 0, 1))]
+    engine.forget()
+    before = engine.tokens_run
+    [found] = arm_logprobs(engine, [Question(prompt, reply, options, arms)])
+    if pass_cost:
+        own = len(reply) + min(len(prompt), -at.start) - 1
+        shared, tails = len(prompt) + len(reply) - 1 - own, sum(map(len, options))
+        assert engine.tokens_run - before == shared + len(arms) * (own + tails)
+    for edits, ours in zip(arms, found, strict=True):
+        for option, logprob in zip(options, ours, strict=True):
+            logits, _ = plain.forward(engine.network, Row(prompt, reply + option[:-1], None, edits))
+            close(logprob, logits[-len(option) :].log_softmax(-1)[range(len(option)), option].sum())
 
 
 def test_rows_with_the_same_tokens_can_each_read_their_keys_and_values(engine, monkeypatch):
