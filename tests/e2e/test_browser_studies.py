@@ -80,7 +80,8 @@ def test_a_study_goes_from_an_upload_to_the_verdict_that_the_command_line_gives(
         with signed_in(page, home, study_run, "studies") as server:
             page.locator("input[type=file]").set_input_files(table)
             see(page, "It has 20 rows")
-            choose(settle(page), "Vector", "Upload one")
+            settle(page).get_by_role("combobox", name="Vector").scroll_into_view_if_needed()
+            choose(settle(page), "Vector", "Upload one")  # its list would close on a scroll
             page.locator("input[type=file]").set_input_files(vector)
             click(page, "Check the study")
             see(page, "push.npy does not say which layer")
