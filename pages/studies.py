@@ -3,7 +3,15 @@
 import streamlit as st
 
 from reasonscope.processes.policy import studies
-from reasonscope.ui import controls, shell, study_access, study_form, study_watch, widgets
+from reasonscope.ui import (
+    controls,
+    selection,
+    shell,
+    study_access,
+    study_form,
+    study_watch,
+    widgets,
+)
 
 NEW = "(new study)"  # no study's name has brackets
 
@@ -12,6 +20,7 @@ if not study_access.allowed():
     widgets.notice(study_access.OFF)
     st.stop()
 
+selection.keep()  # so that a look at another page does not lose the form
 folders = studies()
 name = controls.choose("study", "Study", [NEW, *folders], within=corner)
 if name == NEW:

@@ -23,7 +23,7 @@ from reasonscope.study.previews import Column, Table
 MAX_COLUMNS = 200
 _LOOKED_AT = 20_000  # rows, spread over the table
 _FEW, _SHORT = 26, 40  # different texts, and characters in each
-_SHOWN, _SHOWN_LENGTH = 2, 100  # cells, and characters of each
+_SHOWN = 160  # characters of a cell
 _DEEPEST = 4  # steps of a dotted path
 
 
@@ -75,7 +75,7 @@ def _column(name: str, cells: list[Any]) -> Column:
         values=sorted(distinct) if few else [],
         separator=next(marks, None),
         in_prompts=fields(f"{{{name}}}") == {column_key(name)},
-        cells=[text[:_SHOWN_LENGTH] + "…" * (len(text) > _SHOWN_LENGTH) for text in texts[:_SHOWN]],
+        example=filled[0][:_SHOWN] + "…" * (len(filled[0]) > _SHOWN),
     )
 
 

@@ -11,7 +11,7 @@ from reasonscope.processes import listening, uploads
 HOME = Path("runs")  # in the dashboard's working folder, where the command line puts runs too
 OURS = ".page"  # a folder in each study that the page made, for its log and its requests
 MAX_STUDIES = 100
-_VARIABLE = "REASONSCOPE_STUDIES"
+_VARIABLE = "REASONSCOPE_STUDY_POLICY"
 
 
 @dataclass(frozen=True)

@@ -111,9 +111,8 @@ def conversation(table: Table, answer: str) -> str | None:
 def question(table: Table, used: Sequence[str]) -> str:
     """Returns a template that asks a row's question, from the columns that are not `used`."""
     free = [c for c in _others(table, *used) if c.in_prompts and c.kind != "messages"]
-    texts = [column for column in free if column.kind == "text"] or free
-    if not texts:
-        return ""
+    if not (texts := [column for column in free if column.kind == "text"]):
+        return "\n".join(f"{column.name}: {{{column.name}}}" for column in free)
     asked = _first(texts, _QUESTION) or max(texts, key=lambda column: column.length).name
     context = _first([column for column in texts if column.name != asked], _CONTEXT)
     return "\n\n".join(f"{{{name}}}" for name in (context, asked) if name)

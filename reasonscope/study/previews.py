@@ -24,7 +24,7 @@ class Column(BaseModel):
     values: list[str]  # all its different texts, if they are few and short
     separator: str | None  # what seems to stand between the items of a list in its texts
     in_prompts: bool  # whether a prompt can name it in braces
-    cells: list[str]  # the first few, shortened
+    example: str  # its first cell with any text, shortened
 
 
 class Table(BaseModel):

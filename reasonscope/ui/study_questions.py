@@ -62,7 +62,9 @@ def choose(written: bool) -> Questions | None:
     if len(table.sheets) > 1:
         sheet = controls.choose("sheet", "Sheet", table.sheets, width=300, clears=_OF_TABLE)
         table = table if sheet == table.sheet else _described(held.path, sheet)
-    st.html(markup.table(studies.first_rows(table)))
+    st.html(markup.table(studies.columns(table)))
+    if len(table.columns) < 2:
+        raise UserError(f"{held.name} has one column. Add another with each question's answer.")
     st.caption(f"It has {table.rows:,} rows. What follows is guessed from them, so check it.")
     keys = {"file": held.path, "sheet": table.sheet} | _columns(table, written)
     return Questions(held.path.stem, keys, table)
@@ -118,7 +120,9 @@ def _columns(table: Table, written: bool) -> Keys:
 
     others = [name for name in names if name != answer]
     if guessed := guessing.conversation(table, answer):
-        keys["messages"] = _column("messages", "Conversation column", others, guessed, ["prompt"])
+        keys["messages"] = optional_column(
+            "messages", "Conversation column", others, guessed, ["prompt"]
+        )
     question = "" if keys.get("messages") else guessing.question(table, [answer, *used])
     instruction = guessing.instruction(kind, keys.get("options") or (), not likelihood)
     prompt = controls.text(
@@ -131,15 +135,19 @@ def _columns(table: Table, written: bool) -> Keys:
             "{options} lists the labels."
         ),
     )
+    if not (prompt.strip() or keys.get("messages")):
+        raise UserError("Write a prompt, with the name of the question's column in braces.")
     with controls.expander("columns", "More about the table"):
         left, right = st.columns(2)
         with left:
-            keys["split"] = _column(
+            keys["split"] = optional_column(
                 "splits", "Column that says train, dev or test", others, guessing.split(table)
             )
-            keys["group"] = _column("group", "Column whose related rows stay together", others)
+            keys["group"] = optional_column(
+                "group", "Column whose related rows stay together", others
+            )
         with right:
-            by = _column("by", "Column by which to break results down", others)
+            by = optional_column("by", "Column by which to break results down", others)
             if likelihood:
                 start = guessing.prefill(table, answer, kind)
                 prefill = controls.text("prefill", "Start of the reply, before the option", start)
@@ -201,8 +209,9 @@ def _reply(tokens: int) -> Keys:
     return {"max_new_tokens": longest}
 
 
-def _column(
+def optional_column(
     key: str, label: str, names: list[str], default: str | None = None, clears: Iterable[str] = ()
 ) -> str | None:
+    """Lets the reader choose one of these columns, or none."""
     name = controls.choose(key, label, [_NO_COLUMN, *names], default=default, clears=clears)
     return None if name == _NO_COLUMN else name

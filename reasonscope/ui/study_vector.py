@@ -11,7 +11,7 @@ from reasonscope.study import guessing
 from reasonscope.study.drafts import numbers
 from reasonscope.ui import controls, study_files, widgets
 from reasonscope.ui.selection import selected
-from reasonscope.ui.study_questions import Keys, Questions
+from reasonscope.ui.study_questions import Keys, Questions, optional_column
 from reasonscope.vectors import STEER_FROM, UNSTEERED
 from reasonscope.vectors.files import SUFFIXES
 
@@ -127,10 +127,11 @@ def _pairs(questions: Questions, answer: str) -> Keys:
     positive = controls.choose(
         "positive", "Replies to move towards", names, default=answer, within=left
     )
-    against = guessing.negative(table, positive) or names[names[0] == positive]
-    negative = controls.choose(
-        "negative", "Replies to move away from", names, default=against, within=right
-    )
+    with right:
+        against = guessing.negative(table, positive)
+        negative = optional_column("negative", "Replies to move away from", names, against)
+    if not negative:
+        raise UserError("Choose the column with the replies to move away from.")
     # Only a task lists options, so a pair's prompt goes without the lines that do.
     asked = re.sub(r"\n.*\{(choices|options)\}.*", "", task["weak_prompt"] or "")
     asked = f"{{{task['messages']}}}" if task.get("messages") else asked

@@ -81,8 +81,8 @@ def _buttons(folder: Path, status: Status) -> None:
                 st.markdown(md(f"This deletes {folder.name} for good, with all its results."))
                 if st.button("Delete it", type="primary") and _act(studies.delete, folder):
                     selection.go("studies", run=None)
-        if form := studies.form(folder):
-            selection.link("studies", "Change and run again", ":material/edit:", **form)
+        if st.button("Change and run again", icon=":material/edit:", type="tertiary"):
+            selection.go("studies", **studies.form(folder))
         make = partial(studies.bundle, folder)
         widgets.download("Download the study", make, f"{folder.name}.zip", "application/zip")
 

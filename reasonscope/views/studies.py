@@ -38,10 +38,10 @@ _COSTS = {
 _COLOURS = {"done": markup.BLUE, "running": markup.ORANGE}
 
 
-def first_rows(table: Table) -> pd.DataFrame:
-    """Returns a line for each column, with its name as the file spells it and its first cells."""
-    rows = [[column.name, *[*column.cells, ""][:2]] for column in table.columns]
-    return pd.DataFrame(rows, columns=["Column", "First row", "Second row"])
+def columns(table: Table) -> pd.DataFrame:
+    """Returns a line for each column, with its name as the file spells it and its first cell."""
+    rows = [(column.name, column.example) for column in table.columns]
+    return pd.DataFrame(rows, columns=["Column", "For example"])
 
 
 def prompts(found: DryRun) -> Iterator[tuple[str, str]]:

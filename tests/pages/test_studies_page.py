@@ -8,11 +8,14 @@ import tomllib
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from browser import plain
+from streamlit.testing.v1 import AppTest
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.stages import imports
 from reasonscope.precompute.tasks.columns import describe_table
 from reasonscope.precompute.tasks.load import load_task
 from reasonscope.processes import asking, launch, studies, uploads, watching
@@ -39,6 +42,7 @@ def launched(monkeypatch, tmp_path):
     monkeypatch.setattr(studies, "subprocess", fake)
     monkeypatch.setattr(asking, "describe_table", describe_table)
     monkeypatch.setattr(asking, "dry_run", lambda _: pytest.fail("Nobody asked for a check."))
+    monkeypatch.setattr(study_access, "served", set())
     monkeypatch.chdir(tmp_path)
     allow(monkeypatch)
     yield children
@@ -99,10 +103,10 @@ def test_off_loopback_it_is_off_unless_the_owner_turns_it_on(show, monkeypatch, 
         ("0.0.0.0", True, True),
     ]:
         _, environment = launch.dashboard_command([study_run], None, host, 1, Policy(on))
-        for name in ("REASONSCOPE_STUDIES", "REASONSCOPE_RUNS"):
+        for name in ("REASONSCOPE_STUDY_POLICY", "REASONSCOPE_RUNS"):
             monkeypatch.setenv(name, environment[name])
         assert launch.run_folders() == [study_run, *[folder] * expected]
-    monkeypatch.delenv("REASONSCOPE_STUDIES")  # as under `streamlit run`
+    monkeypatch.delenv("REASONSCOPE_STUDY_POLICY")  # as under `streamlit run`
     monkeypatch.setenv("REASONSCOPE_TOKEN", "secret")
     monkeypatch.setattr("streamlit.get_option", {"server.address": "0.0.0.0"}.get)
     app = show("studies", [], study="mine")
@@ -177,3 +181,25 @@ def test_the_download_holds_the_study_and_its_inputs_and_names_no_path(tmp_path)
         assert archive.namelist() == ["mine/mine.toml", "mine/inputs/cases.json"]
         archive.extractall()
     assert load_study("mine/mine.toml").tasks["t"].file == tmp_path / "mine/inputs/cases.json"
+
+
+def test_a_vector_from_live_is_judged_as_it_steered(show, talker):
+    def live(model):
+        import numpy as np
+
+        from reasonscope.ui.study_handover import judge_button
+        from reasonscope.vectors import Vector
+
+        made = Vector({1: np.ones(48)}, "../mix of two", residual_norm=6, steer_from="prompt")
+        judge_button(lambda: made, -0.5, model)
+
+    sender = AppTest.from_function(live, args=[str(talker)], default_timeout=120).run()
+    address = urlsplit(sender.button[0].click().run().session_state["going"])
+    app = show(address.path, [], questions="puzzles", **dict(parse_qsl(address.query)))
+    Path("inputs").symlink_to(uploads.find(app.query_params["file"]).path.parent)
+    Path("s.toml").write_text(app.code[0].value)
+    study = load_study("s.toml")
+    vector = imports.load(study, "mix-of-two")
+    assert (study.model, study.vectors["mix-of-two"].strengths) == (str(talker), (-0.5, -0.25))
+    assert vector.steer_from == "prompt"
+    assert vector.at(-0.5)[1] == pytest.approx([-3 / 48**0.5] * 48)
