@@ -74,7 +74,7 @@ def _model_and_size() -> tuple[str, dict[str, int]]:
 
 def _draft(sections: Keys, model: str, size: dict[str, int]) -> Draft:
     # Small models answer in their first token, which the study's own default cannot steer.
-    keys = {"model": model, "steer_from": "last_prompt_token"} | sections
+    keys: Keys = {"model": model, "steer_from": "last_prompt_token"} | sections
     for section, caps in (("tasks", size), ("contrasts", {"max_pairs": size["train"]})):
         if section in keys:
             keys[section] = {name: own | caps for name, own in keys[section].items()}

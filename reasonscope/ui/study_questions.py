@@ -101,7 +101,8 @@ def _columns(table: Table, written: bool) -> Keys:
             clears=_OF_KIND,
         )
     has_options = kind in ("labels", "choices", "wrong")
-    keys, used, goal, likelihood = {"scorer": kind}, list[str](), "gold", False
+    keys: Keys = {"scorer": kind}
+    used, goal, likelihood = list[str](), "gold", False
     if has_options:
         keys, used = _options(table, answer, kind)
         left, right = st.columns(2)

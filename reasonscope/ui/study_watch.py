@@ -79,7 +79,8 @@ def _buttons(folder: Path, status: Status) -> None:
         if status.state not in _AT_WORK:
             with st.popover("Delete", icon=":material/delete:", type="tertiary"):
                 st.markdown(md(f"This deletes {folder.name} for good, with all its results."))
-                if st.button("Delete it", type="primary") and _act(studies.delete, folder):
+                if st.button("Delete it", type="primary"):
+                    studies.delete(folder)
                     selection.go("studies", run=None)
         if st.button("Change and run again", icon=":material/edit:", type="tertiary"):
             selection.go("studies", **studies.form(folder))
@@ -87,13 +88,12 @@ def _buttons(folder: Path, status: Status) -> None:
         widgets.download("Download the study", make, f"{folder.name}.zip", "application/zip")
 
 
-def _act(action: Callable[[Path], None], folder: Path) -> bool:
+def _act(action: Callable[[Path], None], folder: Path) -> None:
+    """A button's callback runs before the page, so its refusal is kept for the page to show."""
     try:
         action(folder)
     except UserError as error:
         st.session_state["study-refusal"] = str(error)
-        return False
-    return True
 
 
 def _verdicts(folder: Path) -> None:
