@@ -33,7 +33,8 @@ def upload(
             except UserError as error:
                 st.session_state[f"refused-{key}"] = str(error)
 
-    st.file_uploader(md(label), list(suffixes), key=widget, on_change=keep)
+    label = md(f"{label}, of up to {uploads.MAX_MB} MB")
+    st.file_uploader(label, list(suffixes), key=widget, on_change=keep)
     if refusal := st.session_state.pop(f"refused-{key}", None):
         widgets.notice(refusal, "error")
     return None

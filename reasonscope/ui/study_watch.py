@@ -104,9 +104,8 @@ def _verdicts(folder: Path) -> None:
         return
     with st.container(border=True):
         for finding in (found := findings.verdicts(run)):
-            widgets.heading(finding.title, finding.headline)
-            aspects = (f"{name}: {text}" for name, text in finding.aspects.items())
-            widgets.points([*filter(None, [finding.reach]), *aspects, *finding.caveats])
+            widgets.heading(finding.title)
+            widgets.points(filter(None, [finding.headline, finding.reach, *finding.caveats]))
         if not found:
             widgets.heading("There is no verdict")
             widgets.points(findings.notes(run))
