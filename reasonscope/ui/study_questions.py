@@ -76,12 +76,11 @@ def _described(path: Path, sheet: str | None) -> Table:
 
 
 def _puzzles(written: bool) -> Questions:
-    left, middle, right = st.columns(3)
+    left, right = st.columns(2)
     kind = controls.choose("puzzles", "Puzzles", get_args(Puzzles), within=left, clears=["tokens"])
-    with middle:
-        depth = controls.number("depth", "Steps of reasoning", 1, 1, 5)
     with right:
-        likelihood = _scores_options(kind != "arithmetic" and not written)
+        depth = controls.number("depth", "Steps of reasoning", 1, 1, 5)
+    likelihood = _scores_options(kind != "arithmetic" and not written)
     keys = {"readout": "likelihood"} if likelihood else _reply(48 if kind == "arithmetic" else 8)
     return Questions(kind, {"puzzles": kind, "depth": depth} | keys)
 

@@ -66,13 +66,13 @@ def choose(questions: Questions | None) -> Keys | None:
     if source == "trained":
         layer, strengths = _placement("0.5, 1, 1.5", "Multiples of the vector as it was trained.")
         own = {"task": _name(questions.name), "layer": layer, "strengths": strengths}
-        return _study(questions, "trained", "trained", own)
+        return _study(questions, "trained", "trained-vector", own)
     own = _pairs(questions, answer) if source == "pairs" else _helpful(questions)
     method = controls.choose("method", "Method", _METHODS, describe=_METHODS.__getitem__, width=300)
     layer, strengths = _placement("-0.4, -0.2, 0.2, 0.4", "Shares of the residual norm.")
     if source == "pairs":
         own |= {"method": method, "layer": layer, "strengths": strengths}
-        return _study(questions, "contrasts", "extracted", own)
+        return _study(questions, "contrasts", "extracted-vector", own)
     return {
         "layer": layer,
         "strengths": strengths,
