@@ -5,8 +5,9 @@ key get the same noise, which pairs their samples.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from reasonscope.backend.rows import Sampling
 _WINDOWS = 2**22
 # The vocabulary is reduced in chunks, so that many of a GPU's processors can share one row.
 _CHUNK = 256
+_BLOCK = 2**18  # logits that a CPU works on at once
 
 
 class Drawn(NamedTuple):
@@ -85,11 +87,25 @@ def _choose(
     return tokens[:, 0], cap_logits(raw.gather(1, tokens)[:, 0], cap) - total
 
 
+def _blocks(raw: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Logits and their rows' settings, in blocks small enough to stay in a CPU's cache."""
+    size = max(1, _BLOCK // raw.shape[1]) if raw.is_cpu else 256
+    logits = (block.contiguous() for block in raw.split(size))
+    return zip(logits, *(x.split(size) for x in by_row), strict=True)
+
+
 def _choose_in_blocks(noise: Tensor, cap: float | None, *by_row: Tensor) -> tuple[Tensor, Tensor]:
-    """`_choose` for uncompiled use, in blocks of rows small enough to stay in a CPU's cache."""
-    blocks = zip(*(x.split(16 if x.is_cpu else 256) for x in by_row), strict=True)
-    chosen = [_choose(noise, cap, raw.contiguous(), *rest) for raw, *rest in blocks]
-    tokens, logprobs = zip(*chosen, strict=True)
+    """`_choose` for uncompiled use."""
+
+    def choose(raw: Tensor, temperature: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        if not raw.is_cpu or temperature.any():
+            return _choose(noise, cap, raw, temperature, *rest)
+        # Greedy rows need no noise, and NumPy finds an index far sooner than torch does.
+        logits = cap_logits(raw, cap)
+        tokens = torch.from_numpy(logits.numpy().argmax(-1))
+        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens]
+
+    tokens, logprobs = zip(*itertools.starmap(choose, _blocks(*by_row)), strict=True)
     return torch.cat(tokens), torch.cat(logprobs)
 
 
@@ -144,7 +160,8 @@ class Sampler:
         floor = torch.full_like(temperature, -torch.inf)
         if any(each.top_p < 1 for each in how):
             top_p = column([each.top_p for each in how], np.float32)
-            floor = _nucleus_floor(cap_logits(raw, cap), temperature, top_p)
+            blocks = _blocks(raw, temperature, top_p)
+            floor = torch.cat([_nucleus_floor(cap_logits(x, cap), *rest) for x, *rest in blocks])
         tokens, logprobs = self._choose(self._noise, cap, raw, temperature, window, floor)
         top_logprobs = top_tokens = tokens.new_empty(n_rows, 0)
         if ranks := max(each.top_logprobs for each in how):

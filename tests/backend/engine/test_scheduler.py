@@ -12,7 +12,7 @@ import torch
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.backoff import Backoff, Limits
 from reasonscope.backend.engine.taps import Keep, Mean
-from reasonscope.backend.rows import STEER_FROM, Edit, Finished, Row, Sampling, Span, Token
+from reasonscope.backend.rows import FINAL, STEER_FROM, Edit, Finished, Row, Sampling, Span, Token
 
 STOP = frozenset(range(3, 15))
 VECTORS = 3 * torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
@@ -44,7 +44,20 @@ def random_row(rng):
     return Row(prompt, reply, rng.choice([None, sampling, sampling, sampling]), edits, read)
 
 
-def storm(engine, rng, monkeypatch):
+def unrelated_rows(rng):
+    return [random_row(rng) for _ in range(rng.randint(1, 6))]
+
+
+def arms_and_options(rng):
+    """Rows of one text, which can share the layers under their edits, or a steered stem."""
+    prompt, reply = rng.choices(range(3, 259), k=rng.choice([5, 19])), [*range(60, 71)]
+    at, sampling = rng.choice([*STEER_FROM.values()]), rng.choice([None, Sampling(4, stop=STOP)])
+    arms = [(), *((Edit(("resid", rng.randrange(4)), value, at=at),) for value in VECTORS)]
+    tails = [[], [5], [6, 7]][: 1 if sampling else 3]
+    return [Row(prompt, reply + tail, sampling, e, Span(10)) for tail in tails for e in arms]
+
+
+def storm(engine, rng, monkeypatch, rows):
     """Gives the tickets, the events, and the step from which each cancelled ticket is silent."""
     stack, tickets, events, cancelled = engine._executor.stack, [], [], {}
     faults = {rng.randrange(300) for _ in range(rng.randrange(3))}
@@ -64,7 +77,8 @@ def storm(engine, rng, monkeypatch):
         if len(tickets) < 8 and rng.random() < 0.5:
             site = ("resid", rng.randrange(4))
             taps = rng.choice([[], [Keep(site), Mean(site, fragile(torch.clone))]])
-            tickets.append(engine.submit([random_row(rng) for _ in range(rng.randint(1, 6))], taps))
+            final = [Keep(FINAL)] * (bool(taps) and rows is arms_and_options)
+            tickets.append(engine.submit(rows(rng), taps + final))
         if tickets and len(cancelled) < 2 and rng.random() < 0.05:
             engine.cancel(ticket := rng.choice(tickets))
             cancelled.setdefault(ticket, len(events))
@@ -86,18 +100,20 @@ def assert_as_if_alone(family, result):
         fed = len(whole.reply) - (result.reason == "length")
         stop = fed if row.read.stop is None else min(fed, row.read.stop)
         read = resid[(position >= row.read.start) & (position < stop)]
-        kept, mean = (tap.take(result.row) for tap in taps)
+        kept, mean = (tap.take(result.row) for tap in taps[:2])
         assert len(kept) == len(read) and (mean is None) == (not len(read))
         if len(read):
             assert torch.allclose(kept, read, atol=1e-3)
             assert torch.allclose(mean, read.mean(0), atol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(11))
 def test_no_storm_changes_loses_or_repeats_a_result(seed, monkeypatch):
     rng, family = random.Random(seed), ("llama", "gemma2")[seed % 2]
-    engine = cramped(family, page=(1, 4, 16)[seed % 3], pass_tokens=rng.choice([16, 200]))
-    tickets, events, cancelled = storm(engine, rng, monkeypatch)
+    rows, cells = (unrelated_rows, 128) if seed < 8 else (arms_and_options, 400)
+    engine = cramped(family, (1, 4, 16)[seed % 3], cells, pass_tokens=rng.choice([16, 200]))
+    engine._executor.pass_cost = 0
+    tickets, events, cancelled = storm(engine, rng, monkeypatch, rows)
 
     ends = [event for event in events if isinstance(event, Finished)]
     assert set(Counter((end.ticket, end.row) for end in ends).values()) == {1}
