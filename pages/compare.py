@@ -2,6 +2,7 @@
 
 from reasonscope.errors import UserError
 from reasonscope.ui import controls, shell, widgets
+from reasonscope.ui.replies import open_replies
 from reasonscope.ui.runs import EXAMPLE, offered_runs, open_run
 from reasonscope.views import comparison
 
@@ -20,6 +21,9 @@ for name in names:
         if opened:
             comparison.exhibits({name: opened})  # so that a damaged run is left out here
             runs[name] = opened
+        warning = comparison.unfinished(name, opened) if opened else f"{name} has no results yet."
+        if warning:
+            widgets.notice(warning, "warning")
     except UserError as error:
         widgets.notice(str(error), "warning")
 if len(runs) < 2:
@@ -28,4 +32,5 @@ if len(runs) < 2:
         "it into another folder, and open both with: reasonscope dashboard FOLDER FOLDER"
     )
 if runs:
-    widgets.show_all(comparison.exhibits(runs))
+    for exhibit in comparison.exhibits(runs):
+        widgets.show(exhibit, open_replies if "Strength" in exhibit.table else None)

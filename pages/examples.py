@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import streamlit as st
 
@@ -10,6 +9,7 @@ from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.controls import choose
 from reasonscope.ui.replies import cards
 from reasonscope.ui.selection import selected
+from reasonscope.vectors import UNSTEERED
 from reasonscope.views import generations, scores
 from reasonscope.views.formats import cell
 from reasonscope.views.generations import Arm
@@ -21,60 +21,77 @@ PROMPTS = {
     "swapped": "Options swapped",
     "crossed": "Another question",
 }
+FOLDED = ("variant", "sample", "against", "category", "first")
 
 run = shell.start("Examples", "What the model wrote, with and without steering.")
 shell.require(run, "replies", "sweep")
 
-arms, columns = generations.arms(run), iter(st.columns([3, 4, 2, 3, 2, 2]))
+arms, item = generations.arms(run), selected("item")
+vectors = {str(task): [*own.unique()] for task, own in arms.groupby("task", sort=False)["arm"]}
+tasks, names, splits, strengths = st.columns([3, 4, 2, 2])
+with controls.expander("filters", "More filters", any(map(selected, FOLDED)), type="compact"):
+    more = st.container(horizontal=True)
+outcomes, search_box = st.columns([5, 3], vertical_alignment="bottom")
 
+task = controls.choose_task(run, vectors, within=tasks)
+vector = controls.choose_vector(run, task, vectors[task], within=names)
+# Every vector is at strength 0 in the unsteered replies.
+own = arms[(arms["task"] == task) & arms["arm"].isin([vector, UNSTEERED])]
+steered, item_split = own[own["arm"] == vector], generations.split_of(run, task, item)
+clears = [*FOLDED, "item", "outcome"]
+split = choose("split", "Split", steered["split"], default=item_split, within=splits, clears=clears)
+steered, clears = steered[steered["split"] == split], ["strength", "sample", "against", "first"]
+with more:
+    variant = choose("variant", "Prompt", steered["variant"], describe=PROMPTS.get, clears=clears)
+own = own[(own["split"] == split) & (own["variant"] == variant)]
+tried = sorted(set(own["strength"]))
+with strengths:
+    usual = next(iter(own["strength"][own["chosen"]]), max(tried, key=abs))
+    signed = partial(cell, spec="g")
+    strength = choose("strength", "Strength", tried, default=usual, describe=signed, clears=clears)
+with more:
+    first = "Likelihood" if scores.by_likelihood(run, task) else "Greedy"
+    samples = {k: f"Sample {k}" if k else first for k in own["sample"][own["strength"] == strength]}
+    sample = choose("sample", "Decoding", samples, describe=samples.get, clears=clears[2:])
+    arm = Arm(task, split, vector if strength else UNSTEERED, strength, variant, sample)
+    rivals = generations.rivals(arms, arm)
+    labels = {UNSTEERED: UNSTEERED} | {name: rival.label for name, rival in rivals.items()}
+    rival = choose("against", "Compared with", labels, describe=labels.get, clears=["first"])
+    against = rivals.get(rival)
 
-def narrow(key: str, label: str, column: str | None = None, **style: Any) -> Any:
-    """Lets the reader choose among a column's values, and keeps only the arms with that value."""
-    global arms
-    values = arms[column or key]
-    chosen = choose(key, label, values, within=next(columns), **style)
-    arms = arms[values == chosen]
-    return chosen
-
-
-task, vector, item = narrow("task", "Task"), narrow("vector", "Vector", "arm"), selected("item")
-item_split = generations.split_of(run, task, item)
-split = narrow("split", "Split", default=item_split)
-variant = narrow("variant", "Prompt", describe=PROMPTS.get)
-strengths = sorted({0.0, *arms["strength"]})
-chosen = next(iter(arms["strength"][arms["chosen"]]), None)
-strength = narrow("strength", "Strength", default=chosen, describe=partial(cell, spec="g"))
-first = "Likelihood" if scores.by_likelihood(run, task) else "Greedy"
-sample = narrow("sample", "Decoding", describe=lambda k: f"Sample {k}" if k else first)
-arm = Arm(task, split, vector, strength, variant, sample)
-
-outcomes, search_box = st.columns([5, 3])
+    members = generations.categories(run, task, split)
+    category = choose("category", "Category", ["All", *members])
+    found = generations.find(run, arm, against=against)
+    total = max(1, len(found))
+    found = found.head(controls.number("first", "Only the first items", total, 1, total))
+if category in members:
+    found = found[found["item_id"].isin(members[category])]
+possible = generations.outcomes(run, task, found)
 with search_box:
     label = "Search the prompts and replies"
-    search = controls.text("search", label, icon=":material/search:", max_chars=200)
-found = generations.find(run, arm, search.strip())
-if members := generations.categories(run, task, split):
-    category = choose("category", "Category", ["All", *members], width=320)
-    found = found[found["item_id"].isin(members.get(category, found["item_id"]))]
-possible = generations.outcomes(run, task, found)
+    search = controls.text("search", label, icon=":material/search:", max_chars=200).strip()
+if search:
+    found = found.merge(generations.find(run, arm, search, against)[["item_id"]])
 counts = {name: f"{name.capitalize()} ({found[name].sum():,})" for name in possible}
 outcome = choose("outcome", "Outcome", counts, describe=counts.get, buttons=True, within=outcomes)
-matches = found["item_id"][found[outcome]]
 
+among = f" in {category}" * (category in members) + ", among the search's matches" * bool(search)
 widgets.heading(
-    generations.summary(run, arm, found) + ", among the search's matches" * bool(search.strip())
-    if len(found)
-    else "No item matches the search",
-    "Fixed and broken replies score higher and lower than the unsteered one beside them. "
+    generations.summary(run, arm, found, against) + among if len(found) else "No item matches",
+    "A fixed reply scores higher than the reply to its left, and a broken one scores lower. "
     "The highlighted text is the answer that was scored.",
 )
 listing = st.container()
-shown = list(controls.paginate(matches.tolist(), ITEMS_A_PAGE))
+shown = list(controls.paginate(found["item_id"][found[outcome]].tolist(), ITEMS_A_PAGE))
 with listing:
     if not shown:
         widgets.notice("No reply matches. Try another outcome, or a shorter search.")
-    if item and item_split == split and item not in shown:
+    if item and not generations.replies(run, [arm], [item])[item]:
+        lacking = f"The item “{item}” is not here: {arm.label} has no {split} reply to it."
+        widgets.notice(f"{lacking} These are the other items.", "warning")
+    elif item and item not in shown:
         st.caption("The first item is your selection, shown whatever the filters.")
         shown.insert(0, item)
-    every = [replace(arm, strength=s) if s else arm.baseline for s in strengths]
-    cards(run, arm, shown, [*every, arm, replace(arm.baseline, variant="strong")])
+    every = [replace(arm, arm=vector, strength=s) if s else arm.baseline for s in tried]
+    every += [against or arm, arm, replace(arm.baseline, variant="strong")]
+    cards(run, arm, shown, every, against)

@@ -4,7 +4,7 @@ import pandas as pd
 import streamlit as st
 
 from reasonscope.evidence import head_grids
-from reasonscope.ui import shell, widgets
+from reasonscope.ui import shell, terms, widgets
 from reasonscope.ui.controls import choose, choose_trial
 from reasonscope.ui.replies import cards
 from reasonscope.ui.selection import select, selected
@@ -16,7 +16,7 @@ from reasonscope.views.markup import md
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "judged_arms", "heads")
 patched = spans.vectors(run, "patched_replies")
-task, vector, rest = choose_trial(run, spans.vectors(run), clears=["item"])
+task, vector, rest = choose_trial(run, spans.vectors(run), patched, clears=["item"])
 if vector not in patched.get(task, ()):
     widgets.notice(heads.why_none(run, task, vector))
     st.stop()
@@ -64,6 +64,7 @@ if other:
     reason += f" Under {heads.topic(other)}, for {vector}: {also}."
 st.markdown(md(reason.strip()))
 st.caption(md(f"{heads.how(question)} ★: it stands out. Click a cell for its items."))
+terms.explain(reason, heads.how(question))
 for column, name in zip(st.columns(len(shown.grids)), shown.grids, strict=True):
     with column:
         show_grid(shown.of(name), name)
@@ -87,14 +88,7 @@ def refinement() -> None:
         widgets.show(shown.turnover())
 
 
-def below() -> None:
-    views = {
-        "One head": one_head,
-        "All heads at once": lambda: widgets.show(shown.all_heads(vector)),
-    }
-    if len(shown.difference):
-        views["Refined against naive"] = refinement
-    views[choose("view", "Show", views, buttons=True)]()
-
-
-below()
+views = {"One head": one_head, "All heads at once": lambda: widgets.show(shown.all_heads(vector))}
+if len(shown.difference):
+    views["Refined against naive"] = refinement
+views[choose("view", "Show", views, buttons=True)]()

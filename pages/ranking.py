@@ -2,9 +2,11 @@
 
 import streamlit as st
 
-from reasonscope.ui import shell, widgets
+from reasonscope.evidence import interest
+from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.controls import choose
-from reasonscope.views import categories, ranking
+from reasonscope.ui.selection import selected
+from reasonscope.views import categories, ranking, spans
 
 run = shell.start("Ranking", "Which vector does best, where, and does it beat simply prompting?")
 ranked, columns = ranking.tasks(run), categories.columns(run)
@@ -13,18 +15,24 @@ if not ranked:
     if not columns:
         st.stop()
 
-task = choose("task", "Task", [*ranked, *columns], width=320)
+judged = spans.vectors(run)
+task = controls.choose_task(run, {t: judged.get(t, []) for t in [*ranked, *columns]}, width=320)
 if task in ranked:
     widgets.show_all(make(run, task) for make in (ranking.table, ranking.chart))
-    with st.expander("The test of each two rows", on_change="rerun") as tests:
-        if tests.open:
+    with controls.expander("tests", "The test of each two rows") as is_open:
+        if is_open:
             widgets.show(ranking.pairs(run, task))
 
 if task in columns:
     column = choose("by", "By", columns[task], width=320)
     changes = categories.overview(run, task, column)
     widgets.show(changes)
-    vector = choose("vector", "Vector", changes.table["vector"], width=320)
-    widgets.show(categories.of_vector(run, task, column, vector))
+    with controls.expander("categories", "One row's figures in each category") as is_open:
+        if is_open:
+            # A row may be the strong prompt, which must not travel to other pages as a vector.
+            names = changes.table["vector"]
+            usual = selected("vector") or interest.ordered(run, {task: names})[task][0]
+            name = choose("row", "Row", names, default=usual, width=320)
+            widgets.show(categories.of_vector(run, task, column, name))
 elif run.value("SELECT 1 FROM stages WHERE stage = 'categories'"):
     shell.require(run, "categories")

@@ -13,17 +13,29 @@ if len(run.study["tasks"]) < 2:
     widgets.notice("Refinement and transfer take two or more tasks. Add one to the study file.")
     st.stop()
 
-if shell.require(run, "refinements", "refine", stop=False):
+refined = shell.require(run, "refinements", "refine", stop=False)
+if refined:
     widgets.show(refinement.weights(run))
     if shell.require(run, "ablations", stop=False) and (ablations := refinement.ablations(run)):
         widgets.show(ablations, open_replies)
         if beside:
             widgets.show(refinement.table_two(ablations))
-    task = controls.choose("task", "Task", refinement.tasks(run), width=260)
-    widgets.show_all([refinement.geometry(run, task), *refinement.sensitivity(run, task, beside)])
 if transfer := refinement.transfer(run):
     widgets.show(transfer, open_replies)
     widgets.show_all(refinement.unseen(run, transfer, beside))
 elif missing := run.missing("transfer"):
     widgets.notice(missing)
-widgets.show_all([refinement.subspaces(run), features.fit(run, "subspace")])
+
+if refined:
+    label = "Where each variant points, and how much the weights matter"
+    with controls.expander("variants", label) as is_open, shell.plain_errors():
+        if is_open:
+            own = {task: [task] for task in refinement.tasks(run)}
+            task = controls.choose_task(run, own, width=260)
+            widgets.show(refinement.geometry(run, task))
+            for exhibit in refinement.sensitivity(run, task, beside):
+                widgets.show(exhibit, open_replies if exhibit.chart else None)
+if subspaces := refinement.subspaces(run):
+    with controls.expander("subspaces", "The tasks' subspaces") as is_open:
+        if is_open:
+            widgets.show_all([subspaces, features.fit(run, "subspace")])

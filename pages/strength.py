@@ -54,11 +54,8 @@ found = generations.find(run, arm)
 widgets.heading(generations.summary(run, arm, found), "Fixed and broken items come first, in turn.")
 cards(run, arm, generations.telling(found, ITEMS_SHOWN))
 
-if scores.by_likelihood(run, task):
-    widgets.show(scores.strengths(curve))
-    st.stop()
-table, chart = scores.answers_found(curve)
-widgets.show(table)
-with controls.expander("answers", "Answers found and replies cut off, as a chart") as is_open:
-    if is_open:
-        widgets.show(chart)
+with controls.expander("figures", "The figures at every strength") as is_open:
+    if is_open and scores.by_likelihood(run, task):
+        widgets.show(scores.strengths(curve))
+    elif is_open:
+        widgets.show_all(scores.answers_found(curve))

@@ -18,6 +18,7 @@ if extracts and shell.require(run, "probes", "vectors", stop=False):
     widgets.show(vectors.probes(run))
 widgets.show_all([vectors.contrasts(run), vectors.layers(run)])
 if mapped := vectors.mapped(run):
-    task, vector, _ = choose_trial(run, mapped)
-    widgets.show(vectors.layer_map(run, task, vector))
+    with shell.plain_errors():
+        task, vector, _ = choose_trial(run, mapped)
+        widgets.show(vectors.layer_map(run, task, vector))
 widgets.show(vectors.inventory(run))

@@ -22,6 +22,7 @@ from reasonscope.views.markup import md
 
 Option = TypeVar("Option")
 Number = TypeVar("Number", int, float)
+ByTask = Mapping[str, list[str]]
 
 
 def choose(
@@ -57,25 +58,31 @@ def choose(
 
 
 def choose_trial(
-    run: Results, vectors: Mapping[str, list[str]], clears: Iterable[str] = ()
+    run: Results, vectors: ByTask, full: ByTask | None = None, clears: Iterable[str] = ()
 ) -> tuple[str, str, DeltaGenerator]:
-    """Lets the reader choose a task and one of its vectors. Returns both, and a free column."""
+    """Lets the reader choose a task and one of its vectors. Returns both, and a free column.
+
+    If the page has something to show for only some of them, give those as `full` to open on one.
+    """
     left, middle, rest = st.columns([2, 2, 3])
-    task = choose_task(run, vectors, within=left)
-    return task, choose_vector(run, task, vectors[task], within=middle, clears=clears), rest
+    task = choose_task(run, vectors, full, within=left)
+    vector = choose_vector(run, task, vectors[task], full, within=middle, clears=clears)
+    return task, vector, rest
 
 
-def choose_task(run: Results, vectors: Mapping[str, list[str]], **style: Any) -> str:
+def choose_task(run: Results, vectors: ByTask, full: ByTask | None = None, **style: Any) -> str:
     """Lets the reader choose a task: at first, the best for the vector that they asked for."""
-    ordered = interest.ordered(run, vectors)
-    having = (task for task, own in ordered.items() if selected("vector") in own)
-    best = next(having, next(iter(ordered), None))
+    ranked = [*interest.ordered(run, full or {}).items(), *interest.ordered(run, vectors).items()]
+    having = [task for task, own in ranked if selected("vector") in own]
+    best = next(iter(having or dict(ranked)), None)
     return choose("task", "Task", vectors, default=best, **style)
 
 
-def choose_vector(run: Results, task: str, vectors: list[str], **style: Any) -> str:
+def choose_vector(
+    run: Results, task: str, vectors: list[str], full: ByTask | None = None, **style: Any
+) -> str:
     """Lets the reader choose one of a task's vectors: at first, the one with the most to show."""
-    best = interest.ordered(run, {task: vectors})[task][0]
+    best = interest.ordered(run, {task: (full or {}).get(task) or vectors})[task][0]
     # Another page may open on another task, so the task has to travel with its vector.
     return choose("vector", "Vector", vectors, default=best, along={"task": task}, **style)
 

@@ -18,10 +18,13 @@ from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE, RED
 def open_replies(point: pd.Series) -> None:
     """Goes to the replies behind a clicked row that names a task, vector and strength.
 
-    They are all of the test replies, unless the row also names a split or a category.
+    They are all of the test replies, unless the row also names a split or a category. A row with a
+    vector that it is set `Against` opens that comparison, on the `Items` that it was made on.
     """
-    opened = point.filter(["Run", "Task", "Vector", "Strength", "Split", "Category"]).dropna()
-    selection.go("examples", **{"split": "test", **opened.rename(str.lower)})
+    named = point.filter(["Run", "Task", "Vector", "Strength", "Split", "Category", "Against"])
+    opened = {str(key).lower(): value for key, value in named.dropna().items() if value != ""}
+    first = point["Items"] if "against" in opened else None
+    selection.go("examples", **{"split": "test", "first": first} | opened)
 
 
 def send_to_live(arm: Arm, item_id: str) -> None:
@@ -31,8 +34,14 @@ def send_to_live(arm: Arm, item_id: str) -> None:
     selection.link("live", "Send to Live", ":material/bolt:", **asked, **steered, sample=arm.sample)
 
 
-def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()) -> None:
-    """Shows each item's prompt, and its reply under `arm` beside the baseline's.
+def cards(
+    run: Results,
+    arm: Arm,
+    item_ids: list[str],
+    every: Sequence[Arm] = (),
+    against: Arm | None = None,
+) -> None:
+    """Shows each item's prompt, and its reply under `arm` beside the baseline's, or `against`'s.
 
     Given `every`, a button selects an item, and the selected item shows all of those arms.
     """
@@ -40,7 +49,7 @@ def cards(run: Results, arm: Arm, item_ids: list[str], every: Sequence[Arm] = ()
         return
     task = run.rows("FROM scored_tasks WHERE task = ?", [arm.task])[0]
     items = generations.items(run, arm, item_ids)
-    replies = generations.replies(run, [arm.baseline, arm], item_ids)
+    replies = generations.replies(run, [against or arm.baseline, arm], item_ids)
     opened = selection.selected("item")
     if every and opened in items:
         replies |= generations.replies(run, list(every), [opened])
@@ -65,7 +74,7 @@ def _top_line(
                 icon=":material/unfold_less:" if is_open else ":material/unfold_more:",
                 size="small",
                 on_click=selection.select,
-                kwargs={"task": arm.task, "item": None if is_open else item_id},
+                kwargs={"item": None if is_open else item_id},
             )
         send_to_live(arm, item_id)
 

@@ -15,7 +15,7 @@ TRAVELLING = ("run", "task", "vector")  # what the menu carries from page to pag
 OPEN = "open-"  # starts the key of an expander
 _LAYOUT = ("run", "view", "published")  # with the expanders, what no task gives a meaning to
 _OF_VECTOR = (
-    *("strength", "split", "variant", "sample"),
+    *("strength", "split", "variant", "sample", "against", "first"),
     *("head", "question", "preference", "feature", "phrase"),
 )
 # Streamlit follows the browser's history, so this opens a page as Forward does.

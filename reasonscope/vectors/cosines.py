@@ -14,6 +14,20 @@ def cosine(a: Floats, b: Floats) -> float | None:
     return float(np.clip(a @ b / length, -1, 1)) if length else None
 
 
+def between(a: Vector, b: Vector) -> float | None:
+    """The cosine of two vectors, or None if they act where they cannot be compared.
+
+    The layers of the residual stream share their directions, so two single layers may differ.
+    Several layers must be the same ones, and count by how hard each is pushed.
+    """
+    single = len(a.weights) == len(b.weights) == 1 and a.site == b.site == "resid"
+    if not single and (set(a.weights), a.site, a.head) != (set(b.weights), b.site, b.head):
+        return None
+    pushes = ({**v.weights, **v.at(1)} for v in (a, b))  # `at` leaves out layers of zeros
+    x, y = (np.concatenate([push[layer] for layer in sorted(push)]) for push in pushes)
+    return cosine(x, y)
+
+
 def cosine_rows(vectors: Iterable[Vector]) -> list[dict[str, Any]]:
     """Rows of `cosines`, for every ordered pair of vectors that act on one and the same place."""
     single = [(v, x) for v in vectors if len(v.weights) == 1 for x in v.weights.values()]

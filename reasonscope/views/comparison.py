@@ -8,7 +8,7 @@ import pandas as pd
 
 from reasonscope.evidence.stored import read_figures
 from reasonscope.store import Results
-from reasonscope.vectors.cosines import cosine
+from reasonscope.vectors.cosines import between
 from reasonscope.views import charts, scores
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
@@ -23,6 +23,7 @@ def settings(runs: Runs) -> Exhibit:
     table = pd.DataFrame(
         {
             "Run": name,
+            "State": run.state().capitalize(),
             "Model": (run.run["model"] or "–") + " (random weights)" * run.run["random_weights"],
             "Precision": _as_run(run)["precision"] or "–",
             "Layer": ", ".join(map(str, run.column(layers))) or "–",
@@ -34,6 +35,18 @@ def settings(runs: Runs) -> Exhibit:
     )
     how = "A difference can be put down to a setting only if no other setting differs."
     return Exhibit("runs", settings_title(runs), how, table)
+
+
+def unfinished(name: str, run: Results) -> str | None:
+    """Returns a warning if a run lacks results that the others may have."""
+    if (state := run.state()) == "finished":
+        return None
+    lacking = ", ".join(row["stage"] for row in run.stages() if row["state"] != "done")
+    told = {"running": "is still running", "failed": "has failed"}.get(state, f"was {state}")
+    return (
+        f"{name} {told}, so its figures may be missing or rest on fewer items."
+        + f" These stages are not done: {lacking}." * bool(lacking)
+    )
 
 
 def _as_run(run: Results) -> dict[str, str | None]:
@@ -85,27 +98,34 @@ def verdicts(runs: Runs) -> Exhibit | None:
 
 def directions(runs: Runs) -> Exhibit | None:
     """Returns the cosine between a vector and its namesake in another run of the same model."""
-    sql = """SELECT name, weights FROM vectors SEMI JOIN judged_vectors USING (name)
-        QUALIFY count(*) OVER (PARTITION BY name) = 1"""
-    held = {name: run.frame(sql).set_index("name")["weights"] for name, run in runs.items()}
+    judged = "SELECT name FROM judged_vectors"
+    held = {name: run.vectors(name=run.column(judged)) for name, run in runs.items()}
     table = pd.DataFrame(
-        {"Vector": name, "Runs": f"{a} and {b}", "Cosine": found}
+        {"Vector": name, "Runs": f"{a} and {b}", "Cosine": between(held[a][name], held[b][name])}
+        | {"Acts on": " against ".join(dict.fromkeys(held[r][name].place for r in (a, b)))}
         for a, b in combinations(runs, 2)
         if all(runs[a].run[key] == runs[b].run[key] for key in ("model", "d_model"))
-        for name in sorted(held[a].index.intersection(held[b].index))
-        if (found := cosine(held[a][name], held[b][name])) is not None
+        for name in sorted(held[a].keys() & held[b].keys())
     )
     if table.empty:
         return None
-    vector, _, lowest = table.loc[table["Cosine"].idxmin()]
+    moved = table[table["Acts on"].str.contains(" against ") | table["Cosine"].isna()]
+    note = " ".join(
+        f"In {pair}, {name} acts on {places}{', and has no cosine' * pd.isna(found)}."
+        for name, pair, found, places in moved.itertuples(index=False)
+    )
+    if (table := table.dropna().astype({"Cosine": float})).empty:
+        return Exhibit("directions", "No vector's direction can be compared", note, moved)
+    vector, _, lowest, _ = table.loc[table["Cosine"].idxmin()]
     title = f"From run to run, {vector} keeps its direction least: cosine {cell(lowest, '.2f')}"
     bars = partial(charts.intervals, table, "Vector", "Cosine", domain=(-1, 1))
     cells = partial(charts.heatmap, table, "Runs", "Vector", "Cosine", limit=1)
+    every = "Every vector" + " with a cosine" * bool(moved["Cosine"].isna().any())
     return Exhibit(
         "directions",
-        "Every vector keeps its direction from run to run" if round(lowest, 2) == 1 else title,
+        f"{every} keeps its direction from run to run" if round(lowest, 2) == 1 else title,
         "The cosine between vectors of one name in two runs of one model. Near 1, the same "
-        "direction was found again.",
+        f"direction was found again. {note}",
         table,
         bars if len(runs) == 2 else cells,
     )

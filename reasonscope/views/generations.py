@@ -11,7 +11,7 @@ from reasonscope.vectors import UNSTEERED
 from reasonscope.views.formats import cell
 from reasonscope.views.scores import by_likelihood
 
-# `a` is the reply and `b` its baseline: the same item and sample without steering.
+# `a` is the reply and `b` its baseline: the same item and sample, as a rule without steering.
 OUTCOMES = {
     "all": "true",
     "fixed": "a.score > b.score",
@@ -78,6 +78,18 @@ def arms(run: Results) -> pd.DataFrame:
     )
 
 
+def rivals(every: pd.DataFrame, arm: Arm) -> dict[str, Arm]:
+    """Returns, by name, the other vectors that answered as `arm` did, at their chosen strengths.
+
+    `every` is the frame from `arms`.
+    """
+    alike = every[every["chosen"] & (every["arm"] != arm.arm)]
+    for key in ("task", "split", "variant", "sample"):
+        alike = alike[alike[key] == getattr(arm, key)]
+    pairs = zip(alike["arm"], alike["strength"], strict=True)
+    return {name: replace(arm, arm=name, strength=strength) for name, strength in pairs}
+
+
 def _among(wanted: list[Arm], **lists: list[str]) -> tuple[str, dict[str, Any]]:
     """Returns a condition, with its values, that these arms' replies meet and few others do."""
     for key in Arm.__dataclass_fields__:
@@ -90,17 +102,19 @@ def _among(wanted: list[Arm], **lists: list[str]) -> tuple[str, dict[str, Any]]:
     return " AND ".join(conditions), {f"{key}s": values for key, values in lists.items()}
 
 
-def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
+def find(run: Results, arm: Arm, search: str = "", against: Arm | None = None) -> pd.DataFrame:
     """A row for each item that matches, in order, with a flag for each of `OUTCOMES`.
 
     `search` is looked for, in any letter case, in the item's id, its prompt and both replies.
+    Given an arm to compare `against` in place of the baseline, only their shared items are found.
     """
     flags = ", ".join(f'coalesce({rule}, false) AS "{name}"' for name, rule in OUTCOMES.items())
-    among, values = _among([arm, arm.baseline])
+    other = against or arm.baseline
+    among, values = _among([arm, other])
     values |= {"arm": arm.arm, "strength": arm.strength, "variant": arm.variant}
-    values |= {"baseline": arm.baseline.variant}
+    values |= {"b_arm": other.arm, "b_strength": other.strength, "b_variant": other.variant}
     own = "arm = $arm AND strength = $strength AND variant = $variant"
-    baseline = f"arm = '{UNSTEERED}' AND variant = $baseline"
+    baseline = "arm = $b_arm AND strength = $b_strength AND variant = $b_variant"
     asked = "items WHERE task = $tasks[1] AND split = $splits[1]"
     found = run.frame(
         f"""WITH scored AS MATERIALIZED (
@@ -108,7 +122,7 @@ def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
             FROM generations WHERE {among}
         )
         SELECT item_id, {flags} FROM (FROM scored WHERE {own}) a
-        LEFT JOIN (FROM scored WHERE {baseline}) b USING (item_id)
+        {"" if against else "LEFT"} JOIN (FROM scored WHERE {baseline}) b USING (item_id)
         JOIN (FROM {asked}) USING (item_id) ORDER BY position""",
         values,
     )
@@ -129,19 +143,22 @@ def find(run: Results, arm: Arm, search: str = "") -> pd.DataFrame:
 
 def category_label(column: str | None, value: str | None) -> str:
     """Returns the name by which a reader chooses a category."""
-    return f"{column}: {value}"
+    return f"{column}: {'(the rest)' if value is None else value}"
 
 
 def categories(run: Results, task: str, split: str) -> dict[str, list[str]]:
     """Returns the ids of a split's items by category, if the task's results are given by any."""
     found: dict[str, list[str]] = {}
-    if run.value("SELECT 1 FROM categories WHERE task = ? LIMIT 1", [task]):
+    sql = "SELECT DISTINCT by_column, category FROM categories WHERE task = ?"
+    if listed := {tuple(row.values()) for row in run.rows(sql, [task])}:
         sql = (
             "SELECT item_id, item ->> 'categories' AS cells FROM items WHERE task = ? AND split = ?"
         )
         for row in run.rows(sql, [task, split]):
-            for pair in json.loads(row["cells"]).items():
-                found.setdefault(category_label(*pair), []).append(row["item_id"])
+            for column, value in json.loads(row["cells"]).items():
+                pooled = (column, value) not in listed and (column, None) in listed
+                for each in [value, None] if pooled else [value]:
+                    found.setdefault(category_label(column, each), []).append(row["item_id"])
     return dict(sorted(found.items()))
 
 
@@ -205,12 +222,17 @@ def outcomes(run: Results, task: str, found: pd.DataFrame) -> list[str]:
     return [name for name in OUTCOMES if possible.get(name, True)]
 
 
-def summary(run: Results, arm: Arm, found: pd.DataFrame) -> str:
+def summary(run: Results, arm: Arm, found: pd.DataFrame, against: Arm | None = None) -> str:
     """Returns a title that counts the outcomes in a frame from `find`."""
     count = found[list(OUTCOMES)].sum()
     unread = f"{count['unparsed']:,} of {count['all']:,} replies have no answer"
     if count["unscored"]:
         unread = f"{count['unscored']:,} of {count['all']:,} replies have no score"
+    if against:
+        return (
+            f"{arm.label} scores higher than {against.label} on {count['fixed']:,} and lower on "
+            f"{count['broken']:,} of {count['all']:,} {arm.split} items"
+        )
     if arm == arm.baseline and by_likelihood(run, arm.task):
         return f"The most probable option of {count['all']:,} {arm.split} items, without steering"
     if arm == arm.baseline:

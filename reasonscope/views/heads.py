@@ -334,12 +334,11 @@ class Grids:
 
     def all_heads(self, vector: str) -> Exhibit:
         """Returns the effect of undoing every head, beside that of removing the vector."""
-        table = head_grids.controls(self.run, self.question, list(self.grids))
-        own = table[table["Vector"] == vector]
-        spec = number_format(abs(own["Effect"].iloc[1]))
-        patched, removed = (cell(effect, spec) for effect in own["Effect"])
+        table = head_grids.controls(self.run, self.question, [vector])
+        spec = number_format(abs(table["Effect"].iloc[1]))
+        patched, removed = (cell(effect, spec) for effect in table["Effect"])
         title = f"Undoing all heads has an effect of {patched}, and removing {vector} of {removed}"
-        if ((own["From"] < 0) & (own["To"] > 0)).all():
+        if ((table["From"] < 0) & (table["To"] > 0)).all():
             title = f"Neither undoing all heads nor removing {vector} has a clear mean effect"
         measure = LOGITS if self.question.signed else COSINE
         dots = partial(charts.intervals, table, "Control", "Effect", "From", "To")

@@ -31,6 +31,12 @@ MERGED = 0.95  # vectors with a larger cosine are all but one vector
 _CLEARLY = "“Clearly”: the paired 95% interval excludes 0, uncorrected for the number of intervals."
 _ORDER = f"position, list_position({list(VARIANTS)}, variant)"
 
+# Each variant with its score, and with the full refinement that the score is set against.
+_ABLATED = """refinements JOIN ablations USING (task, vector) JOIN tasks USING (task) JOIN (
+    SELECT task, vector AS "Against", strength AS "Its strength"
+    FROM refinements JOIN ablations USING (task, vector) WHERE variant = 'complementary'
+) USING (task)"""
+
 
 def tasks(run: Results) -> list[str]:
     """Returns the tasks whose vectors were refined."""
@@ -57,6 +63,19 @@ def confound(run: Results, task: str | None = None) -> str:
         f"The strength chosen on dev changes too ({listed}), so not all of the difference is "
         "refinement's."
     )
+
+
+def _unequal(table: pd.DataFrame) -> str:
+    """Returns a warning on the ablations that were not run at the full refinement's strength."""
+    unlike = table[table["Strength"] != table["Its strength"]]
+    listed = "; ".join(
+        f"{row['Variant'].lower()} on {row['Task']}, {cell(row['Strength'], '+g')} against "
+        f"{cell(row['Its strength'], '+g')}"
+        + ", the opposite way"
+        * (row["Strength"] * row["Its strength"] < 0)
+        for row in unlike.to_dict("records")
+    )
+    return listed and f" Some differ in strength too, as each has its own choice on dev: {listed}."
 
 
 def _by_task(
@@ -119,8 +138,8 @@ def ablations(run: Results) -> Exhibit | None:
     table = run.frame(
         f"""SELECT variant AS "Variant", task AS "Task", delta AS "{CHANGE}", delta_low AS "From",
             delta_high AS "To", score AS "Score", strength AS "Strength", items AS "Items",
-            vector AS "Vector"
-        FROM refinements JOIN ablations USING (task, vector) JOIN tasks USING (task)
+            vector AS "Vector", "Against", "Its strength"
+        FROM {_ABLATED}
         WHERE variant NOT IN ('grid', 'complementary') ORDER BY {_ORDER}"""
     ).replace({"Variant": VARIANTS})
     if table.empty:
@@ -133,7 +152,8 @@ def ablations(run: Results) -> Exhibit | None:
     return Exhibit(
         "ablations",
         f"Of {counted(len(table), 'ablation')}, {moves}" if moves else none,
-        "Left of 0, the full refinement did better. Click a point to read its replies.",
+        "Left of 0, the full refinement did better. Click a point to read its replies beside "
+        f"the full refinement's.{_unequal(table)}",
         table,
         partial(dots, colour="Task", value_format="+.0%", pick=True),
         f"{table['Items'].max():,} test items, greedy decoding. {_CLEARLY}{borrowed}",
@@ -145,6 +165,7 @@ def table_two(ablations: Exhibit) -> Exhibit:
     ours = ablations.table.pivot_table(CHANGE, "Variant", "Task", sort=False)
     title = "Ablations beside the paper's Table 2"
     how = "Each variant's score minus the complementary vector's."
+    how += _unequal(ablations.table)
     return _by_task("table-2", title, how, ours, published.ablations().rename(VARIANTS), "+.2%")
 
 
@@ -167,6 +188,7 @@ def geometry(run: Results, task: str | None = None) -> Exhibit:
         "The complementary loss should raise the first column, and the subspace loss should "
         "lower the last: the share of the vector's squared length outside its SAE subspace.",
         table,
+        note=confound(run, task),
         formats={"Outside its subspace": ".1%"},
     )
 
@@ -177,22 +199,23 @@ def sensitivity(run: Results, task: str, beside: bool = False) -> list[Exhibit]:
     `beside` adds the paper's figures. A task without a grid gives no exhibits.
     """
     grid = run.frame(
-        """SELECT task AS "Task", complementary_weight::VARCHAR AS "Complementary weight",
+        f"""SELECT task AS "Task", complementary_weight::VARCHAR AS "Complementary weight",
             subspace_weight::VARCHAR AS "Subspace weight", score AS "Score", delta AS "Change",
             other_cosine AS "Cosine with the other tasks", outside AS "Outside its subspace",
-            items AS "Items"
-        FROM refinements JOIN ablations USING (task, vector) JOIN tasks USING (task)
+            items AS "Items", vector AS "Vector", strength AS "Strength", "Against"
+        FROM {_ABLATED}
         WHERE variant = 'grid' ORDER BY position, complementary_weight, subspace_weight"""
     )
     if not len(cells := grid[grid["Task"] == task]):
         return []
     axes, limit = ("Subspace weight", "Complementary weight"), max(grid["Change"].abs().max(), 0.05)
+    drawn = partial(charts.heatmap, cells, *axes, "Change")
     scores = Exhibit(
         "sensitivity",
         f"Across {len(cells)} pairs of weights, {task} scores {extent(cells['Score'], '.1%')}",
-        "Each cell's score minus the complementary vector's.",
+        "Each cell's score minus the complementary vector's. Click a cell to read its replies.",
         cells,
-        partial(charts.heatmap, cells, *axes, "Change", limit=limit, value_format="+.1%"),
+        partial(drawn, limit=limit, value_format="+.1%", pick=True),
         f"{cells['Items'].max():,} test items, greedy decoding.",
     )
     by_task = grid.groupby("Task", sort=False)["Score"]
@@ -244,7 +267,10 @@ def transfer(run: Results) -> Exhibit | None:
     moves = clear_moves(away["From"], away["To"])  # a behaviour has no better or worse
     none = "No vector clearly changes the score of another task"
     limit = max(table[_FROM_UNSTEERED].abs().max(), 0.05)
-    cells = partial(charts.heatmap, table, "Task", "Vector", _FROM_UNSTEERED)
+    # Dev may choose opposite strengths for a vector and its refinement, so a row names its own.
+    tried = table.groupby("Vector")["Strength"].agg(_strengths)
+    table.insert(0, "Steering", table["Vector"] + " at " + table["Vector"].map(tried))
+    cells = partial(charts.heatmap, table, "Task", "Steering", _FROM_UNSTEERED)
     return Exhibit(
         "transfer",
         f"Of {counted(len(away), 'score')} on another task, {moves}" if moves else none,
@@ -254,6 +280,10 @@ def transfer(run: Results) -> Exhibit | None:
         partial(cells, limit=limit, star="Clear", value_format="+.1%", pick=True),
         f"{extent(table['Items'], ',')} test items, greedy decoding. {_CLEARLY}",
     )
+
+
+def _strengths(strengths: pd.Series) -> str:
+    return " or ".join(cell(strength, "+g") for strength in sorted(set(strengths)))
 
 
 def unseen(run: Results, transfer: Exhibit, beside: bool = False) -> Iterator[Exhibit]:
@@ -269,7 +299,8 @@ def unseen(run: Results, transfer: Exhibit, beside: bool = False) -> Iterator[Ex
                 f"transfer-{task}",
                 f"{task} scores {baseline:.1%} unsteered, and {steered} with others' vectors",
                 "No vector was made from this task. A column names the task that one was made "
-                "from, as in the paper's Table 3; the map above says which changes are clear.",
+                "from, as in the paper's Table 3; the map above gives each vector's strength, "
+                "which may differ in sign, and says which changes are clear.",
                 pd.concat([unsteered, scores]).rename_axis("Steering"),
                 published.gsm8k() if beside and is_gsm8k else None,
                 ".2%" if beside else ".1%",  # the paper gives two decimals

@@ -67,13 +67,20 @@ def phrases(run: Results, task: str, vector: str) -> Exhibit:
     )
 
 
-def replies(run: Results, task: str, vector: str, phrase: str | None, most: int) -> list[Any]:
-    """Returns the `most` rows of `spans` with the largest totals, of one phrase if it is given."""
-    return run.rows(
-        """FROM spans WHERE task = $1 AND arm = $2 AND ($3::VARCHAR IS NULL OR lower(phrase) = $3)
-        ORDER BY total DESC, item_id LIMIT $4""",
-        [task, vector, phrase, most],
+def items(run: Results, task: str, vector: str, phrase: str | None) -> list[str]:
+    """Returns the ids of the items with a span, or with this phrase, the largest total first."""
+    return run.column(
+        """SELECT item_id FROM spans
+        WHERE task = $1 AND arm = $2 AND ($3::VARCHAR IS NULL OR lower(phrase) = $3)
+        ORDER BY total DESC, item_id""",
+        [task, vector, phrase],
     )
+
+
+def replies(run: Results, task: str, vector: str, item_ids: list[str]) -> list[Any]:
+    """Returns the rows of `spans` for these items, in the order of `items`."""
+    sql = "FROM spans WHERE task = ? AND arm = ? AND item_id IN ? ORDER BY total DESC, item_id"
+    return run.rows(sql, [task, vector, item_ids])
 
 
 def sentences(run: Results) -> list[str]:

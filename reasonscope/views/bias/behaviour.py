@@ -78,9 +78,9 @@ def sensitivity(responders: list[Responder], format: str) -> Exhibit | None:
         sensitivity_title(table),
         "Siblings and Exception state the same facts, but only Siblings' observations allow the "
         "parent rule. Sensitivity is how much more often the parent is named there: 1 for a "
-        "reasoner, 0 for any fixed bias.",
+        "reasoner, 0 for any fixed bias. Click a dot to read that model's answers.",
         table,
-        partial(dots, colour="Model", domain=(-1, 1)),
+        partial(dots, colour="Model", domain=(-1, 1), pick=True),
         _note(responders, format),
     )
 
@@ -214,9 +214,9 @@ def sets(responders: list[Responder], format: str) -> Iterator[Exhibit]:
         "accuracy",
         title,
         "Strong accuracy: the reply states the hidden rule and no rival to it. A bridge is an "
-        "observed member that belongs to the parent directly.",
+        "observed member that belongs to the parent directly. Click a figure to read its answers.",
         shown,
-        partial(chart, value_format=".0%"),
+        partial(chart, value_format=".0%", pick=True),
         f"{note} Published figures come from different prompts.",
     )
     if len(changes := bias.factorial(responders)):

@@ -200,6 +200,27 @@ def features(run: Results) -> Iterator[tuple[str, Exhibit]]:
         yield sae["name"], exhibit
 
 
+def contexts(run: Results, peak: str) -> list[tuple[str, str, tuple[int, int]]]:
+    """Returns a label, a text and the token's place in it, for a feature's "Fires most on".
+
+    The first is those few tokens, which is all that a run keeps. The puzzles that hold them follow.
+    """
+    before, _, token = peak.removesuffix("]").rpartition("[")
+    words = before + token
+    found = [("It fires most on the marked token", words, (len(before), len(words)))]
+    for row in run.rows(
+        """SELECT DISTINCT prompt, level
+        FROM bias_puzzles JOIN bias_answers USING (format, condition, split, item)
+        WHERE split = 'train' AND readout = 'first_token' AND contains(prompt, ?)
+        ORDER BY ALL""",
+        [words],
+    ):
+        stop = row["prompt"].index(words) + len(words)
+        label = f"A puzzle with these words, which the model answered with the {row['level']}"
+        found.append((label, row["prompt"], (stop - len(token), stop)))
+    return found
+
+
 def notes(run: Results) -> list[str]:
     """Returns the run's warnings about this analysis."""
     return run.column("SELECT message FROM notes WHERE kind = 'mechanism'")

@@ -15,6 +15,7 @@ from reasonscope.views import charts
 from reasonscope.views.bias.behaviour import in_order
 from reasonscope.views.charts import INK
 from reasonscope.views.exhibit import Exhibit
+from reasonscope.views.formats import cell
 from reasonscope.views.markup import BLUE, GREEN, GREY, ORANGE
 
 INTRODUCTION = (
@@ -22,34 +23,58 @@ INTRODUCTION = (
     "are shy, and asks for the rule. A model can name the child kind (“every dorv is shy”) or "
     "generalise to the parent (“every kelb is shy”). H1 scores the child as right, H2 the parent."
 )
+LEVELS = ["child", "parent", "both", "neither", "missing"]
 _ROLES = {"kind": GREY, "the hidden rule's kind": GREEN, "member": GREY + "66"}
 _SEEN = {"observed, to be explained": BLUE, "observed to differ": ORANGE}
 
 
-def conditions(results: Tables, format: str) -> list[str]:
-    """Returns the conditions that have test puzzles in this format."""
-    sql = "SELECT DISTINCT condition FROM bias_puzzles WHERE format = ? AND split = 'test'"
-    return in_order(results.column(sql, [format]))
+def arms(results: Tables) -> pd.DataFrame:
+    """Returns a row for each way in which a set of test puzzles was answered, the sets in order.
 
-
-def numbers(results: Tables, format: str, condition: str, level: str | None) -> list[int]:
-    """Returns the numbers of the puzzles that a model answered with this level, or of all."""
-    return results.column(
-        """SELECT DISTINCT item FROM bias_answers
-        WHERE (format, condition, split, arm) = ($1, $2, 'test', $3)
-            AND ($4 IS NULL OR coalesce(level, 'missing') = $4) ORDER BY 1""",
-        [format, condition, UNSTEERED, level],
+    A row's `name` is that of its model and readout in the exhibits.
+    """
+    table = results.frame(
+        """SELECT DISTINCT format, condition, model, readout, arm, strength FROM bias_answers
+        WHERE split = 'test' ORDER BY ALL"""
     )
+    among = table.groupby("format")["model"].unique()
+    rows = table.to_dict("records")
+    names = [label(row["model"], row["readout"], among[row["format"]]) for row in rows]
+    order = in_order(set(table["condition"])).index
+    return table.assign(name=names).sort_values("condition", key=lambda c: c.map(order))
 
 
-def puzzle(results: Tables, format: str, condition: str, item: int) -> dict[str, Any]:
-    """Returns a row of `bias_puzzles`, with its unsteered `answers`, each with a `label`."""
+def levels(results: Tables, chosen: pd.DataFrame) -> dict[str, list[int]]:
+    """Returns the numbers of the puzzles by the level that they were answered with, and "any".
+
+    `chosen` holds the rows of `arms` whose answers count.
+    """
+    given = results.frame(
+        """SELECT model, readout, item, coalesce(level, 'missing') AS level FROM bias_answers
+        WHERE (format, condition, split, arm, strength) = (?, ?, 'test', ?, ?) ORDER BY item""",
+        chosen[["format", "condition", "arm", "strength"]].iloc[0].tolist(),
+    ).merge(chosen[["model", "readout"]])
+    found = {"any": given} | {level: given[given["level"] == level] for level in LEVELS}
+    return {level: sorted(set(rows["item"].tolist())) for level, rows in found.items()}
+
+
+def puzzle(
+    results: Tables, format: str, condition: str, item: int, arm: str = UNSTEERED, at: float = 0.0
+) -> dict[str, Any]:
+    """Returns a row of `bias_puzzles` with its `answers`, each with a `name` and a `label`.
+
+    They are the unsteered answers, and then any under the vector `arm` at the strength `at`.
+    """
     where, key = "(format, condition, split, item) = (?, ?, 'test', ?)", [format, condition, item]
     given = results.rows(
-        f"FROM bias_answers WHERE {where} AND arm = ? ORDER BY model, readout", [*key, UNSTEERED]
+        f"""FROM bias_answers WHERE {where} AND (arm = ? OR (arm, strength) = (?, ?))
+        ORDER BY strength <> 0, model, readout""",
+        [*key, UNSTEERED, arm, at],
     )
+    models = results.column("SELECT DISTINCT model FROM bias_answers WHERE format = ?", [format])
     for answer in given:
-        name = label(answer["model"], answer["readout"], [each["model"] for each in given])
+        name = answer["name"] = label(answer["model"], answer["readout"], models)
+        name += f", with {arm} at {cell(at, '+g')}" * bool(answer["strength"])
         fit = "exact" if answer["strong"] else "fits" if answer["weak"] else "does not fit"
         judged = f"{answer['level']}, {fit}" if answer["rules"] else "no new rule found"
         answer["label"] = f"{name}: {'missing' if answer['text'] is None else judged}"

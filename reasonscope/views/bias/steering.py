@@ -23,27 +23,40 @@ def vectors(run: Results) -> list[str]:
     return run.column("SELECT DISTINCT arm FROM bias_answers WHERE strength <> 0 ORDER BY arm")
 
 
+def strongest(run: Results) -> str | None:
+    """Returns the vector with the largest significant change of the first figure that has one."""
+    for table in bias.steering(run).values():
+        steered = table[table["Strength"] != 0]
+        if (top := bias.largest_change(steered, "Paired p", len(steered))) is not None:
+            return str(top["Vector"])
+    return None
+
+
 def curves(run: Results, vector: str | None = None) -> Iterator[Exhibit]:
     """Yields each figure by strength, for one vector with its band or by default for all.
 
-    A title gives the largest significant change, allowing for every vector and strength tried.
+    A title gives the largest significant change among those shown, allowing for every vector and
+    strength tried.
     """
     for name, table in bias.steering(run).items():
-        steered, what = table[table["Strength"] != 0], name.partition(",")[0].lower()
-        title = f"No vector moves the {what} significantly"
-        if (top := bias.largest_change(steered, "Paired p", len(steered))) is not None:
+        shown = table[table["Vector"] == vector] if vector else table
+        tests, what = int((table["Strength"] != 0).sum()), name.partition(",")[0].lower()
+        who = f"{vector} does not move" if vector else "No vector moves"
+        title = f"{who} the {what} significantly"
+        top = bias.largest_change(shown[shown["Strength"] != 0], "Paired p", tests)
+        if top is not None:
             title = (
                 f"{top['Vector']} moves the {what} by {cell(top['Change'], '+.2f')} at strength "
-                f"{cell(top['Strength'], 'g')}, the largest significant change"
+                f"{cell(top['Strength'], 'g')}, {'its' if vector else 'the'} largest significant "
+                "change"
             )
-        shown = table[table["Vector"] == vector] if vector else table
         lines = partial(charts.curve, shown, "Strength", *(bias.ends(name) if vector else [name]))
         bands = "95% bands." if vector else "Lines may coincide: choose a vector for its band."
         yield Exhibit(
             "steered-" + name.lower().replace("'", " ").split()[0],
             title,
-            _READINGS[name],
+            f"{_READINGS[name]} Click a point to read its answers.",
             shown,
-            partial(lines, colour="Vector", y_domain=_RANGES.get(name)),
+            partial(lines, colour="Vector", y_domain=_RANGES.get(name), pick=True),
             f"{run.run['model']}, {table['Puzzles'].max()} puzzles a set. {bands}",
         )

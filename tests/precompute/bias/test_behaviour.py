@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from browser import plain
+from browser import links, plain
 from chat_server import completion, serve
 
 from reasonscope.clients import chat
@@ -19,7 +19,6 @@ from reasonscope.precompute.runtime.stage import Stage
 from reasonscope.precompute.stages.behaviour import preview
 from reasonscope.store import Results
 from reasonscope.study import Study
-from reasonscope.ui import selection
 from reasonscope.views import charts
 from reasonscope.views.bias import behaviour, puzzles
 
@@ -266,12 +265,21 @@ def test_the_page_explains_each_view(run, show, view, expected):
     assert ("reasoner follows the evidence" in text) == (view == "Evidence")
 
 
-def test_a_puzzle_can_be_sent_to_live(run, show, monkeypatch):
-    monkeypatch.setattr(selection, "go", lambda page, **values: None)
+def test_a_puzzle_can_be_sent_to_live(run, show):
     app = show("behaviour", [run.path.parent], view="Puzzles", set="exception", puzzle="3")
-    app.button(key="live-puzzle").click().run()
-    (message,) = app.session_state["sent"]
-    assert message["content"] == puzzles.puzzle(run, "english", "exception", 3)["prompt"]
+    assert links(app)["Send to Live"].endswith("&format=english&set=exception&puzzle=3")
+
+
+def test_the_puzzles_of_one_model_are_those_that_it_answered_so(run, show):
+    sql = """SELECT count(*) FROM bias_answers WHERE (format, condition, split, model, level)
+        = ('english', 'exception', 'test', ?, 'parent')"""
+    counts = set()
+    for model in run.column("SELECT DISTINCT model FROM bias_answers ORDER BY 1")[:3]:
+        name = model.rpartition("/")[2]
+        app = show("behaviour", [run.path.parent], view="Puzzles", set="exception", model=name)
+        counts.add(count := run.value(sql, [model]))
+        assert f"parent ({count})" in app.selectbox("choose-level").options
+    assert len(counts) > 1
 
 
 def test_the_pictures_export_with_published_figures_marked(run, responders):
