@@ -8,7 +8,8 @@ from reasonscope.views import comparison
 
 MOST_RUNS = 6  # as many as have colours
 
-shell.start_without_run("Compare", "Whether a result holds across models, layers and seeds.")
+shell.head("Compare", "Whether a result holds across models, layers and seeds.")
+shell.refresh_on_publish()
 offered = offered_runs()
 own = [name for name in offered if name != EXAMPLE]
 usual = (own if len(own) > 1 else list(offered))[:MOST_RUNS]

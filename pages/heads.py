@@ -13,6 +13,8 @@ from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.generations import Arm
 from reasonscope.views.markup import md
 
+ONE_HEAD = "One head"
+
 run = shell.start("Heads", "Which attention heads carry a vector's effect to the answer.")
 shell.require(run, "judged_arms", "heads")
 patched = spans.vectors(run, "patched_replies")
@@ -55,7 +57,8 @@ def show_grid(exhibit: Exhibit, of: str) -> None:
         select(task=task, vector=of, head=head, view=None, item=None, **asked)
 
     cells, head = head_grids.ranked(shown.grids[of]), selected("head")
-    is_open = of == vector and head in cells.index
+    # A click on the marked cell does nothing, so it is marked only while its items are on show.
+    is_open = of == vector and head in cells.index and selected("view") in (None, ONE_HEAD)
     widgets.show(exhibit, open_head, dict(cells.loc[head, ["Layer", "Head"]]) if is_open else None)
 
 
@@ -88,7 +91,7 @@ def refinement() -> None:
         widgets.show(shown.turnover())
 
 
-views = {"One head": one_head, "All heads at once": lambda: widgets.show(shown.all_heads(vector))}
+views = {ONE_HEAD: one_head, "All heads at once": lambda: widgets.show(shown.all_heads(vector))}
 if len(shown.difference):
     views["Refined against naive"] = refinement
 views[choose("view", "Show", views, buttons=True)]()

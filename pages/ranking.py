@@ -18,10 +18,10 @@ if not ranked:
 judged = spans.vectors(run)
 task = controls.choose_task(run, {t: judged.get(t, []) for t in [*ranked, *columns]}, width=320)
 if task in ranked:
-    widgets.show_all(make(run, task) for make in (ranking.table, ranking.chart))
-    with controls.expander("tests", "The test of each two rows") as is_open:
+    widgets.show(ranking.table(run, task))
+    with controls.expander("tests", "As a chart, and the test of each two rows") as is_open:
         if is_open:
-            widgets.show(ranking.pairs(run, task))
+            widgets.show_all([ranking.chart(run, task), ranking.pairs(run, task)])
 
 if task in columns:
     column = choose("by", "By", columns[task], width=320)
@@ -31,7 +31,8 @@ if task in columns:
         if is_open:
             # A row may be the strong prompt, which must not travel to other pages as a vector.
             names = changes.table["vector"]
-            usual = selected("vector") or interest.ordered(run, {task: names})[task][0]
+            best, asked = interest.ordered(run, {task: names})[task][0], selected("vector")
+            usual = asked if asked in set(names) else best
             name = choose("row", "Row", names, default=usual, width=320)
             widgets.show(categories.of_vector(run, task, column, name))
 elif run.value("SELECT 1 FROM stages WHERE stage = 'categories'"):

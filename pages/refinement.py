@@ -14,12 +14,11 @@ if len(run.study["tasks"]) < 2:
     st.stop()
 
 refined = shell.require(run, "refinements", "refine", stop=False)
-if refined:
-    widgets.show(refinement.weights(run))
-    if shell.require(run, "ablations", stop=False) and (ablations := refinement.ablations(run)):
-        widgets.show(ablations, open_replies)
-        if beside:
-            widgets.show(refinement.table_two(ablations))
+tested = refined and shell.require(run, "ablations", stop=False)
+if tested and (ablations := refinement.ablations(run)):
+    widgets.show(ablations, open_replies)
+    if beside:
+        widgets.show(refinement.table_two(ablations))
 if transfer := refinement.transfer(run):
     widgets.show(transfer, open_replies)
     widgets.show_all(refinement.unseen(run, transfer, beside))
@@ -27,6 +26,9 @@ elif missing := run.missing("transfer"):
     widgets.notice(missing)
 
 if refined:
+    with controls.expander("weights", "How the weights of the two losses were chosen") as is_open:
+        if is_open:
+            widgets.show(refinement.weights(run))
     label = "Where each variant points, and how much the weights matter"
     with controls.expander("variants", label) as is_open, shell.plain_errors():
         if is_open:

@@ -72,9 +72,9 @@ def choose_trial(
 
 def choose_task(run: Results, vectors: ByTask, full: ByTask | None = None, **style: Any) -> str:
     """Lets the reader choose a task: at first, the best for the vector that they asked for."""
-    ranked = [*interest.ordered(run, full or {}).items(), *interest.ordered(run, vectors).items()]
-    having = [task for task, own in ranked if selected("vector") in own]
-    best = next(iter(having or dict(ranked)), None)
+    asked = selected("vector") or ""
+    having = {task: [asked] for task, own in vectors.items() if asked in own}
+    best = next(iter(interest.ordered(run, having or full or vectors)), None)
     return choose("task", "Task", vectors, default=best, **style)
 
 
@@ -226,7 +226,7 @@ def tabs(key: str, labels: Iterable[str], default: str | None = None) -> Iterato
 
 def _among(key: str, by_text: Mapping[str, object], default: object) -> str | None:
     """Returns the text of the option that the URL names, or of the default if it names none."""
-    if (asked := selected(key)) is None:
+    if not (asked := selected(key)):
         return str(default) if str(default) in by_text else next(iter(by_text))
     return next((text for text, each in by_text.items() if selection.means(asked, each)), None)
 

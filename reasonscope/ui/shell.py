@@ -119,6 +119,18 @@ def panel(draw: Callable[..., None]) -> Callable[..., None]:
     return st.fragment(plain_errors()(draw))
 
 
+def refresh_on_publish(shown: list[object] | None = None, every: str = "3s") -> None:
+    """Draws the page again once any run publishes, starts or dies."""
+    shown = _stamps() if shown is None else shown
+
+    def check() -> None:
+        if _stamps() != shown:
+            st.rerun()
+
+    with st.sidebar:
+        st.fragment(check, run_every=every)()
+
+
 def _brand(title: str) -> None:
     """Sets the window's title and icon. Without our icon, it would fetch one from Google."""
     icon = _SVG.format(32, _MARK)
@@ -132,8 +144,7 @@ def _start(title: str, purpose: str) -> Results | UserError | str:
     shown = _stamps()  # before the run is opened, so that no publish slips between the two
     run = _pick_run(corner)
     settled = isinstance(run, Results) and selected("run") != EXAMPLE and run.state() != "running"
-    with st.sidebar:
-        st.fragment(_refresh_on_publish, run_every="20s" if settled else "3s")(shown)
+    refresh_on_publish(shown, "20s" if settled else "3s")
     return run
 
 
@@ -188,11 +199,6 @@ def _ask_for_token() -> None:
 
 def _stamps() -> list[object]:
     return [(store.stamp(folder), activity.is_running(folder)) for folder in launch.run_folders()]
-
-
-def _refresh_on_publish(shown: list[object]) -> None:
-    if _stamps() != shown:
-        st.rerun()
 
 
 def _first_run(offered: dict[str, Path]) -> str:

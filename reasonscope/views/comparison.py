@@ -1,6 +1,7 @@
 """Runs beside each other: the exhibits of the Compare page."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
@@ -72,7 +73,12 @@ def settings_title(runs: Runs) -> str:
 def changes(runs: Runs) -> Exhibit | None:
     """Returns each vector's change of score in each run."""
     tables = (scores.chosen_changes(run).assign(Run=name) for name, run in runs.items())
-    return scores.changes(pd.concat(tables, ignore_index=True), "Run")
+    if not (shown := scores.changes(pd.concat(tables, ignore_index=True), "Run")):
+        return None
+    strengths = shown.table.groupby("Trial", sort=False)["Strength"]
+    opposed = ", ".join(str(trial) for trial, own in strengths if own.min() < 0 < own.max())
+    warning = opposed and f" The runs chose strengths of opposite signs for {opposed}."
+    return replace(shown, how=shown.how + warning)
 
 
 def verdicts(runs: Runs) -> Exhibit | None:

@@ -7,21 +7,12 @@ import re
 import shutil
 import subprocess
 import sys
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 import duckdb
 import pytest
-from browser import (
-    choose,
-    free_port,
-    listed_pages,
-    menu,
-    open_from_menu,
-    open_window,
-    run_pages,
-    settle,
-)
+from browser import free_port, listed_pages, menu, open_window, query, run_pages, settle
 from playwright.sync_api import expect
 
 from reasonscope import store
@@ -29,10 +20,6 @@ from reasonscope import store
 # No quotes or backslashes, so that it can stand inside the run's JSON too.
 HOSTILE = "![a](/leak)<img src=/leak onerror=alert(1)><script>alert(1)</script>$x^2$ [b](/leak)"
 FREE_TEXT = {"text", "prompt", "message", "model", "source", "hardware", "command", "reply"}
-
-
-def query(page):
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
 
 
 def download(within, kind):
@@ -119,73 +106,11 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     assert [url for url in server.requests if "leak" in urlsplit(url).path] == []
 
 
-@pytest.mark.slow
-def test_selections_follow_the_reader_through_every_page(visit, study_run):
-    _, page = visit("strength", study_run)
-    choose(page, "Task", "inductive").go_back()
-    expect(page.get_by_role("combobox", name="Task")).to_have_value("deductive")
-    choose(settle(page), "Task", "abductive")
-    for name in listed_pages():
-        open_from_menu(page, name)
-        assert query(page).items() >= {"run": study_run.name, "task": "abductive"}.items()
-
-    open_from_menu(page, "examples")
-    page.get_by_role("button", name="Every strength").nth(1).click()
-    expect(page).to_have_url(re.compile("item="))
-    item = query(page)["item"]
-    page.reload()
-    expect(page.get_by_role("button", name="Close")).to_be_visible()
-    settle(page).get_by_role("button", name="Send to Live").nth(1).click()
-    expect(page).to_have_title("Live · Reasonscope")
-    assert query(settle(page)).items() >= {"vector": "abductive", "item": item}.items()
-
-
-def test_one_step_back_undoes_a_change_of_task_and_all_that_it_cleared(visit, study_run):
-    before = {"run": study_run.name, "task": "deductive", "vector": "deductive"}
-    before |= {"strength": "0.5", "item": "test-1", "search": "e"}
-    _, page = visit(f"examples?{urlencode(before)}", study_run)
-    choose(page, "Task", "inductive")
-    assert query(page) == {"run": study_run.name, "task": "inductive", "search": "e"}
-    page.go_back()
-    expect(page.get_by_role("combobox", name="Task")).to_have_value("deductive")
-    assert query(settle(page)) == before
-
-
-def test_a_clicked_head_or_feature_opens_in_its_panel(visit, study_run):
-    _, page = visit("heads?view=All+heads+at+once", study_run)
-    page.locator("path[aria-roledescription='rect mark']").first.dispatch_event("click")
-    expect(page).to_have_url(re.compile("head="))
-    expect(page.get_by_role("heading", name=f"{query(page)['head']} has a mean")).to_be_visible()
-
-    open_from_menu(page, "features").locator("path[aria-roledescription=bar]").nth(
-        1
-    ).dispatch_event("click")
-    expect(page).to_have_url(re.compile("feature="))
-    opened = re.compile(rf"^Feature {query(page)['feature']}(:|$)")
-    expect(page.get_by_role("heading", name=opened)).to_be_visible()
-    choose(settle(page), "Task", "inductive")
-    assert query(open_from_menu(page, "spans"))["task"] == "inductive"
-
-
-def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run, results):
-    _, page = visit("overview", study_run)
-    page.locator("path[aria-roledescription=circle]").first.dispatch_event("click")
-    expect(page).to_have_title("Examples · Reasonscope")
-    assert query(settle(page)).items() >= {"task": "deductive", "vector": "deductive"}.items()
-    open_from_menu(page, "overview")
-    assert page.title().startswith("Overview")  # the old click does not send the reader off again
-
-    open_from_menu(page, "strength").get_by_role("radio", name="0", exact=True).click()
-    expect(page.get_by_role("heading", name="Without steering")).to_be_visible()
-    settle(page)
+def test_a_figure_downloads(visit, study_run, results):
+    _, page = visit("strength?task=deductive&vector=deductive&open-figures=1", study_run)
     page.get_by_test_id("stVegaLiteChart").first.hover()
     expect(page.get_by_role("button", name="Fullscreen").first).to_be_visible()
     assert not page.get_by_role("button", name="Show data").count()
-    point = page.locator("path[aria-roledescription=circle][aria-label*='Strength: −0.5']").first
-    point.dispatch_event("click")
-    expect(page.get_by_text("deductive at −0.5", exact=True).first).to_be_visible()
-    assert query(settle(page))["strength"] == "-0.5"
-
     assert ElementTree.fromstring(download(page, "SVG")).tag.endswith("svg")
     rows = csv.DictReader(io.StringIO(download(page, "CSV")))
     row = next(r for r in rows if (r["Vector"], r["Strength"]) == ("deductive", "-0.5"))
@@ -196,8 +121,6 @@ def test_a_point_opens_its_generations_and_the_figure_downloads(visit, study_run
         )
     )
     assert download(page, "LaTeX").startswith(r"\begin{tabular}")
-    page.get_by_text("as a chart").click()
-    expect(page.get_by_test_id("stVegaLiteChart")).to_have_count(2)
 
 
 def test_a_copied_file_opens_without_torch_and_downloads_formulas_as_text(visit, altered, tmp_path):

@@ -19,6 +19,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
 import duckdb
 import pytest
@@ -84,9 +85,25 @@ def settle(page):
 
 def choose(page, label, option):
     """Picks an option of a select box."""
-    page.get_by_role("combobox", name=label).click()
+    box = page.get_by_role("combobox", name=label)
+    box.click()
+    box.fill(option)  # a long list has only its visible options in the page
     page.get_by_role("option", name=option, exact=True).click()
     return settle(page)
+
+
+def query(page):
+    """The selections in the page's URL."""
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
+
+
+@contextmanager
+def one_step(page):
+    """Waits until what is done inside has changed the URL, and the page is drawn."""
+    before = page.evaluate("location.href")
+    yield
+    page.wait_for_function("before => location.href !== before", arg=before)
+    settle(page)
 
 
 def menu(page):
@@ -189,7 +206,7 @@ def show(monkeypatch, tmp_path):
     manager = "streamlit.testing.v1.app_test.BidiComponentManager"
     monkeypatch.setattr(f"{manager}.discover_and_register_components", lambda *_, **__: None)
 
-    def run(page, folders, **query):
+    def run(page, folders, /, **query):
         monkeypatch.setenv("REASONSCOPE_RUNS", os.pathsep.join(map(str, folders)))
         app = AppTest.from_file(str(launch.APP), default_timeout=120)
         app.query_params.update(query)

@@ -136,7 +136,7 @@ def test_steering_is_compared_on_the_same_puzzles(run):
 
 
 def test_the_pages_show_every_analysis(run, show):
-    titles = read(show("mechanism", [run.path.parent]).subheader)
+    titles = read(show("mechanism", [run.path.parent], **{"open-probes": "1"}).subheader)
     for words in ("patching flips", "3 probes", "attention outputs", "logit lens", "SAE features"):
         assert words in titles
     titles = read(show("behaviour", [run.path.parent], view="Steering").subheader)
