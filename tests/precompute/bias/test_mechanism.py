@@ -140,7 +140,7 @@ def test_the_pages_show_every_analysis(run, show):
     for words in ("patching flips", "3 probes", "attention outputs", "logit lens", "SAE features"):
         assert words in titles
     titles = read(show("behaviour", [run.path.parent], view="Steering").subheader)
-    assert "No vector moves the tendency p" in titles
+    assert "parent-minus-child does not move the tendency p" in titles
 
 
 def test_puzzles_are_drawn_until_the_rarer_answer_is_common_enough(run):
