@@ -3,10 +3,8 @@
 import streamlit as st
 
 from reasonscope.ui import controls, shell, widgets
-from reasonscope.ui.clicks import row_with
 from reasonscope.ui.features import feature_table
 from reasonscope.ui.runs import has_rows
-from reasonscope.ui.selection import selected
 from reasonscope.views.bias import mechanism
 
 DONORS = {"both": "Both ways", "child": "Child into parent", "parent": "Parent into child"}
@@ -27,9 +25,8 @@ with controls.expander("probes", "All three probes, and the logit lens") as is_o
         widgets.show_all([*mechanism.probes(run), mechanism.lens(run)])
 if shell.require(run, "bias_features", "bias-features", stop=False):
     for sae, exhibit in mechanism.features(run):
-        feature_table(run, sae, exhibit)
-        if (row := row_with(exhibit, {"Feature": selected(exhibit.name)})) is not None:
-            found = mechanism.contexts(run, exhibit.table["Fires most on"].iloc[row])
+        if (row := feature_table(run, sae, exhibit)) is not None:
+            found = mechanism.contexts(run, row["Fires most on"])
             with st.container(border=True, height=420 if found[2:] else "content"):
                 for label, text, token in found:
                     widgets.text(text, label, [token])

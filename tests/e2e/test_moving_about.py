@@ -64,11 +64,12 @@ def test_only_the_run_task_and_vector_travel_and_back_restores_the_rest(visit):
 
     link = menu(page).get_by_role("link", name="Overview")
     expect(link).to_have_attribute("href", f"overview?{urlencode(TRIAL)}")
-    assert query(open_from_menu(page, "ranking")) == TRIAL
-    assert query(open_from_menu(page, "examples")) == TRIAL
-    expect(heading(page, "of 320 test items")).to_be_visible()
-    back(page)
-    back(page)
+    assert query(open_from_menu(page, "overview")) == TRIAL
+    click(page.get_by_text("Evidence", exact=True).first)
+    click(page.get_by_role("link", name="Read the replies"))
+    expect(heading(page, re.compile("^logic at .* of 320 test items$"))).to_be_visible()
+    for _ in range(3):
+        back(page)
     assert query(page) == left
     expect(page.get_by_role("textbox", name="Search")).to_have_value("no such words")
     expect(heading(page, "No item matches")).to_be_visible()
@@ -154,6 +155,32 @@ def test_a_second_click_on_a_point_or_a_cell_works(visit):
     with one_step(page):  # the table is a canvas, and this is the box of its second row
         page.get_by_test_id("stDataFrame").click(position={"x": 16, "y": 82})
     assert items(page) == [query(page)["item"]]
+
+    open_from_menu(page, "features")
+    clicked = []
+    for bar in (1, 2, 1):
+        click_mark(page, "bar", bar)
+        clicked.append(query(page)["feature"])
+        expect(heading(page, re.compile(f"^Feature {clicked[-1]}(:|$)"))).to_be_visible()
+    assert clicked[0] == clicked[2] != clicked[1]
+
+
+def test_overview_keeps_its_evidence_and_tab_until_the_run_changes(visit):
+    page = visit("overview", run="quick", **{"open-analyses": 1})
+    click(page.get_by_text("Evidence", exact=True).first)
+    click(page.get_by_role("tab", name="Phrases"))
+    left = query(page)
+    click_mark(page, "circle", label="Place: In other words")
+    expect(heading(page, "reworded items")).to_be_visible()
+    back(page)
+    assert query(page) == left
+    expect(page.get_by_role("tab", name="Phrases")).to_have_attribute("aria-selected", "true")
+    back(page)
+    expect(page.get_by_role("tab", name="Phrases")).to_have_attribute("aria-selected", "false")
+    with one_step(page):
+        choose(page, "Run", "old")
+    assert query(page) == {"run": "old"}
+    assert not page.get_by_role("link", name="Read the replies").count()
 
 
 def test_a_dot_opens_its_own_replies_and_one_step_back_returns(visit):

@@ -57,7 +57,7 @@ def test_every_page_names_the_file_and_shows_the_other_run(show, study_run, tmp_
     """Each block is tried on Compare, on the landing page, and on one of the pages in turn."""
     (whole := tmp_path / "whole").mkdir()
     shutil.copy(study_run / store.FILE, whole)
-    pages, named = run_pages(), 0
+    pages, named = [page for page in run_pages() if page != "compare"], 0
     for number, changed in enumerate(flipped(study_run)):
         (broken := tmp_path / str(number)).mkdir()
         (broken / store.FILE).write_bytes(changed)
