@@ -23,20 +23,24 @@ TEST = ("test", "extra")
 LISTED, BOTH_ORDERS, CROSSED = ("weak",), ("weak", "swapped"), ("crossed",)  # variants of a prompt
 
 _ITEMS = "FROM (FROM items WHERE task = $1 AND split IN $2 ORDER BY position LIMIT $3)"
+# Texts are measured and dropped before any join, which would otherwise carry them all.
 _ANSWERS = f"""
-SELECT arm, strength, item, variant = 'swapped' AS swapped, logprobs, further,
+WITH asked AS (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}),
+own AS MATERIALIZED (
+    SELECT reply_id, arm, strength, item, variant = 'swapped' AS swapped, len(tokens) AS length,
+        finish = 'length' AS cut_off, length(text) AS characters,
+        length(regexp_extract(text, '^\\s*')) AS indent
+    FROM replies JOIN asked USING (item_id) WHERE task = $1 AND variant IN $4 AND arm IN $5
+)
+SELECT arm, strength, item, swapped, logprobs, further, length, cut_off, characters, repetition,
     coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,
-    repetition, len(tokens) AS length, finish = 'length' AS cut_off,
-    NOT $6 AND coalesce(regexp_matches(left(text, first_answer), '\\S'), false) AS reasoned,
-    length(text) AS characters, coalesce(answer_start, 0) AS answer_start
-FROM generations JOIN readouts USING (reply_id)
-JOIN (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}) USING (item_id)
+    NOT $6 AND coalesce(first_answer, 0) > indent AND characters > indent AS reasoned,
+    coalesce(answer_start, 0) AS answer_start
+FROM own JOIN scores USING (reply_id) JOIN readouts USING (reply_id)
 LEFT JOIN (
     SELECT reply_id, map(list(name), list(score)) AS further
-    FROM other_scores SEMI JOIN (FROM replies WHERE task = $1 AND arm IN $5) USING (reply_id)
-    GROUP BY reply_id
+    FROM other_scores SEMI JOIN own USING (reply_id) GROUP BY reply_id
 ) USING (reply_id)
-WHERE task = $1 AND variant IN $4 AND arm IN $5
 ORDER BY arm, strength, item, swapped
 """
 

@@ -26,10 +26,12 @@ INK = "currentColor"  # the page's text colour, in either theme
 # The width of the chart's place on the page. Naming `width` has Vega ask again when that changes.
 _ROOM = "(0 * width + (containerSize()[0] || 600))"
 _LETTER, _SYMBOL = 6.2, 28  # pixels that a legend's entry takes
+_PHONE = 290  # pixels for a legend on the narrowest screen; a longer entry takes two lines there
+_LONG_NAME = "regexp('^(.{20,42}[ /.,_-]|.{42})(.{4,})')"
 NARROW = f"{_ROOM} < 560"
 # On a phone, a long name takes two lines, so that the marks keep half of the width.
 _BREAK = "regexp('^(.{6,20}[ /.])(.{3,})')"
-_TWO_LINES = f"{NARROW} && length('' + datum.label) > 19 && test({_BREAK}, datum.label)"
+_TWO_LINES = f"{NARROW} && length('' + datum.label) > 22 && test({_BREAK}, datum.label)"
 _BROKEN = f"split(replace(datum.label, {_BREAK}, '$1\\n$2'), '\\n')"
 
 _THEME = {
@@ -240,7 +242,9 @@ def intervals(
     scale = alt.Scale(domain=domain) if domain else alt.Scale(zero=not low, padding=10 * bool(low))
     base = base.encode(
         x=alt.X(f"{field[value]}:Q", title=heading(value), axis=axis, scale=scale),
-        y=alt.Y(f"{field[label]}:N", title=None).scale(domain=_unique(data[label]), type="band"),
+        y=alt.Y(f"{field[label]}:N", title=None)
+        .axis(labelOverlap=False)
+        .scale(domain=_unique(data[label]), type="band"),
         color=_colour(data, colour, keyed=colour != label),
     )
     deepest = data[label].value_counts().max()
@@ -270,7 +274,15 @@ def legend(names: Iterable[object], **style: Any) -> alt.Legend:
     for count in range(2, len(widths) + 1):
         needed = sum(max(widths[start::count]) for start in range(count))
         columns = f"{_ROOM} > {needed:.0f} ? {count} : {columns}"
-    usual = {"symbolOpacity": 1, "symbolType": "circle", "columns": alt.ExprRef(columns)}
+    usual: dict[str, Any] = {
+        "symbolOpacity": 1,
+        "symbolType": "circle",
+        "columns": alt.ExprRef(columns),
+    }
+    if max(widths, default=0) > _PHONE:
+        broken = f"split(replace(datum.label, {_LONG_NAME}, '$1\\n$2'), '\\n')"
+        usual["labelExpr"] = f"{NARROW} ? {broken} : datum.label"
+        usual["clipHeight"] = alt.ExprRef(f"{NARROW} ? 28 : 14")
     return alt.Legend(**usual | style)
 
 

@@ -65,7 +65,9 @@ def exhibit(run: Results, plane: Plane, judged: Sequence[Figures], title: str) -
     table = every[every.pop("Fluent") & every[[plane.up, plane.across]].notna().all(axis=1)]
     table = table.reset_index(drop=True)
     random = table["Path"] == RANDOM
-    how = f"Higher is {plane.higher}" + ", and further right is more bias" * (plane.across == BIAS)
+    how = f"Higher is {plane.higher}" + ", and further right is a bigger change of bias" * (
+        plane.across == BIAS
+    )
     how += ". Each line is a vector as its strength rises"
     how += ", and the grey cloud is random directions." if random.any() else "."
 
