@@ -45,7 +45,7 @@ def show_verdict(finding: findings.Finding, number: int) -> None:
         is_open = controls.toggle(f"{selection.OPEN}verdict-{number}", "Evidence")
     if limits := " ".join([finding.reach, *finding.caveats]).strip():
         st.caption(md(limits))
-        terms.explain(limits)
+    terms.explain(finding.gist, limits)
     if is_open:
         with st.container():
             show_evidence(finding, number)

@@ -30,7 +30,8 @@ own AS MATERIALIZED (
     SELECT reply_id, arm, strength, item, variant = 'swapped' AS swapped, len(tokens) AS length,
         finish = 'length' AS cut_off, length(text) AS characters,
         length(regexp_extract(text, '^\\s*')) AS indent
-    FROM replies JOIN asked USING (item_id) WHERE task = $1 AND variant IN $4 AND arm IN $5
+    FROM replies JOIN asked USING (item_id)
+    WHERE task = $1 AND split IN $2 AND variant IN $4 AND arm IN $5
 )
 SELECT arm, strength, item, swapped, logprobs, further, length, cut_off, characters, repetition,
     coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,

@@ -55,7 +55,10 @@ _measured: WeakKeyDictionary[Results, dict[tuple[str, str], list[Point]]] = Weak
 
 def has_bias(figures: Figures) -> bool:
     """Returns whether a verdict's task has options or recurring answers to favour."""
-    return "bias" in figures.side_effects or bool(figures.get("discrimination"))
+    row = figures.verdict
+    # Open answers that are right or wrong can recur, but format 1, without `settled`, never asked.
+    recur = not (row["open_behaviour"] or row["continuous"] or row["settled"] is None)
+    return recur or "bias" in figures.side_effects or bool(figures.get("discrimination"))
 
 
 def path(results: Results, figures: Figures) -> list[Point]:
@@ -99,7 +102,9 @@ def _of_format_1(results: Results, figures: Figures, rows: list[Row]) -> list[Po
 def _measure(results: Results, figures: Figures, controls: list[Row]) -> list[Point]:
     """Like a vector's curve, this reads no more than the first `CURVE_ITEMS` items."""
     task, main = figures.verdict["task"], figures.verdict["criterion"]
-    replies = Replies(results, task, TEST, "either", most=CURVE_ITEMS)
+    replies = Replies(
+        results, task, TEST, "either", most=min(CURVE_ITEMS, figures.verdict["items"])
+    )
     arms = replies.read([UNSTEERED, *(row["control"] for row in controls)])
     points = []
     for row in controls:

@@ -6,7 +6,6 @@ Give a channel as its class, because Altair is slow to find the class of a dict.
 """
 
 import json
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -17,48 +16,12 @@ from reasonscope.views import svg
 from reasonscope.views.formats import cell, heading
 from reasonscope.views.markup import BLUE, GREY, ORANGE
 from reasonscope.views.palette import colours
+from reasonscope.views.theme import CONFIG, LETTER, NARROW, ROOM, legend
 
 Chart = alt.LayerChart
 
 PICK = alt.selection_point(name="pick", fields=["row"], toggle=False, empty=False)
 INK = "currentColor"  # the page's text colour, in either theme
-
-# The width of the chart's place on the page. Naming `width` has Vega ask again when that changes.
-_ROOM = "(0 * width + (containerSize()[0] || 600))"
-_LETTER, _SYMBOL = 6.2, 28  # pixels that a legend's entry takes
-_PHONE = 290  # pixels for a legend on the narrowest screen; a longer entry takes two lines there
-_LONG_NAME = "regexp('^(.{20,42}[ /.,_-]|.{42})(.{4,})')"
-NARROW = f"{_ROOM} < 560"
-# On a phone, a long name takes two lines, so that the marks keep half of the width.
-_BREAK = "regexp('^(.{6,20}[ /.])(.{3,})')"
-_TWO_LINES = f"{NARROW} && length('' + datum.label) > 22 && test({_BREAK}, datum.label)"
-_BROKEN = f"split(replace(datum.label, {_BREAK}, '$1\\n$2'), '\\n')"
-
-_THEME = {
-    "view": {"stroke": None},
-    "scale": {"bandWithNestedOffsetPaddingInner": 0.45},  # parts one label's rows from the next's
-    "axis": {"labelLimit": 320, "titleFontWeight": "normal", "titleFontSize": 12},
-    "axisYBand": {
-        "grid": False,
-        "labelLimit": {"expr": f"{NARROW} ? 0.52 * {_ROOM} : 360"},
-        "labelExpr": f"{_TWO_LINES} ? {_BROKEN} : datum.label",
-        "labelLineHeight": 12,
-        "labelOffset": {"expr": f"{_TWO_LINES} ? -6 : 0"},
-    },
-    "axisBand": {"labelFlush": False, "ticks": False, "domain": False},
-    "padding": {"left": 2, "right": 8, "top": 4, "bottom": 6},
-    "legend": {
-        "orient": "top",
-        # From the right, a legend can reach over the names on the left of the chart.
-        "layout": {"top": {"anchor": "end", "direction": "vertical", "margin": 4, "offset": 10}},
-        "labelLimit": {"expr": f"{_ROOM} - 40"},
-        "labelFontSize": 12,
-        "titleFontSize": 12,
-        "titleLimit": 0,
-        "titleFontWeight": "normal",
-        "clipHeight": 14,
-    },
-}
 
 
 def curve(
@@ -150,12 +113,12 @@ def heatmap(
     xs, ys = _unique(data[x]), _unique(data[y])
     # A name cannot be told from its neighbours, so names slant where numbers would be thinned out.
     named = isinstance(xs[0], str)
-    needed = _LETTER * (
+    needed = LETTER * (
         len(xs) * max(len(str(label)) + 1 for label in xs)
         + max(len(str(label)) for label in ys)
         + 8
     )
-    slant = alt.ExprRef(f"{_ROOM} > {needed:.0f} ? 0 : {NARROW} ? -60 : -35") if named else 0
+    slant = alt.ExprRef(f"{ROOM} > {needed:.0f} ? 0 : {NARROW} ? -60 : -35") if named else 0
     base = base.encode(
         x=alt.X(f"{field[x]}:O", title=heading(x))
         .scale(domain=xs)
@@ -205,7 +168,7 @@ def heatmap(
     return _finish(data, layers, alt.Step(step))
 
 
-def _cell_texts(base: alt.Chart, data: pd.DataFrame, across: int, cursor: str) -> alt.Chart:
+def _cell_texts(base: alt.Chart, data: pd.DataFrame, across: int, cursor: Any) -> alt.Chart:
     """Where cells are narrow, a figure loses its unit, then shrinks, then leaves only its mark."""
     text, mark = (f"datum.{_fields(data)[column]}" for column in ("_text", "_mark"))
     whole = (data["_text"] + data["_mark"]).str.len().max()
@@ -266,26 +229,6 @@ def intervals(
     return _finish(data, [*layers, bars], alt.Step(step))
 
 
-def legend(names: Iterable[object], **style: Any) -> alt.Legend:
-    """Returns a legend above the chart, in as many columns as these names have room for."""
-    widths = [_LETTER * len(str(name)) + _SYMBOL for name in names]
-    # Entries fill the rows in turn, and each column is as wide as its longest.
-    columns = "1"
-    for count in range(2, len(widths) + 1):
-        needed = sum(max(widths[start::count]) for start in range(count))
-        columns = f"{_ROOM} > {needed:.0f} ? {count} : {columns}"
-    usual: dict[str, Any] = {
-        "symbolOpacity": 1,
-        "symbolType": "circle",
-        "columns": alt.ExprRef(columns),
-    }
-    if max(widths, default=0) > _PHONE:
-        broken = f"split(replace(datum.label, {_LONG_NAME}, '$1\\n$2'), '\\n')"
-        usual["labelExpr"] = f"{NARROW} ? {broken} : datum.label"
-        usual["clipHeight"] = alt.ExprRef(f"{NARROW} ? 28 : 14")
-    return alt.Legend(**usual | style)
-
-
 def layered(layers: list[alt.Chart], height: int | alt.Step, data: pd.DataFrame) -> Chart:
     """Returns these layers as one chart. `data` is for those that have none of their own."""
     for layer in layers:  # Altair copies each four times, and a dict has no unset options to copy
@@ -299,7 +242,7 @@ def to_spec(chart: Chart) -> dict[str, Any]:
     """Returns the chart as Vega-Lite, in our theme."""
     # Only the width is fitted, so that a legend of several rows takes no room from the marks.
     fitted = {"type": "fit-x", "contains": "padding"}
-    return chart.to_dict(validate=False) | {"config": _THEME, "autosize": fitted}
+    return chart.to_dict(validate=False) | {"config": CONFIG, "autosize": fitted}
 
 
 def to_svg(chart: Chart) -> str:

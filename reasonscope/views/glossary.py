@@ -15,8 +15,8 @@ _TERMS = {
     r"random directions?": "A *random direction* is a vector of the same length made by chance, to "
     "show what any push would do.",
     r"dev": "*Dev* items are set aside for choosing settings, so that the test items stay unseen.",
-    r"readouts?": "The *readout* is the probability of each option when the model is made to "
-    "choose.",
+    r"readouts?|forced choices?": "The *readout* is the probability of each option when the model "
+    "is made to choose, and the likeliest is its *forced choice*.",
     r"controls?": "A *control* is something that should not work, or a simple rival, to compare "
     "a vector with.",
     r"shuffled labels": "With *shuffled labels*, a vector is made from examples whose answers were "

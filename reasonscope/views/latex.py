@@ -100,7 +100,7 @@ def _printable(text: str) -> str:
 
 
 def _accented(char: str) -> str | None:
-    letter, *marks = unicodedata.normalize("NFD", char)
+    letter, *marks = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
     return None
@@ -165,7 +165,7 @@ def _panels(least: list[float], sides: list[str], size: int) -> list[list[int]]:
 Row = Sequence[list[str]]  # each cell's lines
 
 
-def _pages(head: Row, rows: list[Row]) -> list[list[Row]]:
+def _pages(head: Row, rows: Sequence[Row]) -> list[list[Row]]:
     pages: list[list[Row]] = [[]]
     for row in rows:
         if pages[-1] and sum(max(map(len, each)) for each in [head, *pages[-1], row]) > _LINES:

@@ -18,12 +18,12 @@ _OTHERS = [BLUE, ORANGE, "#a39312", "#1fa9c4", "#a5694f", RED]
 _DISTINCT = 4  # the rest of those lie near a reserved colour, so they come later
 
 
-def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
+def colours(names: Iterable[str], by_name: bool = True, baselines: bool = True) -> dict[str, str]:
     """A colour for each name: grey, then other muted ones, for baselines, and bright for the rest.
 
     A name keeps its colour from chart to chart, unless an earlier name in the chart has it: the
     second name of one kind of reasoning gets a paler shade. Without `by_name`, other names take
-    the colours in order.
+    the colours in order. Without `baselines`, no name is taken for one.
     """
     found: dict[str, str] = {}
     for name in dict.fromkeys(names):
@@ -31,6 +31,6 @@ def colours(names: Iterable[str], by_name: bool = True) -> dict[str, str]:
         words = set(re.findall("[a-z]+", name.lower()))
         shades = next((s for key, s in _RESERVED.items() if words & set(key.split("|"))), [])
         wanted = [*shades, *_OTHERS[start:], *_OTHERS[:start], *chain(*_RESERVED.values())]
-        wanted = _MUTED + wanted if words & _BASELINES else wanted
+        wanted = _MUTED + wanted if baselines and words & _BASELINES else wanted
         found[name] = next((colour for colour in wanted if colour not in found.values()), wanted[0])
     return found

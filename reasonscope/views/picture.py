@@ -171,7 +171,7 @@ def _chart(table: pd.DataFrame, plane: Plane) -> charts.Chart:
     data["best"] = data["path"].isin(names[:1])
 
     # In this order, a task's own vector takes its colour before its refinement does.
-    own_colours = colours(sorted(names))
+    own_colours = colours(sorted(names), baselines=False)
     shades = {name: own_colours[name] for name in names} | (
         {RANDOM: GREY} if data["random"].any() else {}
     )

@@ -28,7 +28,7 @@ from reasonscope.precompute.sweep import trials
 from reasonscope.store import Results
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector
-from reasonscope.views import findings, report
+from reasonscope.views import findings, lead, report
 from reasonscope.views.verdicts import summary
 
 COMMON = """
@@ -293,6 +293,12 @@ def test_open_answers_and_behaviours_get_verdicts(home):
             ("leans", "says_b"): verdict.MOVES,
         }
         assert "The score on clue" in found["leans", "says_b"].sentence
+        drawn = lead.exhibit(results).table.set_index("Vector")
+        share = """SELECT avg((upper(answer) = 'B')::INT) FROM generations
+            WHERE task = 'open' AND split = 'test' AND arm = ?"""
+        moved = results.value(share, ["leans"]) - results.value(share, ["unsteered"])
+        assert drawn["Bias moved"]["leans"] == pytest.approx(moved)
+        assert drawn["Change in accuracy"].idxmax() == "helps"
 
 
 @pytest.mark.parametrize(
