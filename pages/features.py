@@ -22,7 +22,8 @@ def open_feature(row: pd.Series) -> None:
 
 @shell.panel
 def show_moved(run: Results) -> None:
-    task, vector, _ = controls.choose_trial(run, spans.vectors(run), clears=OF_FEATURE)
+    full = spans.vectors(run, "feature_changes")
+    task, vector, _ = controls.choose_trial(run, spans.vectors(run), full=full, clears=OF_FEATURE)
     if not (sae := features.sae_for_vector(run, task, vector)):
         widgets.notice(features.why_none(run, task, vector))
         return

@@ -118,11 +118,13 @@ def heatmap(
         + max(len(str(label)) for label in ys)
         + 8
     )
-    slant = alt.ExprRef(f"{ROOM} > {needed:.0f} ? 0 : {NARROW} ? -60 : -35") if named else 0
+    level = f"{ROOM} > {needed:.0f}" if named else "true"
+    slant = alt.ExprRef(f"{level} ? 0 : {NARROW} ? -60 : -35")
+    align = alt.ExprRef(f"{level} ? 'center' : 'right'")
     base = base.encode(
         x=alt.X(f"{field[x]}:O", title=heading(x))
         .scale(domain=xs)
-        .axis(labelAngle=slant, labelOverlap=not named),
+        .axis(labelAngle=slant, labelAlign=align, labelBaseline="top", labelOverlap=not named),
         y=alt.Y(f"{field[y]}:O", title=heading(y))
         .scale(domain=ys)
         .axis(labelOverlap=not isinstance(ys[0], str)),
