@@ -94,7 +94,22 @@ def standing(measures: Measures) -> Standing:
 
 def best_strength(tried: Mapping[float, Measures]) -> float:
     """Returns the best strength that could earn a claim; of equally good ones, the gentlest."""
-    return max(tried, key=lambda each: (standing(tried[each]), -abs(each), each))
+    ranked = sorted(tried, key=lambda each: (standing(tried[each]), -abs(each), each), reverse=True)
+    ahead = (s for s in ranked if not any(_outdoes(each, tried[s]) for each in tried.values()))
+    return next(ahead, ranked[0])
+
+
+def _outdoes(other: Measures, own: Measures) -> bool:
+    """Whether an arm earns the claim that `own` is denied for its replies, and scores far more.
+
+    Too strong a push can go on sharpening the readout after the replies have stopped following it.
+    """
+    way = int(np.sign(np.nan_to_num(deciding(own).value)))
+    return (
+        way * (other.score.change.value - own.score.change.value) >= SHIFT
+        and examine(own, LEVEL, True).doubt in ("replies", "unchanged")
+        and examine(other, LEVEL, holds_together(other)) == Claim(way)
+    )
 
 
 def choose(curve: Mapping[float, Answers], baseline: Answers) -> tuple[float, Measures]:

@@ -401,6 +401,16 @@ def test_the_choice_passes_over_collapsed_text_and_prefers_the_gentler_of_equals
     assert claims.choose({0.8: looping}, answers(asked))[0] == 0.8
 
 
+def test_the_choice_passes_over_a_strength_whose_replies_no_longer_follow_its_readout(even):
+    asked, before, knows = even
+    sharper = knows + lead(asked, 1)
+    gentle, strong = answers(asked, knows), answers(asked, sharper)
+    assert claims.choose({1.0: gentle, 1.5: strong}, before)[0] == 1.5
+    stuck = replace(strong, stated=0 * strong.stated, score=1.0 * (asked.gold == 0))
+    assert claims.choose({1.0: gentle, 1.5: stuck}, before)[0] == 1
+    assert claims.choose({1.0: before, 1.5: stuck}, before)[0] == 1.5
+
+
 def test_the_items_said_to_settle_it_find_the_effect_four_times_in_five():
     rng = np.random.default_rng(0)
     _, needed = claims.sensitivity(stats.mean(rng.normal(0, 0.4, 2000)), 2000, 0.01)
