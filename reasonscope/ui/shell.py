@@ -27,6 +27,11 @@ _MARK = f"""<g fill="none" stroke-width="3" stroke-linecap="round" stroke-linejo
 _NAME = f"""<text x="41" y="24" font-family="sans-serif" font-size="22" font-weight="bold"
 textLength="148" fill="{markup.BLUE}">Reasonscope</text>"""
 _SVG = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} 32" width="{0}">{1}</svg>'
+# On a phone the menu covers the page, and only Streamlit's own menu closes after a tap.
+_MENU_CLOSES = """<script>document.querySelector(".st-key-menu").onclick = event => {
+    if (event.target.closest("a") && matchMedia("(max-width: 768px)").matches)
+        document.querySelector("[data-testid=stSidebarCollapseButton] button").click()
+}</script>"""
 _MENU_STYLE = """
 .st-key-menu { margin-top: -3.2rem }
 .st-key-menu [data-testid=stCaptionContainer] p { margin: .7rem 0 1.1rem; font-weight: 600 }
@@ -56,6 +61,7 @@ def serve(menu: Mapping[str, Mapping[str, str]]) -> None:
                 query = selection.menu_query(name)
                 link = partial(st.page_link, f"pages/{name}.py", query_params=query)
                 link(icon=f":material/{icon}:", width="stretch")
+        st.html(_MENU_CLOSES, unsafe_allow_javascript=True)
     with plain_errors():
         page.run()
 

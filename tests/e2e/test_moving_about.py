@@ -5,7 +5,17 @@ import shutil
 from urllib.parse import urlencode
 
 import pytest
-from browser import choose, menu, one_step, open_from_menu, open_window, query, serve, settle
+from browser import (
+    LAPTOP,
+    choose,
+    menu,
+    one_step,
+    open_from_menu,
+    open_window,
+    query,
+    serve,
+    settle,
+)
 from paths import FORMAT_1
 from playwright.sync_api import expect
 
@@ -198,3 +208,13 @@ def test_a_dot_opens_its_own_replies_and_one_step_back_returns(visit):
     click_mark(page, "circle")
     asked = query(page)
     expect(page.get_by_text(f"with {asked['arm']} at −0.3")).to_be_visible()
+
+
+def test_on_a_phone_the_menu_closes_after_a_tap(visit):
+    page = visit("vectors", run="quick")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.reload()
+    settle(page).get_by_test_id("stExpandSidebarButton").click()
+    open_from_menu(page, "ranking")
+    expect(menu(page)).not_to_be_in_viewport()
+    page.set_viewport_size(LAPTOP)
