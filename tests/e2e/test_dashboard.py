@@ -130,7 +130,7 @@ def test_a_copied_file_opens_without_torch_and_downloads_formulas_as_text(visit,
     expect(page.get_by_role("cell", name=formula).first).to_be_visible()
     probes = page.locator(".st-key-probes-csv, .st-key-probes-tex")
     assert next(csv.DictReader(io.StringIO(download(probes, "CSV"))))["Vector"] == "'" + formula
-    assert r"\textbackslash{}input\{a\}" in download(probes, "LaTeX")
+    assert r"$\backslash$input$\{$a$\}$" in download(probes, "LaTeX")
 
 
 def test_on_a_desktop_a_first_start_opens_the_browser_and_asks_nothing(tmp_path):
