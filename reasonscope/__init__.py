@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reasonscope.api.chat import Chat as Chat
     from reasonscope.api.model import Model as Model
     from reasonscope.api.model import load as load
     from reasonscope.api.results import Run as Run
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
+    "api.chat": ("Chat",),
     "api.model": ("Model", "load"),
     "api.results": ("Run", "open"),
     "api.serving": ("serve",),

@@ -104,8 +104,13 @@ def load_sae(
         return Sae(info, module.to(device, dtype if dtype == torch.bfloat16 else torch.float32))
 
 
-def describe_published(release: str, sae_id: str, card: ModelCard, layer: int) -> SaeInfo:
-    """Describe a SAELens release's SAE and check it against the model, fetching no weights."""
+def describe_published(
+    release: str, sae_id: str, card: ModelCard, layer: int | None = None
+) -> SaeInfo:
+    """Describe a SAELens release's SAE and check it against the model, fetching no weights.
+
+    Without a `layer` that it must read, it may read any block's output.
+    """
     from sae_lens.loading.pretrained_sae_loaders import load_sae_config_from_huggingface
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
@@ -116,6 +121,10 @@ def describe_published(release: str, sae_id: str, card: ModelCard, layer: int) -
     name = f"{release}:{sae_id}"
     with _reading(name):
         config = load_sae_config_from_huggingface(release, sae_id)
+    if layer is None:
+        layer = _layer_of(config.get("metadata", {}).get("hook_name") or "")
+        if layer is None or layer not in range(card.n_layers):
+            raise UserError(f"The SAE {name} reads no block's output. Choose another layer's.")
     return _describe(name, name, "published", config, card, layer)
 
 

@@ -21,7 +21,8 @@ from reasonscope.backend.sae import (
 from reasonscope.backend.sae.training import train_saes
 from reasonscope.clients.neuronpedia import Listing, Neuronpedia
 from reasonscope.errors import UserError
-from reasonscope.store import FILES, Results, Tables
+from reasonscope.store import Results, Tables
+from reasonscope.store.saes import sae_weights
 from reasonscope.study.published import short_name
 from reasonscope.study.sae import SaeSettings
 
@@ -118,11 +119,12 @@ def sae_for(results: Tables, role: str) -> SaeInfo | None:
 
 def of_run(results: Results, engine: Engine) -> Sae | None:
     """The SAE of a run's feature analysis. None if it has none, or lacks the weights file."""
-    if (info := sae_for(results, "features")) is None:
-        return None
-    if info.file is None:
-        return on_engine(engine, info, None)
-    # The name is looked up among the folder's files, so that a results file cannot name a path.
-    kept = (results.path.parent / FILES).glob("sae-*.safetensors")
-    weights = next((path for path in kept if path.name == info.file), None)
-    return on_engine(engine, info, weights) if weights else None
+    info = sae_for(results, "features")
+    found = stored(results, info) if info else None
+    return on_engine(engine, *found) if found else None
+
+
+def stored(results: Results, info: SaeInfo) -> Found | None:
+    """One of a run's SAEs with its weights file. None if it needs a file that the run lacks."""
+    weights = sae_weights(results, info.name)
+    return None if info.file and not weights else (info, weights)

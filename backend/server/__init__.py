@@ -1,7 +1,9 @@
 """The live backend: an OpenAI-compatible server that steers."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from reasonscope import store
 from reasonscope.backend.server.gateway import open_gateway
@@ -10,6 +12,8 @@ from reasonscope.study import Study
 
 # Further rows wait. A larger KV cache would leave no room for a study on the same GPU.
 BATCH_ROWS = 256
+
+Extension = Callable[[Any, Any], None]  # adds routes, given the FastAPI app and its `Service`
 
 
 def serve(
@@ -21,6 +25,7 @@ def serve(
     dtype: str = "auto",
     memory_gb: float | None = None,
     study: Study | None = None,
+    extend: Extension | None = None,
 ) -> None:
     """Serve a model and the vectors of `run` until interrupted.
 
@@ -41,7 +46,7 @@ def serve(
         random_weights = bool(study and study.random_weights)
         engine = load_engine(card, device, dtype, random_weights, memory_gb, BATCH_ROWS, say=say)
         with memory_cap(engine.device, memory_gb), short_collections():
-            gateway.app = make_app(engine, run)
+            gateway.app = make_app(engine, run, extend)
             say(f"Serving {model} on {engine.device.type} at {gateway.url}")
             try:
                 gateway.wait()
@@ -49,9 +54,11 @@ def serve(
                 engine.cancel_all()  # so that open requests are told why they end
 
 
-def serve_study(study: Study, run: Path, host: str, port: int) -> None:
+def serve_study(
+    study: Study, run: Path, host: str, port: int, extend: Extension | None = None
+) -> None:
     """Serve a study's model, on its device and in its precision, with the vectors of `run`."""
-    serve(run, None, host, port, study.device, study.dtype, study.memory_gb, study)
+    serve(run, None, host, port, study.device, study.dtype, study.memory_gb, study, extend)
 
 
 def _model_to_serve(run: Path | None, model: str | None) -> tuple[str, str | None]:

@@ -3,13 +3,15 @@
 import json
 from pathlib import Path
 
+import anyio.to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.server import chat, completions, live, models
+from reasonscope.backend.sae import catalogue
+from reasonscope.backend.server import Extension, chat, completions, live, models, projections
 from reasonscope.backend.server.choices import respond
 from reasonscope.backend.server.errors import ApiError, as_api_error
 from reasonscope.backend.server.library import Library
@@ -19,17 +21,23 @@ from reasonscope.backend.server.protocol import (
     ArmsRequest,
     ChatRequest,
     CompletionRequest,
+    FeatureRequest,
     InspectRequest,
     Json,
+    NameRequest,
+    ProjectionRequest,
 )
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import ScaledVector, edits_of
 from reasonscope.errors import UserError
-from reasonscope.vectors import OFFERED
+from reasonscope.vectors import OFFERED, transport
 
 
-def make_app(engine: Engine, run: Path | None) -> FastAPI:
-    """Warm the engine up, and return the app that serves it with the vectors of `run`."""
+def make_app(engine: Engine, run: Path | None, extend: Extension | None = None) -> FastAPI:
+    """Warm the engine up, and return the app that serves it with the vectors of `run`.
+
+    `extend` adds further routes.
+    """
     library = Library(engine, run)
     service = Service(engine, library)
     offered = [v for v in library.published().vectors.values() if v.role in OFFERED]
@@ -49,6 +57,7 @@ def make_app(engine: Engine, run: Path | None) -> FastAPI:
             "model": card.name,
             "revision": card.revision,
             "device": engine.device.type,
+            "dtype": str(engine.network.dtype).removeprefix("torch."),
             "n_layers": card.n_layers,
             "d_model": card.d_model,
             "vectors": list(published.vectors),
@@ -88,6 +97,27 @@ def make_app(engine: Engine, run: Path | None) -> FastAPI:
     async def features(body: InspectRequest, request: Request) -> Json:
         return await live.moved_features(service, body, request)
 
+    @app.post("/v1/projections")
+    async def project(body: ProjectionRequest, request: Request) -> Json:
+        return await projections.projections(service, body, request)
+
+    @app.post("/v1/vectors/named")
+    def named_vector(body: NameRequest) -> Json:
+        return transport.to_json(service.named(body.name, 1, "name").vector)
+
+    @app.post("/v1/vectors/feature")
+    async def feature_vector(body: FeatureRequest) -> Json:
+        vector = await anyio.to_thread.run_sync(
+            library.feature, body.sae, body.feature, limiter=service.sae_limiter
+        )
+        return transport.to_json(vector)
+
+    @app.get("/v1/saes")
+    def list_saes() -> Json:
+        return {"neuronpedia": list(catalogue.listed(service.card.name))}
+
+    if extend:
+        extend(app, service)
     return app
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from reasonscope import store
 from reasonscope.backend.engine import Engine
-from reasonscope.backend.sae import Sae
+from reasonscope.backend.sae import Sae, SaeInfo, catalogue, load_sae
 from reasonscope.backend.server import open_run
 from reasonscope.disk import weights
 from reasonscope.errors import UserError
@@ -54,6 +56,7 @@ class Library:
         self._stamp: object = None
         self._published = Published()
         self._sae: Sae | None = None
+        self._steered_sae: Sae | None = None  # the last one whose feature was asked for
 
     def published(self) -> Published:
         """What the run offers now. Its results are read again whenever their file has changed."""
@@ -92,3 +95,33 @@ class Library:
             if wanted != (self._sae and self._sae.info.name):
                 self._sae = of_run(results, self.engine)
             return self._sae
+
+    def feature(self, name: str, feature: int) -> Vector:
+        """The unit decoder row of a feature of one of the run's SAEs, or of a catalogued one.
+
+        `name` is only looked up among those, so a client can name no file or repository.
+        """
+        with self._sae_lock:
+            sae = self._steered_sae
+            if sae is None or name not in (sae.info.name, sae.info.neuronpedia):
+                # On the CPU it takes no memory from the KV cache.
+                sae = self._steered_sae = load_sae(*self._find_sae(name), torch.device("cpu"))
+        if feature >= sae.info.width:
+            raise UserError(f"This SAE's features run from 0 to {sae.info.width - 1:,}.")
+        return Vector({sae.info.layer: sae.directions([feature])[0].numpy()}, f"feature-{feature}")
+
+    def _find_sae(self, name: str) -> tuple[SaeInfo, Path | None]:
+        from reasonscope.backend.sae.sources import stored
+
+        if self.run and store.stamp(self.run) and not self.published().problem:
+            with store.Results(self.run) as results:
+                sql = "SELECT * EXCLUDE (role) FROM saes WHERE ? IN (name, neuronpedia)"
+                for row in results.rows(sql, [name]):
+                    if found := stored(results, SaeInfo(**row)):
+                        return found
+        if info := catalogue.describe(name, self.engine.card):
+            return info, None
+        raise UserError(
+            f"The weights of the SAE {name} are not at hand. It is neither in the files folder of "
+            f"the run, nor among the published SAEs of {self.engine.card.name}."
+        )

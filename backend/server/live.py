@@ -11,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from reasonscope.backend.engine.taps import Mean
 from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token
-from reasonscope.backend.server.errors import ApiError, overflow
+from reasonscope.backend.server.errors import overflow
 from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json
 from reasonscope.backend.server.scores import Scores
 from reasonscope.backend.server.service import Service
@@ -21,15 +21,25 @@ from reasonscope.backend.server.subscription import Subscription, event_stream
 FEATURES_SHOWN = 10
 
 
+def arm_rows(service: Service, body: ArmsRequest) -> list[Row]:
+    """A row for each strength. They share their sampling noise, so they differ by steering alone."""
+    vectors, histories = service.vectors(body.steering), body.histories
+    if histories:
+        asked = (body.model_copy(update={"messages": body.messages + own}) for own in histories)
+        prompts = list(map(service.prompt, asked))
+    else:
+        prompts = [service.prompt(body)] * len(body.strengths)
+    samplings = [service.sampling(body, prompt) for prompt in prompts]
+    key = samplings[0].key if body.noise_key is None else body.noise_key
+    rows = []
+    for prompt, sampling, strength in zip(prompts, samplings, body.strengths, strict=True):
+        arm = replace(sampling, key=key), strength
+        rows += sampled_rows(service.card, prompt, vectors, [arm], body.thinking_budget)
+    return rows
+
+
 async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> Response:
     """Answer `POST /v1/arms`: stream a reply for each strength, with one message for each step."""
-
-    def rows() -> list[Row]:
-        vectors, prompt = service.vectors(body.steering), service.prompt(body)
-        # The arms share their sampling noise, so they differ by steering alone.
-        sampling = service.sampling(body, prompt)
-        arms = [(sampling, strength) for strength in body.strengths]
-        return sampled_rows(service.card, prompt, vectors, arms, body.thinking_budget)
 
     async def messages() -> AsyncIterator[list[Any]]:
         texts = [TextStream(service.pieces) for _ in body.strengths]
@@ -42,7 +52,8 @@ async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> 
             ]
             yield [{"arms": arms}]
 
-    subscription = Subscription(service.engine, request, [(await run_in_threadpool(rows), ())])
+    rows = await run_in_threadpool(arm_rows, service, body)
+    subscription = Subscription(service.engine, request, [(rows, ())])
     return event_stream(messages())
 
 
@@ -83,8 +94,5 @@ def _most_moved(tap: Mean) -> list[Json]:
 
 
 def _forced(service: Service, body: InspectRequest) -> Row:
-    service.check_ids(body.tokens, "tokens")
-    prompt, context = service.prompt(body), service.card.context
-    if len(prompt) + len(body.tokens) > context:
-        raise ApiError(400, f"with the prompt, they exceed the context of {context}", "tokens")
+    prompt = service.prompt_before(body, body.tokens)
     return forced_row(service.card, prompt, service.vectors(body.steering), body.tokens)

@@ -17,6 +17,7 @@ from reasonscope.backend.server.errors import ApiError
 from reasonscope.study.base import SteerFrom
 from reasonscope.study.core import ReplyPart
 from reasonscope.vectors import Mode
+from reasonscope.vectors.transport import unpack
 
 MAX_BODY_BYTES = 2**23
 MAX_CHARACTERS = 2**20  # of all messages or prompts
@@ -66,6 +67,7 @@ Value = Annotated[float, Field(ge=-1e6, le=1e6)]
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]  # a bound also checks for valid Unicode
 NonEmptyText = Annotated[Text, Field(min_length=1)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
+TemplateArguments = dict[Text, bool | int | float | Text]
 
 
 class Nullable(BaseModel):
@@ -127,6 +129,14 @@ class Steering(Strict):
     part: ReplyPart = "both"
     strength: Strength = 1.0
 
+    @field_validator("values", mode="before")
+    @classmethod
+    def _unpack(cls, values: Any) -> Any:
+        try:
+            return unpack(values).tolist() if isinstance(values, str) else values
+        except ValueError:
+            raise ValueError("give a list of numbers, or little-endian float32 in base64") from None
+
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         given = self.model_fields_set
@@ -151,7 +161,7 @@ class Prompted(Steered):
     """A request whose prompt is chat messages."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    chat_template_kwargs: dict[Text, bool | int | float | Text] | None = None  # else the run's
+    chat_template_kwargs: TemplateArguments | None = None  # else the run's
 
     @field_validator("messages")
     @classmethod
@@ -246,9 +256,39 @@ class ArmsRequest(Sampled, Prompted):
     """One reply for each of `strengths`, which multiplies the whole of `steering`."""
 
     strengths: list[Strength] = Field(min_length=1, max_length=MAX_ARMS)
+    # For each strength, the messages of its own that follow the shared ones.
+    histories: list[Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]] = (
+        Field([], max_length=MAX_ARMS, fail_fast=True)
+    )
+    noise_key: int | None = Field(None, ge=0, lt=2**60)  # a study's, in place of `seed`
+
+    @model_validator(mode="after")
+    def _a_history_each(self) -> Self:
+        if self.histories and len(self.histories) != len(self.strengths):
+            raise ApiError(400, "give one for each strength", "histories")
+        return self
 
 
 class InspectRequest(Prompted):
     """A reply, to be replayed with and without `steering`."""
 
     tokens: TokenIds
+
+
+class ProjectionRequest(Prompted):
+    """A prompt and any reply, to be read along `steering` without being steered."""
+
+    tokens: list[Annotated[int, Field(ge=0)]] = Field([], fail_fast=True)
+
+
+class FeatureRequest(Strict):
+    """A feature of an SAE, which is named as in a run's `saes` table or as on Neuronpedia."""
+
+    sae: str = Field(max_length=300)
+    feature: int = Field(ge=0)
+
+
+class NameRequest(Strict):
+    """One of the served run's vectors."""
+
+    name: Text

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import anyio
 import numpy as np
+import torch
 
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.edits import site_width
@@ -13,7 +14,13 @@ from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Sampling
 from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.server.library import Library
-from reasonscope.backend.server.protocol import DEFAULT_TOKENS, Prompted, Sampled, Steering
+from reasonscope.backend.server.protocol import (
+    DEFAULT_TOKENS,
+    Prompted,
+    Sampled,
+    Steering,
+    TemplateArguments,
+)
 from reasonscope.backend.server.steered_rows import ScaledVector
 from reasonscope.backend.server.thinking import for_template
 from reasonscope.errors import UserError
@@ -36,13 +43,20 @@ class Service:
         bos = [self.card.tokenizer.bos_token_id]
         self.start_of_text: list[int] = bos if self.card.tokenizer.encode("a")[:1] == bos else []
 
-    def prompt(self, body: Prompted, reasoning_effort: str | None = None) -> list[int]:
-        """The tokens of a request's messages, through the model's chat template."""
-        arguments = body.chat_template_kwargs
-        if arguments is None:
-            arguments = self.library.published().template_args
+    @property
+    def device(self) -> torch.device:
+        return self.engine.device
+
+    def template_arguments(self, given: TemplateArguments | None) -> TemplateArguments:
+        """A request's arguments for the chat template, or if it gives none, the run's."""
+        arguments = self.library.published().template_args if given is None else given
         for name in self._reserved & set(arguments):
             raise ApiError(400, f"{name} is not a variable of the template", "chat_template_kwargs")
+        return arguments
+
+    def prompt(self, body: Prompted, reasoning_effort: str | None = None) -> list[int]:
+        """The tokens of a request's messages, through the model's chat template."""
+        arguments = self.template_arguments(body.chat_template_kwargs)
         if reasoning_effort:
             if "reasoning_effort" not in str(self.card.tokenizer.chat_template):
                 raise ApiError(400, "this model's template has no such setting", "reasoning_effort")
@@ -53,9 +67,17 @@ class Service:
         except UserError as error:
             raise ApiError(400, str(error), "messages") from error
 
+    def prompt_before(self, body: Prompted, reply: Sequence[int]) -> list[int]:
+        """As `prompt`, for a request whose `tokens` are a given reply, which must fit after it."""
+        self.check_ids(reply, "tokens")
+        prompt, context = self.prompt(body), self.card.context
+        if len(prompt) + len(reply) > context:
+            raise ApiError(400, f"with the prompt, they exceed the context of {context}", "tokens")
+        return prompt
+
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         """Refuse token ids that the model lacks, naming the field `param`."""
-        if max(tokens) >= (n_vocab := self.card.config.vocab_size):
+        if max(tokens, default=0) >= (n_vocab := self.card.config.vocab_size):
             raise ApiError(400, f"ids run from 0 to {n_vocab - 1}", param)
 
     def sampling(self, body: Sampled, prompt: Sequence[int], choice: int = 0) -> Sampling:

@@ -1,6 +1,7 @@
 """Starting the live backend."""
 
 from pathlib import Path
+from typing import Any
 
 from reasonscope import store
 from reasonscope.api.studies import run_folder
@@ -25,8 +26,15 @@ def serve(
     """
     folder = Path(run) if run else None
     if study:
-        return server.serve_study(load_study(study), run_folder(study, folder), host, port)
+        return server.serve_study(load_study(study), run_folder(study, folder), host, port, _extend)
     if folder and store.stamp(folder):
         with store.Results(folder) as results:
             weights.check_run(results, lambda line: print(line, flush=True))
-    server.serve(folder, model, host, port, device, dtype, memory_gb)
+    server.serve(folder, model, host, port, device, dtype, memory_gb, extend=_extend)
+
+
+def _extend(app: Any, service: Any) -> None:
+    # This is imported only now, so that a busy port or a wrong run is reported at once.
+    from reasonscope.api.routes import add_routes
+
+    add_routes(app, service)

@@ -79,8 +79,12 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 def read_seen(path: Path) -> dict[str, frozenset[str]]:
     """By split, the hashes of the questions that a trained vector's file records."""
-    recorded = read_metadata(path).get("seen", "")
-    splits = (line.partition(" ") for line in recorded.splitlines())
+    return parse_seen(read_metadata(path).get("seen", ""))
+
+
+def parse_seen(text: str) -> dict[str, frozenset[str]]:
+    """By split, the hashes in a text that `seen_text` wrote."""
+    splits = (line.partition(" ") for line in text.splitlines())
     return {split: frozenset(hashes.split()) for split, _, hashes in splits}
 
 
@@ -166,7 +170,10 @@ def _read_gguf(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_torch(path: Path) -> dict[str, np.ndarray]:
-    torch = import_module("torch")  # only this format needs it, and reading results must not
+    try:
+        torch = import_module("torch")  # only this format needs it, and reading results must not
+    except ModuleNotFoundError:
+        raise UserError(f"{path.name} needs PyTorch to read; save it as .safetensors.") from None
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from reasonscope.api.routes import add_routes
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.server.app import make_app
@@ -21,7 +22,7 @@ def backend(model, run=None, dtype="auto"):
     card = read_card(model)
     engine = Engine(card, load_network(card, "cpu", dtype), memory_gb=0.5)
     with open_gateway("127.0.0.1", 0) as gateway:
-        gateway.app = make_app(engine, run)
+        gateway.app = make_app(engine, run, add_routes)
         try:
             yield SimpleNamespace(url=gateway.url, gateway=gateway, engine=engine)
         finally:

@@ -1,0 +1,104 @@
+"""The backend's routes that run a study's own code, which the backend itself cannot import."""
+
+from functools import cache
+from typing import Annotated, Any
+
+import anyio.to_thread
+from fastapi import FastAPI
+from pydantic import Field
+
+from reasonscope.api.extract import extract
+from reasonscope.backend.analysis.likelihood import Question, arm_logprobs
+from reasonscope.backend.rows import Tokens
+from reasonscope.backend.server.errors import overflow
+from reasonscope.backend.server.protocol import (
+    MAX_ARMS,
+    Json,
+    Prompted,
+    Strength,
+    Strict,
+    TemplateArguments,
+)
+from reasonscope.backend.server.service import Service
+from reasonscope.backend.server.steered_rows import edits_of
+from reasonscope.errors import UserError
+from reasonscope.precompute.sweep.neutral import residual_norms
+from reasonscope.precompute.sweep.option_scores import measures
+from reasonscope.precompute.sweep.option_tokens import Asked, encode
+from reasonscope.vectors import Vector, transport
+
+MAX_EXAMPLES = 200  # on each side of a contrast
+MAX_OPTIONS = 128
+
+Passage = Annotated[str, Field(min_length=1, max_length=2000)]
+Side = Annotated[list[Passage], Field(min_length=1, max_length=MAX_EXAMPLES)]
+
+
+class ContrastRequest(Strict):
+    """Two lists of replies to one prompt, as in a study's `[contrasts.NAME]`."""
+
+    positive: Side
+    negative: Side
+    prompt: Passage | None = None
+    layer: int | None = Field(None, ge=0)
+    chat_template_kwargs: TemplateArguments | None = None
+
+
+class OptionsRequest(Prompted):
+    """A question of a likelihood task, to be answered at each of `strengths`."""
+
+    options: list[Passage] = Field(min_length=1, max_length=MAX_OPTIONS)
+    prefill: str = Field("", max_length=2000)
+    strengths: list[Strength] = Field(min_length=1, max_length=MAX_ARMS)
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    """Add the routes that make a contrast's vector, measure norms and choose among options."""
+    # These hold a thread while the engine works, so they take turns.
+    one_at_a_time = anyio.CapacityLimiter(1)
+
+    @cache
+    def measure_norms() -> list[float]:
+        layers = range(service.card.n_layers)
+        template = service.template_arguments(None)
+        return list(residual_norms(service.engine, template, layers).values())
+
+    @app.post("/v1/vectors/contrast")
+    async def contrast(body: ContrastRequest) -> Json:
+        return await anyio.to_thread.run_sync(_contrast, service, body, limiter=one_at_a_time)
+
+    @app.get("/v1/norms")
+    async def norms() -> Json:
+        return {"norms": await anyio.to_thread.run_sync(measure_norms, limiter=one_at_a_time)}
+
+    @app.post("/v1/options")
+    async def options(body: OptionsRequest) -> Json:
+        chosen = await anyio.to_thread.run_sync(likeliest, service, body, limiter=one_at_a_time)
+        return {"arms": [{"text": service.card.decode(each), "tokens": each} for each in chosen]}
+
+
+def _contrast(service: Service, body: ContrastRequest) -> Json:
+    keys: dict[str, Any] = body.model_dump(include={"positive", "negative", "prompt"})
+    keys["chat_template"] = service.template_arguments(body.chat_template_kwargs)
+    try:
+        vector = extract(service, layer=body.layer, **keys)
+    except UserError as error:
+        raise UserError(str(error).replace("contrasts.pairs", "this contrast")) from None
+    assert isinstance(vector, Vector)
+    return transport.to_json(vector)
+
+
+def likeliest(service: Service, body: OptionsRequest) -> list[Tokens]:
+    """For each strength, the tokens of the prefill and of the option that the model prefers."""
+    service.prompt(body)  # it names a fault in the messages or the template's arguments
+    messages = [{"role": each.role, "content": each.content} for each in body.messages]
+    asked = Asked(messages, body.prefill, tuple(body.options), 0, ())
+    encoded = encode(service.card, asked, service.template_arguments(body.chat_template_kwargs))
+    replies, given, vectors = encoded.replies, encoded.given, service.vectors(body.steering)
+    arms = [edits_of(vectors, strength) for strength in body.strengths]
+    question = Question(encoded.prompt, replies[0][:given], [r[given:] for r in replies], arms)
+    [logprobs] = arm_logprobs(service.engine, [question])
+    best = measures(logprobs.astype(float), 0.0, asked, encoded)["best"]
+    if best.max() == len(replies):
+        raise overflow()
+    return [replies[int(place)] for place in best]
