@@ -1,68 +1,54 @@
-"""Steer the model now. Every stop of the slider is generated at once."""
+"""A playground: a conversation with the model, steered beside unsteered."""
 
 import streamlit as st
 
-from reasonscope.processes import launch
-from reasonscope.ui import live as panels
+from reasonscope.errors import UserError
 from reasonscope.ui import selection, shell, widgets
-from reasonscope.ui.controls import choose
-from reasonscope.views import live
-from reasonscope.views.formats import cell
+from reasonscope.ui.live import address, connection, making, recorded, settings
+from reasonscope.ui.live.chat import Chat
+from reasonscope.views.live import offers
 from reasonscope.views.markup import md
 
-MOST_TOKENS = 1024
+run = shell.start_without_run("Live", "Talk to the model, with and without steering.")
+status = connection.status()
+try:
+    view = address.read(run, status.health)
+except UserError:
+    selection.link("live", "Start a new set-up", ":material/restart_alt:")
+    raise
+finally:
+    selection.keep()
+setup, health = view.setup, status.health
 
-run = shell.start_without_run("Live", "One prompt, with and without steering, as it is written.")
-if sent := st.session_state.pop("sent", None):  # by a Send to Live button
-    panels.set_prompt(sent)
-
-url = launch.backend_url()
-health = panels.health(url)
-problem = health if isinstance(health, str) else live.mismatch(health, run)
-names = [] if problem else live.offered(run, health, selection.selected("vector"))
-if not names:
-    lacking = "There is no vector yet. It will appear once one is made."
-    widgets.notice(f"{problem} {live.remedy(run, url)}" if problem else lacking, "warning")
-    panels.wait_for_change(url, health)
-    if run:
-        panels.recorded(run)
+with st.container():
+    if not (online := connection.usable(status, view)) or not setup.sources:
+        connection.watch()
+    if refused := address.refusal():
+        widgets.notice(refused, "error")
+if not (online or selection.selected("setup") or selection.selected("sae")):
+    if view.run:
+        recorded.show(view.run, setup, view.sent)
     st.stop()
 
-controls = st.columns([3, 4, 1.5], vertical_alignment="bottom")
-vector = choose("vector", "Vector", names, within=controls[0])
-others = controls[1].multiselect(
-    "Mix in", [name for name in names if name != vector], placeholder="Other vectors"
-)
-with controls[2].popover("Settings", icon=":material/tune:", width="stretch"):
-    largest = st.number_input("Largest strength", 0.01, 100.0, live.reach(run, vector), 0.1)
-    usual = 256 if health["device"] == "cuda" else 48
-    max_tokens = st.number_input("Longest reply, in tokens", 1, MOST_TOKENS, usual, 16)
-    temperature = st.number_input("Temperature", 0.0, 2.0, 0.0, 0.1)
-    seed = st.number_input("Seed", 0, disabled=not temperature)
-weights = {vector: 1.0}
-with st.container(horizontal=True):
-    for name in others:
-        weights[name] = st.number_input(md(f"Weight of {name}"), -10.0, 10.0, 1.0, 0.25, width=240)
+settings.vectors(view, health)
+with st.container(horizontal=True, gap="xsmall"):
+    making.ways(online)
+    settings.system_message(setup)
+    settings.decoding(setup)
+with st.container():
+    if health and online:
+        making.form(view, health)
+    settings.slider(setup, offers.side(health))
 
-messages, again = panels.prompt_form(live.examples(run, vector))
-asked = st.session_state.get("sent-strength", {}).get(vector)
-stops = live.stops(largest, health["device"], asked)
-strength = panels.slider("Strength", stops, asked or largest / 2)
-if meanings := live.meanings(run, list(weights)):
-    st.caption(md(meanings))
-
-body = {
-    "messages": messages,
-    "steering": live.steering(run, weights),
-    "chat_template_kwargs": run.study["chat_template"] if run else None,
-    "thinking_budget": run.study["thinking"]["budget"] if run else None,
-    "max_tokens": max_tokens,
-    "temperature": temperature,
-    "seed": seed,
-}
-shown_first = sorted(stops, key=lambda stop: stop not in (0, strength))
-sweep = panels.current_sweep(url, body, shown_first, again)
-panels.stream(sweep, strength, f"{' + '.join(weights)} at {cell(strength, '+g')}")
-if strength and sweep.replies[strength].tokens:
-    panels.shading(sweep, strength)
-    panels.moved_features(run, sweep, strength)
+with st.container():
+    try:
+        vectors = [connection.vector_of(source, view, health, online) for source in setup.sources]
+    except UserError:
+        connection.pause()
+        raise
+    if meanings := offers.meanings([vector for vector in vectors if vector]):
+        st.caption(md(meanings))
+if None in vectors:
+    st.caption("The conversation will appear once the backend has made this set-up's vector.")
+else:
+    Chat(view, health, online, setup.steering([vector for vector in vectors if vector])).show()

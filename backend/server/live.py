@@ -22,7 +22,7 @@ FEATURES_SHOWN = 10
 
 
 def arm_rows(service: Service, body: ArmsRequest) -> list[Row]:
-    """A row for each strength. They share their sampling noise, so they differ by steering alone."""
+    """A row for each strength. They share their sampling noise, so only steering parts them."""
     vectors, histories = service.vectors(body.steering), body.histories
     if histories:
         asked = (body.model_copy(update={"messages": body.messages + own}) for own in histories)

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from os.path import commonprefix
-from typing import Any
 
 import torch
 from fastapi import Request
@@ -14,7 +12,7 @@ from reasonscope.backend.engine.edits import site_width
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.rows import Row, Site, Span, Tokens
 from reasonscope.backend.server.errors import ApiError, overflow
-from reasonscope.backend.server.protocol import Json, Prompted, ProjectionRequest
+from reasonscope.backend.server.protocol import Json, ProjectionRequest, Prompted
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.subscription import Subscription
 
@@ -68,7 +66,13 @@ def _spans(service: Service, body: Prompted, prompt: Tokens) -> list[Sequence[in
     for n in range(len(spans))[-LOCATED_MESSAGES:]:
         messages = list(body.messages)
         messages[n] = messages[n].model_copy(update={"content": _STAND_IN})
-        both: Any = [prompt, service.prompt(body.model_copy(update={"messages": messages}))]
-        start = len(commonprefix(both))
-        spans[n] = start, len(prompt) - len(commonprefix([each[start:][::-1] for each in both]))
+        other = service.prompt(body.model_copy(update={"messages": messages}))
+        start = _alike(prompt, other)
+        spans[n] = start, len(prompt) - _alike(prompt[start:][::-1], other[start:][::-1])
     return spans
+
+
+def _alike(a: Tokens, b: Tokens) -> int:
+    """How many tokens both begin with."""
+    differing = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))

@@ -17,6 +17,7 @@ from reasonscope.precompute.runtime.stage import Output, Worker, number
 from reasonscope.precompute.sweep.tokens import prompt_tokens
 from reasonscope.precompute.tasks.task import Conversation
 from reasonscope.study.core import Thinking
+from reasonscope.study.noise import sample_key
 from reasonscope.vectors import UNSTEERED, Vector
 
 Cell = tuple[str, float, int]  # item, strength, sample
@@ -135,7 +136,7 @@ def _start(
         sampling = request.sampling
         if sample:
             # Arms share an item's noise, which pairs their samples.
-            sampling = replace(sampling, key=number(sampling.key, request.task, item, sample))
+            sampling = replace(sampling, key=sample_key(sampling.key, request.task, item, sample))
         row = Row(prompts[asked], (), sampling, edits[strength], request.pooling.span)
         drafts.append(Draft(row, request.vector, strength))
     return drafts

@@ -23,8 +23,9 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 class Chat:
-    """A conversation under some vectors at one strength. `messages` holds it so far.
+    """A conversation under some vectors, held at several strengths at once.
 
+    `messages` come before the first turn, and `histories` holds each strength's turns so far.
     `decoding` takes `max_tokens`, `temperature`, `top_p`, `seed`, `noise_key` and
     `thinking_budget`, as the backend's `/v1/arms` does, except that it is greedy by default.
     `part` is the part of a thinking model's reply that is steered.
@@ -33,42 +34,50 @@ class Chat:
     def __init__(
         self,
         model: Model,
-        steering: Vector | Iterable[Vector] = (),
-        strength: float = 1.0,
+        steering: Vector | Iterable[Vector],
+        strengths: float | Iterable[float],
         messages: Messages = (),
         *,
         part: str = "both",
         chat_template_kwargs: dict[str, Any] | None = None,
         **decoding: Any,
     ) -> None:
-        self.model, self.messages = model, [dict(message) for message in messages]
+        self.model, self._opening = model, [dict(message) for message in messages]
+        listed = strengths if isinstance(strengths, Iterable) else [strengths]
+        self.histories: dict[float, list[dict[str, str]]] = {float(each): [] for each in listed}
         vectors = [steering] if isinstance(steering, Vector) else steering
         self._decoding = {"temperature": 0.0} | decoding
         self._shared = {
             "steering": steering_entries(vectors, part),
-            "strengths": [strength],
-            "chat_template_kwargs": model._template(chat_template_kwargs),
+            "strengths": list(self.histories),
+            "chat_template_kwargs": model._template(None) | (chat_template_kwargs or {}),
         }
 
-    def send(self, text: str, options: Sequence[str] = (), prefill: str = "") -> str:
-        """Add a user's message, and return the reply.
+    def send(self, text: str, options: Sequence[str] = (), prefill: str = "") -> dict[float, str]:
+        """Add a user's message, and return the reply at each strength.
 
-        With `options`, nothing is generated: the reply is `prefill` and the likeliest of them.
+        The first message may have `options`. Its reply is then `prefill` and the likeliest of them.
         """
-        engine, asked = self.model.engine, [*self.messages, {"role": "user", "content": text}]
+        engine, message = self.model.engine, {"role": "user", "content": text}
         service = Service(engine, Library(engine, None))
-        given = self._shared | {"messages": asked}
+        asked = [[*history, message] for history in self.histories.values()]
+        # Every history begins with the same message.
+        given = self._shared | {"messages": [*self._opening, *(own[0] for own in asked[:1])]}
         try:
+            if options and any(self.histories.values()):
+                raise UserError("Only the first message of a chat can have options.")
             if options:
-                choice = {"options": options, "prefill": prefill}
-                [tokens] = likeliest(service, _checked(OptionsRequest, given | choice))
+                given |= {"options": options, "prefill": prefill}
+                written = likeliest(service, _checked(OptionsRequest, given))
             else:
-                tokens = _generate(service, _checked(ArmsRequest, given | self._decoding))
+                given |= self._decoding | {"histories": [own[1:] for own in asked]}
+                written = _generate(service, _checked(ArmsRequest, given))
         except ApiError as error:
             raise UserError(str(error)) from None
-        reply = "".join(service.pieces.split(tokens))
-        self.messages = [*asked, {"role": "assistant", "content": reply}]
-        return reply
+        texts = ["".join(service.pieces.split(tokens)) for tokens in written]
+        for history, reply in zip(self.histories.values(), texts, strict=True):
+            history += [message, {"role": "assistant", "content": reply}]
+        return dict(zip(self.histories, texts, strict=True))
 
 
 def _checked(kind: type[Body], given: dict[str, Any]) -> Body:
@@ -79,9 +88,13 @@ def _checked(kind: type[Body], given: dict[str, Any]) -> Body:
         raise UserError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def _generate(service: Service, body: ArmsRequest) -> Tokens:
-    [row] = arm_rows(service, body)
-    [end] = service.engine.run([row])
-    if isinstance(row, Thought) and end.reason == "stop":
-        return end.tokens + service.engine.run([row.answer(end.tokens)])[0].tokens
-    return end.tokens
+def _generate(service: Service, body: ArmsRequest) -> list[Tokens]:
+    rows = arm_rows(service, body)
+    ends = service.engine.run(rows)
+    answers = {
+        n: row.answer(end.tokens)
+        for n, (row, end) in enumerate(zip(rows, ends, strict=True))
+        if isinstance(row, Thought) and end.reason == "stop"
+    }
+    rest = dict(zip(answers, service.engine.run(list(answers.values())), strict=True))
+    return [end.tokens + (rest[n].tokens if n in rest else []) for n, end in enumerate(ends)]

@@ -2,14 +2,15 @@
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 
-from reasonscope.clients.web import JsonClient, RequestFailed
+from reasonscope.clients.web import JsonClient, RequestFailed, RequestTimedOut
 from reasonscope.errors import UserError
 from reasonscope.processes import listening
 
@@ -17,6 +18,10 @@ Json = dict[str, Any]
 
 QUICK_SECONDS = 5
 PATIENT_SECONDS = 300  # a request may wait behind others, or for an SAE to load
+
+
+class NoBackendError(UserError):
+    """Nothing listens at the backend's address, so one has to be started."""
 
 
 class Backend:
@@ -30,6 +35,8 @@ class Backend:
         health = self._call("GET", "/health", None, QUICK_SECONDS)
         if not (isinstance(health, dict) and "vectors" in health):
             raise self._refused(health)
+        if "dtype" not in health:
+            raise UserError(f"The backend at {self.url} is an older Reasonscope's: upgrade it.")
         return health
 
     def offered(self) -> set[str]:
@@ -37,12 +44,21 @@ class Backend:
         listed = self._call("GET", "/v1/models", None, QUICK_SECONDS)["data"]
         return {model["id"].rpartition("@")[0] for model in listed}
 
+    def get(self, path: str) -> Json:
+        """Returns the JSON at a path."""
+        return self._call("GET", path, None, PATIENT_SECONDS)
+
     def post(self, path: str, body: Json) -> Json:
         """Sends a JSON body to a path, and returns the JSON of the answer."""
         return self._call("POST", path, body, PATIENT_SECONDS)
 
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
-        """Sends a JSON body, and yields the server-sent messages. Closing it cancels the work."""
+    def stream(
+        self, path: str, body: Json, opened: Callable[[requests.Response], None] | None = None
+    ) -> Iterator[Json]:
+        """Sends a JSON body, and yields the server-sent messages. Closing it cancels the work.
+
+        `opened` is given the response, so that another thread can hang up on it.
+        """
         try:
             with (
                 self._client(PATIENT_SECONDS).session as session,
@@ -52,6 +68,8 @@ class Backend:
             ):
                 if not response.ok:
                     raise self._refused(response.json())
+                if opened:
+                    opened(response)
                 for line in filter(None, response.iter_lines(2**16)):
                     if line == b"data: [DONE]":
                         return
@@ -63,8 +81,9 @@ class Backend:
         raise UserError(f"The backend at {self.url} stopped answering before the end.")
 
     def _client(self, seconds: float) -> JsonClient:
+        # The deadline comes first, so that silence is not taken for a refused connection.
         client = JsonClient(
-            self.url, timeout=seconds, deadline=seconds, retries=0, token=listening.token()
+            self.url, timeout=seconds + 1, deadline=seconds, retries=0, token=listening.token()
         )
         # A proxy would look for the port on its own machine.
         client.session.trust_env = not listening.is_loopback(urlsplit(self.url).hostname or "")
@@ -76,8 +95,10 @@ class Backend:
             with client.session:
                 return client.request(method, path, body)
         except RequestFailed as failure:
+            if isinstance(failure, RequestTimedOut):
+                raise UserError(f"The backend at {self.url} {failure}. It may be busy.") from None
             if failure.status is None:
-                raise UserError(f"No backend answers at {self.url}.") from None
+                raise NoBackendError(f"No backend answers at {self.url}.") from None
             raise self._refused(failure.body) from None
 
     def _refused(self, body: Any) -> UserError:
@@ -97,43 +118,50 @@ class StreamedReply:
 
 
 class Sweep:
-    """A reply for each strength. They grow on a thread of their own, which outlives page reruns."""
+    """A reply for each strength. They grow on a thread of their own, which outlives page reruns.
+
+    A body with `options` is answered by the likeliest of them. Any other goes to `/v1/arms`.
+    """
 
     def __init__(self, backend: Backend, body: Json, strengths: Sequence[float]) -> None:
         self.backend, self.body = backend, body
         self.replies = {strength: StreamedReply() for strength in strengths}
         self.problem: str | None = None
         self.ended = threading.Event()
-        self._inspected: dict[tuple[str, float], Json] = {}
+        self._response: requests.Response | None = None
         threading.Thread(target=self._collect, daemon=True).start()
 
     def cancel(self) -> None:
-        """Stops collecting, which closes the stream and so ends the backend's work."""
+        """Hangs up, which ends the backend's work even while that still waits for its turn."""
         self.ended.set()
+        if self._response is not None:
+            with suppress(OSError, RuntimeError, ValueError):  # it has just ended
+                self._response.raw.shutdown()
 
-    def inspect(self, path: str, strength: float) -> Json:
-        """Returns what `/v1/shifts` or `/v1/features` says of the finished reply at a strength."""
-        if (path, strength) not in self._inspected:
-            steering = [e | {"strength": e["strength"] * strength} for e in self.body["steering"]]
-            body = {key: self.body.get(key) for key in ("messages", "chat_template_kwargs")}
-            body |= {"steering": steering, "tokens": self.replies[strength].tokens}
-            self._inspected[path, strength] = self.backend.post(path, body)
-        return self._inspected[path, strength]
+    def _opened(self, response: requests.Response) -> None:
+        self._response = response
+        if self.ended.is_set():
+            self.cancel()
 
     def _collect(self) -> None:
-        replies = list(self.replies.values())
+        body = self.body | {"strengths": [*self.replies]}
         try:
-            for message in self.backend.stream(
-                "/v1/arms", self.body | {"strengths": [*self.replies]}
-            ):
-                if self.ended.is_set():
-                    break
-                for news in message["arms"]:
-                    reply = replies[news["arm"]]
-                    reply.text += news["text"]
-                    reply.tokens += [news["token"]] if "token" in news else []
-                    reply.finish = news.get("finish")
+            (self._choose if "options" in body else self._write)(body, [*self.replies.values()])
         except UserError as error:
-            self.problem = str(error)
+            self.problem = None if self.ended.is_set() else str(error)
         finally:
             self.ended.set()
+
+    def _write(self, body: Json, replies: list[StreamedReply]) -> None:
+        for message in self.backend.stream("/v1/arms", body, self._opened):
+            if self.ended.is_set():
+                break
+            for news in message["arms"]:
+                reply = replies[news["arm"]]
+                reply.text += news["text"]
+                reply.tokens += [news["token"]] if "token" in news else []
+                reply.finish = news.get("finish")
+
+    def _choose(self, body: Json, replies: list[StreamedReply]) -> None:
+        for reply, arm in zip(replies, self.backend.post("/v1/options", body)["arms"], strict=True):
+            reply.text, reply.tokens, reply.finish = arm["text"], arm["tokens"], "stop"

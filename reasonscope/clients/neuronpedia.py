@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
 from reasonscope.clients.web import JsonClient, RequestFailed
 from reasonscope.disk.cache import open_cache
@@ -77,45 +77,78 @@ class Feature(BaseModel):
     examples: list[Example]
 
 
-class _Score(BaseModel):
-    value: float
+class _Reply(BaseModel):
+    """A part of Neuronpedia's answer, in which any field or entry of a list may be null."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: [each for each in value if each is not None] if isinstance(value, list) else value
+            for key, value in data.items()
+            if value is not None
+        }
 
 
-class _Explanation(BaseModel):
-    description: str | None = None
+class _Score(_Reply):
+    value: float = float("-inf")
+
+
+class _Explanation(_Reply):
+    description: str = ""
     scores: list[_Score] = []
 
 
-class _Record(BaseModel):
+class _Activation(BaseModel):
+    tokens: list[str | None] | None = None
+    values: list[float | None] | None = None
+
+    def example(self) -> Example | None:
+        if not (self.tokens and self.values and len(self.tokens) == len(self.values)):
+            return None
+        tokens = _readable([token or "" for token in self.tokens])
+        return Example(tokens=tokens, values=[value or 0.0 for value in self.values])
+
+
+class _Identified(_Reply):
     modelId: str
     layer: str
     index: int
-    explanations: list[_Explanation] = []
-    pos_str: list[str] = []
-    neg_str: list[str] = []
-    frac_nonzero: float | None = None
-    activations: list[Example] = []
 
     @property
     def id(self) -> FeatureId:
         return FeatureId(f"{self.modelId}/{self.layer}", self.index)
+
+
+class _Match(_Identified):
+    description: str = ""
+
+
+class _Matches(_Reply):
+    results: list[_Match]
+
+
+class _Record(_Identified):
+    explanations: list[_Explanation] = []
+    pos_str: list[str] = []
+    neg_str: list[str] = []
+    frac_nonzero: float | None = None
+    activations: list[_Activation] = []
 
     def feature(self) -> Feature:
         best_first = sorted(
             self.explanations,
             key=lambda one: -max((score.value for score in one.scores), default=float("-inf")),
         )
-        texts = dict.fromkeys((one.description or "").strip() for one in best_first)
+        texts = dict.fromkeys(one.description.strip() for one in best_first)
         return Feature(
             explanations=[text for text in texts if text],
             promoted=_readable(self.pos_str),
             suppressed=_readable(self.neg_str),
             density=self.frac_nonzero,
-            examples=[
-                Example(tokens=_readable(example.tokens), values=example.values)
-                for example in self.activations[:EXAMPLES]
-                if len(example.tokens) == len(example.values)
-            ],
+            examples=[found for one in self.activations[:EXAMPLES] if (found := one.example())],
         )
 
 
@@ -222,6 +255,30 @@ class Neuronpedia:
         if reply is None or reply.id != id:
             raise unknown
         return self._keep("full", reply)
+
+    def search(self, query: str, saes: Sequence[str]) -> dict[FeatureId, str]:
+        """The explanations that are nearest in meaning to a query, by feature, the best first.
+
+        `saes` are ids of one model. Answers are kept for a day, as only 200 searches an hour are
+        allowed.
+        """
+        if len(query := " ".join(query.split())[:500]) < 3:
+            raise UserError("Neuronpedia searches for three characters or more.")
+        key = [self.url, "search", query, list(saes)]
+        if (matches := self._cache.get(key)) is None:
+            sources = [sae.split("/")[1] for sae in saes]
+            body = {"modelId": saes[0].split("/")[0], "layers": sources, "query": query}
+            try:
+                reply = self._client.request("POST", "/api/explanation/search", body)
+                matches = [[*m.id, m.description] for m in _Matches.model_validate(reply).results]
+            except (RequestFailed, ValidationError) as error:
+                raise UserError(self._problem(error)) from None
+            self._cache.set(key, matches, expire=DAY)
+        found: dict[FeatureId, str] = {}
+        for sae, index, description in matches:  # a feature comes once for each explanation
+            if sae in saes and index >= 0:
+                found.setdefault(FeatureId(sae, index), description.strip())
+        return found
 
     def _read(self, detail: str, id: FeatureId) -> Feature | None:
         entry = self._cache.get([self.url, detail, *id])

@@ -25,6 +25,10 @@ class RequestFailed(Exception):
         self.status, self.body = status, body
 
 
+class RequestTimedOut(RequestFailed):
+    """A call that reached its deadline."""
+
+
 class JsonClient:
     """One server. `timeout` bounds the silence of one try, and `deadline` a whole call."""
 
@@ -80,7 +84,7 @@ class JsonClient:
             for response in opened:
                 with contextlib.suppress(OSError, RuntimeError, ValueError):  # it just ended
                     response.raw.shutdown()
-            raise RequestFailed(f"did not answer within {self.deadline:g} s") from None
+            raise RequestTimedOut(f"did not answer within {self.deadline:g} s") from None
 
     def _exchange(self, method: str, path: str, body: Any, opened: list[requests.Response]) -> Any:
         content = bytearray()

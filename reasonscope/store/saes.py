@@ -18,8 +18,8 @@ def sae_weights(results: Results, name: str) -> Path | None:
 
 def decoder_row(results: Results, name: str, feature: int) -> Vector | None:
     """A feature's direction, unscaled. None unless the run keeps that SAE's decoder as floats."""
-    saes, path = results.rows("FROM saes WHERE name = ?", [name]), sae_weights(results, name)
-    if not (saes and path):
+    saes = results.rows("FROM saes WHERE ? IN (name, neuronpedia)", [name])
+    if not (saes and (path := sae_weights(results, saes[0]["name"]))):
         return None
     if feature >= saes[0]["width"]:
         raise UserError(f"This SAE's features run from 0 to {saes[0]['width'] - 1:,}.")

@@ -24,7 +24,9 @@ def mixed(weighted: Sequence[tuple[Vector, float]]) -> list[Vector]:
 def _summed(group: Sequence[tuple[Vector, float]]) -> Vector:
     first, weight = group[0]
     if len(group) == 1:
-        return first if weight == 1 else replace(first, weights=first.at(weight), residual_norm=None)
+        return (
+            first if weight == 1 else replace(first, weights=first.at(weight), residual_norm=None)
+        )
     weights: dict[int, Floats] = {}
     seen: dict[str, set[str]] = defaultdict(set)
     for vector, weight in group:

@@ -18,7 +18,6 @@ from reasonscope.views import (
     comparison,
     findings,
     generations,
-    live,
     markup,
     refinement,
     scores,
@@ -26,6 +25,7 @@ from reasonscope.views import (
 )
 from reasonscope.views.bias import behaviour
 from reasonscope.views.generations import Arm
+from reasonscope.views.live import offers
 
 
 def replies_of(results, arm):
@@ -249,4 +249,6 @@ def test_vectors_shows_a_contrasts_checks_and_a_clamp(show, altered):
     assert "stability of 0.42; the cosine with the letter direction is 0.97" in plain(app.subheader)
     assert sum("Projection clamped" in html.proto.body for html in app.get("html")) == 1
     with store.Results(folder) as run:
-        assert live.meanings(run, ["deductive", "tone"]).startswith("tone is clamped")
+        assert offers.meanings([*run.vectors(name=["deductive", "tone"]).values()]).startswith(
+            "tone is clamped"
+        )

@@ -32,6 +32,20 @@ def feature(sae, index, scored, width=WIDTH):
     }
 
 
+def search(asked):
+    """A feature comes once for each of its explanations, and most of its fields may be null."""
+    if len(asked["query"]) < 3 or not asked["layers"]:
+        return 400, {"message": "query must be at least 3 characters"}
+    found = [(5, f"about {asked['query']}"), (UNEXPLAINED, None), (5, "a worse match")]
+    results = [
+        {"modelId": asked["modelId"], "layer": asked["layers"][0], "index": str(index)}
+        | {"description": text, "cosine_similarity": 0.5}
+        | dict.fromkeys(("explanationModelName", "typeName", "neuron"))
+        for index, text in found * (asked["query"] != "nothing")
+    ]
+    return 200, {"request": asked, "results": results, "resultsCount": 3, "hasMore": False}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         *_, model, source, index = self.path.split("?")[0].split("/")
@@ -40,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/api/explanation/search":
+            return self.answer(asked, *search(asked))
         if not asked:
             return self.answer(asked, 500, {"error": "Unknown Error"})
         if not all(isinstance(item["index"], int) for item in asked):

@@ -14,19 +14,46 @@ from reasonscope.backend.engine import Engine
 from reasonscope.backend.model import load_network, read_card
 from reasonscope.backend.server.app import make_app
 from reasonscope.backend.server.gateway import open_gateway
+from reasonscope.clients.live_client import Backend
+from reasonscope.clients.live_conversation import Conversation
+from reasonscope.views.live import sources
 
 
 @contextmanager
-def backend(model, run=None, dtype="auto"):
+def backend(model, run=None, dtype="auto", memory_gb=0.5):
     """Gives `url`, `gateway` and `engine`."""
     card = read_card(model)
-    engine = Engine(card, load_network(card, "cpu", dtype), memory_gb=0.5)
+    engine = Engine(card, load_network(card, "cpu", dtype), memory_gb)
     with open_gateway("127.0.0.1", 0) as gateway:
         gateway.app = make_app(engine, run, add_routes)
         try:
             yield SimpleNamespace(url=gateway.url, gateway=gateway, engine=engine)
         finally:
             engine.cancel_all()
+
+
+def converse(conversation, turns, strengths):
+    """Has a conversation answer these turns at these strengths, and gives it back."""
+    while conversation.advance(turns, strengths):
+        conversation.wait(90)
+    assert conversation.problem is None
+    return conversation
+
+
+def steering_of(url, run, setup):
+    """What steers a set-up of the Live page."""
+    return setup.steering(
+        [
+            sources.at_hand(each, run) or sources.fetched(each, setup, run, Backend(url))
+            for each in setup.sources
+        ]
+    )
+
+
+def play(url, run, setup, strengths):
+    """The finished conversation of such a set-up."""
+    body = setup.request(steering_of(url, run, setup))
+    return converse(Conversation(Backend(url), body), setup.turns, strengths)
 
 
 @contextmanager

@@ -38,11 +38,13 @@ from reasonscope.backend.server.protocol import (
     MAX_STEERING,
 )
 from reasonscope.clients.live_client import Backend, Sweep
+from reasonscope.clients.live_conversation import Conversation
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import run_study
 from reasonscope.study.files import load_study
 from reasonscope.vectors import Vector
-from reasonscope.views import live
+from reasonscope.vectors.transport import steering_entries
+from reasonscope.views.live import offers, sent
 
 THINKING_STUDY = """
 model = "./model"
@@ -365,7 +367,10 @@ def test_arms_come_in_one_message_a_step_and_equal_a_plain_hook(server):
     for strength, reply in sweep.replies.items():
         assert (reply.text, reply.tokens) == reference(tone(2 * strength))[:2]
 
-    reply, found = sweep.replies[0.15], sweep.inspect("/v1/shifts", 0.15)
+    reply = sweep.replies[0.15]
+    replay = {"messages": HELLO, "tokens": reply.tokens}
+    replay["steering"] = [{"vector": "tone", "strength": 0.3}]
+    found = sweep.backend.post("/v1/shifts", replay)
     prompt, engine = tiny.engine().card.prompt(HELLO), tiny.engine()
     steered, bare = (
         plain.forward(engine.network, Row(prompt, reply.tokens, edits=edits))[0].log_softmax(-1)
@@ -374,7 +379,7 @@ def test_arms_come_in_one_message_a_step_and_equal_a_plain_hook(server):
     expected = (steered - bare)[len(prompt) - 1 : -1].gather(1, torch.tensor(reply.tokens)[:, None])
     assert np.allclose(found["shifts"], expected[:, 0], atol=1e-3)
     assert "".join(found["pieces"]) == reply.text
-    assert sweep.inspect("/v1/features", 0.15)["sae"] is None
+    assert sweep.backend.post("/v1/features", replay)["sae"] is None
 
 
 @pytest.mark.parametrize(
@@ -483,10 +488,12 @@ def test_only_the_part_of_a_reply_that_the_study_steered_is_steered(tmp_path, pa
     with serving.backend(model, tmp_path) as server, store.Results(tmp_path) as run:
         card, network, backend = server.engine.card, server.engine.network, Backend(server.url)
         body = {"messages": HELLO, "max_tokens": 24, "temperature": 0}
-        sweep = Sweep(backend, body | {"steering": live.steering(run, {"tone": 1})}, [-1, 0.5, 1])
-        assert sweep.ended.wait(90) and sweep.problem is None
+        steered = {"messages": [], "steering": steering_entries(run.vectors().values(), part)}
+        turns = (HELLO[0]["content"],)
+        talk = serving.converse(Conversation(backend, body | steered), turns, [-1, 0.5, 1])
         [end], told_apart = card.encode(talking.THOUGHT_END), 0
-        for strength, reply in sweep.replies.items():
+        for strength in (-1, 0.5, 1):
+            reply = talk.reply(turns, strength)
             thought = [*reply.tokens, end].index(end)
             at = Span(0, thought) if part == "thought" else Span(thought)
             row, whole = (
@@ -501,7 +508,7 @@ def test_only_the_part_of_a_reply_that_the_study_steered_is_steered(tmp_path, pa
             assert_same_parts(named, reply.text)
             bare = plain.forward(network, Row(row.prompt, tokens))[0][len(row.prompt) - 1 : -1]
             shifts = logits[: len(tokens)].log_softmax(-1) - bare.log_softmax(-1)
-            found = sweep.inspect("/v1/shifts", strength)["shifts"]
+            found = talk.inspect("/v1/shifts", turns, strength)["shifts"]
             assert np.allclose(found, shifts[range(len(tokens)), tokens], atol=1e-3)
         assert told_apart
 
@@ -516,16 +523,17 @@ def test_a_thinking_budget_gives_the_studys_replies(tmp_path):
     run_study(load_study(tmp_path / "study.toml"), tmp_path, only="sweep")
     with serving.backend(tmp_path / "model", tmp_path) as server, store.Results(tmp_path) as run:
         replies = run.rows(
-            """SELECT prompt, strength, text, tokens, thought_tokens, finish
+            """SELECT task, item_id, prompt, strength, text, tokens, thought_tokens, finish
             FROM replies JOIN items USING (task, item_id) WHERE arm = 'tone'"""
         )
         for reply in replies:
             body = {"messages": [{"role": "user", "content": reply["prompt"]}], "temperature": 0}
             body |= {"max_tokens": 5, "thinking_budget": 6}
-            steered = body | {"steering": live.steering(run, {"tone": 1})}
-            sweep = Sweep(backend := Backend(server.url), steered, [strength := reply["strength"]])
-            assert sweep.ended.wait(90) and sweep.problem is None
-            assert vars(sweep.replies[strength]) == {
+            base = offers.blank(run, None).changed(sources=[{"vector": "tone"}])
+            setup = sent.item(run, base, reply["task"], reply["item_id"], "weak", 0).setup
+            strength, backend = reply["strength"], Backend(server.url)
+            talk = serving.play(backend.url, run, setup, [strength])
+            assert vars(talk.reply(setup.turns, strength)) == {
                 k: reply[k] for k in ("text", "tokens", "finish")
             }
             named = backend.post("/v1/chat/completions", body | {"model": f"tone@{strength}"})

@@ -168,3 +168,35 @@ def test_the_cache_never_unpickles(server):
     with sqlite3.connect(cache_folder("trial") / "cache.db") as db:
         db.execute("UPDATE Cache SET mode = ?, value = ?", (MODE_PICKLE, pickle.dumps("planted")))
     assert cache.get({"a": 2, "b": 1}) is None
+
+
+def test_a_search_gives_each_feature_once_and_is_not_repeated(server, client):
+    found = client.search("  golden\nretrievers ", neuronpedia_server.SAES)
+    unexplained = FeatureId("tiny/1-res", neuronpedia_server.UNEXPLAINED)
+    assert found == {FeatureId("tiny/1-res", 5): "about golden retrievers", unexplained: ""}
+    assert client.search("golden retrievers", neuronpedia_server.SAES) == found
+    asked = {"modelId": "tiny", "layers": ["1-res", "2-res"], "query": "golden retrievers"}
+    assert server.requests == [asked]
+    server.faults += [429] * 3
+    for query, why in (("a", "three characters"), ("another", "answered 429")):
+        with pytest.raises(UserError, match=why):
+            client.search(query, neuronpedia_server.SAES)
+
+
+def test_any_field_but_the_id_may_be_null(server, client):
+    whole = neuronpedia_server.feature(*ONE, scored=True)
+    nulls = whole | dict.fromkeys(whole.keys() - {"modelId", "layer", "index"})
+    inner = {
+        "explanations": [None, {"description": None, "scores": None}],
+        "pos_str": [None, "▁so"],
+        "activations": [{"tokens": None, "values": None}, {"tokens": ["a"], "values": [None]}],
+    }
+    inner["explanations"].append({"description": "kept", "scores": [{"value": None}]})
+    server.faults += [json.dumps(body).encode() for body in ([nulls], whole | inner)]
+    found, problem = client.fetch([ONE])
+    assert problem is None and not any(found[ONE].model_dump().values())
+    feature = client.look_up(ONE)
+    assert (feature.explanations, feature.promoted) == (["kept"], [" so"])
+    assert [example.model_dump() for example in feature.examples] == [
+        {"tokens": ["a"], "values": [0]}
+    ]

@@ -1,0 +1,1 @@
+"""What the Live page holds, offers, shows and exports."""
