@@ -31,7 +31,7 @@ if not (online or selection.selected("setup") or selection.selected("sae")):
     st.stop()
 
 settings.vectors(view, health)
-with st.container(horizontal=True, gap="xsmall"):
+with st.container(horizontal=True, gap="xsmall", vertical_alignment="center"):
     making.ways(online)
     settings.system_message(setup)
     settings.decoding(setup)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import zipfile
 from html import unescape
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import browser
@@ -292,6 +293,18 @@ def test_without_its_backend_live_says_why_and_shows_what_was_recorded(
         app = show("live", [copied], **{k: str(v) for k, v in sent.items() if v is not None})
         assert text_of(app).endswith(f"(recorded){text}")
         assert f"Item {sent['item']} of" in browser.plain(app.subheader)
+
+
+def test_an_item_of_the_first_format_can_be_sent(show, monkeypatch):
+    monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{browser.free_port()}")
+    with store.Results(path := Path(__file__).parents[1] / "formats/1.duckdb") as run:
+        sent = run.rows(
+            """SELECT task, item_id AS item, sample, arm AS vector, strength, text FROM replies
+            WHERE variant = 'weak' AND strength <> 0 ORDER BY sample DESC, reply_id LIMIT 1"""
+        )[0]
+    text = sent.pop("text")
+    app = show("live", [path], **{key: str(value) for key, value in sent.items()})
+    assert text_of(app).endswith(f"(recorded){text}")
 
 
 def test_a_backend_that_is_loading_is_not_to_be_started(show, study_run, monkeypatch):

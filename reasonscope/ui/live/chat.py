@@ -111,7 +111,8 @@ class Chat:
         if self.online and not all(map(self._finished, self.stops)):
             button.button("Resume", on_click=conversation.resume, icon=icon, type="primary")
         note = transcript.sent_note(conversation, self.setup, self.view.sent, self.health)
-        st.caption(md(f"{self._ready()} {note}"))
+        waiting = "Waiting for the backend: the top of the page says why."
+        st.caption(md(f"{self._ready()} {note if self.online else waiting}"))
 
     def _starters(self) -> None:
         first = next((s.vector for s in self.setup.sources[:1] if isinstance(s, Named)), None)

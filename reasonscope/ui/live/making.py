@@ -102,12 +102,8 @@ def _published(model: str) -> list[str]:
 def _feature(view: View, health: Json) -> Source | None:
     own = view.run.rows("FROM saes ORDER BY role <> 'features', role") if view.run else []
     listed = [sae["neuronpedia"] for sae in own if sae["neuronpedia"]] + _published(health["model"])
-    labels = {
-        sae[
-            "name"
-        ]: f"This run's, at layer {sae['layer']}: {sae['width']:,} features ({sae['role']})"
-        for sae in own
-    } | {sae: sae for sae in listed}
+    mine = "This run's {role} SAE: layer {layer}, width {width:,}"
+    labels = {sae["name"]: mine.format(**sae) for sae in own} | {sae: sae for sae in listed}
     if not labels:
         widgets.notice(f"This run has no SAE, and none is published for {health['model']}.")
         return None
