@@ -6,7 +6,6 @@ Every request has a new prompt, vector and strengths, and comes from another pro
 the new tokens of all arms, from sending the request to the last token, so the prompt is included.
 """
 
-import json
 import multiprocessing
 import statistics
 import sys
@@ -15,11 +14,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import peers
 import torch
-from harness import arguments, load
+from harness import arguments, load, report, timed
 from torch._dynamo.utils import counters
 
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.rows import Edit, Row, Sampling
 from reasonscope.backend.server.app import make_app
 from reasonscope.backend.server.gateway import open_gateway
 from reasonscope.clients.live_client import Backend
@@ -51,46 +52,34 @@ def ask(url, body):
     return first, time.perf_counter() - start, tokens
 
 
-def generate(card, network, body, added, **options):
-    """Seconds, and each arm's tokens. `added` is the buffer that the hook reads."""
-    start = time.perf_counter()
-    ids = torch.tensor([card.prompt(body["messages"])] * len(added), device=network.device)
-    added.copy_(torch.tensor(np.outer(body["strengths"], body["steering"][0]["values"]))[:, None])
-    out = network.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=body["max_tokens"],
-        do_sample=False,
-        eos_token_id=None,
-        **options,
-    )
-    tokens = out[:, ids.shape[1] :].tolist()
-    return time.perf_counter() - start, tokens
+def as_rows(card, body):
+    [entry], prompt = body["steering"], card.prompt(body["messages"])
+    values, site = torch.tensor(entry["values"]), ("resid", entry["layer"])
+    sampling = Sampling(body["max_tokens"])
+    return [Row(prompt, (), sampling, (Edit(site, s * values),)) for s in body["strengths"]]
 
 
-def time_peer(card, network, layer, bodies, **options):
-    """The median seconds, the first request being a warm-up; and the last one's tokens."""
-    shape = len(bodies[0]["strengths"]), 1, card.d_model
-    added = torch.zeros(shape, device=network.device, dtype=network.dtype)
-    with network.model.layers[layer].register_forward_hook(
+def compiled_generate(network, requests):
+    """The seconds of the last request with a static cache. One hook reads a buffer, and stays."""
+    [edit], n_arms = requests[0][0].edits, len(requests[0])
+    added = torch.zeros(n_arms, 1, len(edit.value), device=network.device, dtype=network.dtype)
+    with network.model.layers[edit.site[1]].register_forward_hook(
         lambda module, args, x: x + added if x.shape[1] == 1 else x
     ):
-        runs = [generate(card, network, body, added, **options) for body in bodies]
-    return statistics.median(seconds for seconds, _ in runs[1:]), runs[-1][1]
+        for rows in requests:
+            added.copy_(torch.stack([row.edits[0].value for row in rows])[:, None])
+            plain = [replace(row, edits=()) for row in rows]
+            _, seconds = timed(peers.generate, network, plain, cache_implementation="static")
+    return seconds
 
 
-def agreement(card, network, layer, body, replies):
+def agreement(network, rows, replies):
     """The share of tokens that a plain forced pass also ranks first. bf16 breaks near ties."""
-    prompt = card.prompt(body["messages"])
+    prompt = rows[0].prompt
     ids = torch.tensor([prompt + reply for reply in replies], device=network.device)
-    added = torch.tensor(np.outer(body["strengths"], body["steering"][0]["values"]))[:, None]
-
-    def hook(module, args, x):
-        x[:, len(prompt) :] += added.to(x)
-
-    with network.model.layers[layer].register_forward_hook(hook):
+    with peers.steering(network, rows, len(prompt)):
         best = network(ids, logits_to_keep=len(replies[0]) + 1).logits[:, :-1].argmax(-1)
-    return round(float((best == ids[:, len(prompt) :]).float().mean()), 3)
+    return float((best == ids[:, len(prompt) :]).float().mean())
 
 
 def compilations():
@@ -115,12 +104,8 @@ def time_ours(engine, requests):
         warm_up, compiled = time.perf_counter() - start, compilations()
         cold = {n: round(1000 * serve(bodies[0])[0]) for n, bodies in requests.items()}
         answers = {n: [serve(body) for body in bodies[1:]] for n, bodies in requests.items()}
-    figures = {
-        "warm_up_s": round(warm_up, 1),
-        "first_token_ms_at_a_new_layer": cold,
-        "compiled_after_warm_up": compilations() - compiled,
-    }
-    print("start", json.dumps(figures), flush=True)
+    print(f"Warming up took {warm_up:.1f} s, and {compilations() - compiled} kernels came later.")
+    print(f"By number of arms, the first token at a new layer took these ms: {cold}.", flush=True)
     return answers
 
 
@@ -137,28 +122,18 @@ def main():
         n: [make_request(args, card, n, rng) for _ in range(1 + args.repeats)] for n in args.arms
     }
     answers = time_ours(Engine(card, network, max_rows=128), requests)
-    seconds = {n: statistics.median(total for _, total, _ in answers[n]) for n in answers}
     for n, bodies in requests.items():
-        firsts = [1000 * first for first, _, _ in answers[n]]
-        peer, theirs = time_peer(card, network, args.layer, bodies[-2:])
-        replies = {"ours": answers[n][-1][2], "generate": theirs}
-        figures = {
-            "tokens_per_s": round(n * args.new_tokens / seconds[n]),
-            "first_token_ms": round(statistics.median(firsts)),
-            "slowest_first_token_ms": round(max(firsts)),
-            f"time_over_{args.arms[0]}_arms": round(seconds[n] / seconds[args.arms[0]], 2),
-            "generate_tokens_per_s": round(n * args.new_tokens / peer),
-            "times_generate": round(peer / seconds[n], 2),
-            "agreement": {
-                who: agreement(card, network, args.layer, bodies[-1], tokens)
-                for who, tokens in replies.items()
-            },
-        }
-        print(f"{n} arms", json.dumps(figures), flush=True)
-    if args.compiled_peer:
-        n, static = args.arms[0], {"cache_implementation": "static"}
-        peer, _ = time_peer(card, network, args.layer, requests[n][-3:], **static)
-        print(f"{n} arms, compiled generate: {n * args.new_tokens / peer:.0f} tokens/s")
+        firsts, totals, replies = zip(*answers[n], strict=True)
+        rows = [as_rows(card, body) for body in bodies[-3:]]
+        others = {"`generate`": min(timed(peers.generate, network, each)[1] for each in rows[-2:])}
+        if args.compiled_peer and n == args.arms[0]:
+            others["compiled"] = compiled_generate(network, rows)
+        report(
+            f"Live over HTTP: {n} arms, {args.prompt_tokens} + {args.new_tokens} tokens",
+            *(statistics.median(totals), others, n * args.new_tokens),
+            note=f"first token in {1000 * statistics.median(firsts):.0f} ms; "
+            f"{agreement(network, rows[-1], replies[-1]):.0%} of tokens are transformers' choice",
+        )
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ at once, as a study runs them. TransformerLens patches one item, a head a pass a
 do, and again with several heads in a batch.
 """
 
-import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-from harness import arguments, load, release, timed
+from harness import arguments, load, release, report, timed
 
 from reasonscope.backend.analysis.patching import Cell, patch
 from reasonscope.backend.analysis.reference import Reference
@@ -49,23 +48,17 @@ def main():
         )
     found, ours = runs[-1][0], statistics.median(seconds for _, seconds in runs[1:])
     grid = np.array(list(found.heads.values()))
-    figures = {
-        "heads": len(grid),
-        "seconds": round(ours, 3),
-        "seconds_two_at_once": round(total / len(paired), 3),
-        "first_item_s": round(runs[0][1], 1),
-    }
-    print("engine", json.dumps(figures | {"largest_effect": abs(grid).max()}), flush=True)
 
     reference, grids = Reference(network), {"engine": grid}
     cells = [[], *([Cell(("z", layer), head)] for layer, head in found.heads)]
-    pair = row, replace(row, edits=())
+    pair, others = (row, replace(row, edits=())), {}
     for batch in args.peer_batches:
         reference.patch(*pair, cells[:batch], metric, batch=batch)
         theirs, seconds = timed(reference.patch, *pair, cells, metric, batch=batch)
         grids["TransformerLens"] = theirs[1:].numpy()
-        figures = {"seconds": round(seconds, 2), "engine_is_faster_by": round(seconds / ours, 1)}
-        print(f"TransformerLens, {batch} a pass", json.dumps(figures), flush=True)
+        others[f"TransformerLens, {batch} a pass"] = seconds
+    note = f"{total / len(paired):.3g} s each with two items at once"
+    report(f"Patching {len(grid)} heads of one item", ours, others, note=note)
 
     # One head of a random model does about as much as bf16's rounding, so parity needs float32.
     del engine, reference

@@ -6,13 +6,12 @@ Times each workload plainly and with the statistics pooled as it runs, turn abou
 best of each. Also times the forced replay by which a study reads replies that it already has.
 """
 
-import json
 import time
 from dataclasses import replace
 
 import numpy as np
 import torch
-from harness import arguments, load
+from harness import arguments, load, report
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 
 from reasonscope.backend.engine import Engine
@@ -75,24 +74,15 @@ def main():
         plain, pooled = [], []
         for _ in range(args.repeats):  # the first round also captures graphs
             plain.append(measure(engine, rows)[0])
-            seconds, _, ends = measure(engine, rows, sae)
+            seconds, megabytes, ends = measure(engine, rows, sae)
             pooled.append(seconds)
         forced = [
             replace(r, reply=e.tokens, sampling=None) for r, e in zip(rows, ends, strict=True)
         ]
         replay = min(measure(engine, forced, sae)[0] for _ in range(args.repeats))
-        figures = {
-            "rows": len(rows),
-            "generation_s": round(min(plain), 3),
-            "with_statistics_s": round(min(pooled), 3),
-            "added": f"{min(pooled) / min(plain) - 1:.1%}",
-            "replay_s": round(replay, 3),
-        }
-        print(work, json.dumps(figures), flush=True)
-
-    short = [replace(row, prompt=row.prompt[:32]) for row in forced]
-    memory = {len(short) * n: measure(engine, short * n, sae)[1] for n in (1, 4)}
-    print("peak MB by rows replayed", json.dumps(memory))
+        note = f"they add {min(pooled) / min(plain) - 1:.1%}; a replay takes {replay:.3g} s"
+        note += f"; {megabytes:,} MB" if megabytes else ""
+        report(f"{work}: {len(rows)} rows with SAE statistics", min(pooled), note=note)
 
 
 if __name__ == "__main__":

@@ -11,14 +11,13 @@ import argparse
 import copy
 import csv
 import json
-import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from harness import load, release, timed
+from harness import load, release, report, timed
 from steering_vectors import SteeringVector, train_steering_vector
 
 import reasonscope as rs
@@ -71,31 +70,18 @@ def published(kind, count, folder):
     return list({row["question"]: row for row in rows}.values())[:count]
 
 
-def clocked(work):
-    """The result, and an array of the seconds on the clock and those of the processor."""
-    start = time.process_time()
-    result, seconds = timed(work)
-    return result, np.array([seconds, time.process_time() - start])
-
-
 def at_best_batch(work, sizes):
-    """The result and the times of `work(size)` at its quickest batch size, and that size."""
+    """The result and the seconds of `work(size)` at its quickest batch size, and that size."""
     runs = []
     for size in sizes:
         try:
             if torch.cuda.is_available():  # the first call at a shape chooses its kernels
                 work(size)
-            runs.append((*clocked(partial(work, size)), size))
+            runs.append((*timed(work, size), size))
         except torch.OutOfMemoryError:
             break
     release()
-    return min(runs, key=lambda run: run[1][0])
-
-
-def report(title, ours, theirs, size, agreement):
-    times = f"Reasonscope {ours[0]:.2f} s, steering-vectors {theirs[0]:.2f} s at batch {size}"
-    gain, processor = theirs / ours
-    print(f"{title}: {times}: {gain:.1f} times ({processor:.1f} by CPU time); {agreement}")
+    return min(runs, key=lambda run: run[1])
 
 
 def extraction(model, network, rows, layers, sizes):
@@ -116,7 +102,7 @@ def extraction(model, network, rows, layers, sizes):
     extract = partial(model.extract, layer=layers, pool="last", balance=False)
     extract(pairs if network.device.type == "cuda" else pairs[:2])
     model.engine.forget()
-    vector, ours = clocked(partial(extract, pairs))
+    vector, ours = timed(extract, pairs)
     samples = sorted(map(texts, pairs), key=lambda sample: len(sample[0]))
     peer, theirs, size = at_best_batch(
         lambda size: train_steering_vector(network, tokenizer, samples, layers, batch_size=size),
@@ -127,7 +113,8 @@ def extraction(model, network, rows, layers, sizes):
         torch.cosine_similarity(found[n], peer.layer_activations[n].float().cpu(), 0)
         for n in layers
     )
-    report(f"Extraction, {len(pairs)} pairs", ours, theirs, size, f"least cosine {least:.4f}")
+    others = {f"steering-vectors at batch {size}": theirs}
+    report(f"Extraction, {len(pairs)} pairs", ours, others, note=f"least cosine {least:.4f}")
     return found, bool(least > (0.999 if network.dtype == torch.float32 else 0.9))
 
 
@@ -180,7 +167,7 @@ def sweep(model, network, kind, rows, weights, sizes):
         if network.device.type == "cuda":  # a first sweep compiles, and captures graphs
             run(warm, len(rows))
         model.engine.forget()
-        _, ours = clocked(partial(run, folder, len(rows)))
+        _, ours = timed(run, folder, len(rows))
         with rs.open(folder) as results:
             count = len(results.frame("SELECT reply_id FROM replies"))
             stored = results.frame(
@@ -203,7 +190,8 @@ def sweep(model, network, kind, rows, weights, sizes):
     error = np.concatenate(errors).mean()
     title = f"Sweep, {kind}, {len(items)} items in {count // len(items)} arms"
     agreement = f"mean relative difference in log-probability {error:.1e}"
-    report(title, ours, theirs * count / len(items), size, agreement)
+    others = {f"steering-vectors at batch {size}": theirs * count / len(items)}
+    report(title, ours, others, note=agreement)
     return error < (1e-4 if network.dtype == torch.float32 else 0.05)
 
 
