@@ -77,11 +77,12 @@ class Joined(nn.Module):
     def tile(self, room: float) -> int:
         """Keep a copy of the weights in the order in which a CPU's kernel reads them.
 
-        Products of a few rows are then two to four times as fast, but have no gradient. Returns the
-        bytes that this takes, which are 0 if it would gain nothing or need more than `room`.
+        Products of a few rows are then two to four times as fast. Returns the bytes that this
+        takes, which are 0 if it would gain nothing or need more than `room`.
         """
         weight = self.weight.data
-        if not (_tiles(weight) and weight.numel() >= _LEAST_TILED and weight.nbytes <= room):
+        suits = weight.is_cpu and has_cpu_kernels(weight.dtype)
+        if not (suits and weight.numel() >= _LEAST_TILED and weight.nbytes <= room):
             return 0
         self._tiled = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         return weight.nbytes
@@ -89,7 +90,8 @@ class Joined(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The output of the next layer in the group, for x of [..., in_features]."""
         if not self.waiting:
-            if self._tiled is None or not x.numel():
+            # The tiled product has no gradient.
+            if self._tiled is None or x.requires_grad or not x.numel():
                 y = project(x, self.weight, self.bias)
             else:
                 y = torch.ops.mkldnn._linear_pointwise(x, self._tiled, self.bias, "none", [], "")
@@ -99,12 +101,13 @@ class Joined(nn.Module):
         return self.waiting.pop(0)
 
 
-def _tiles(weight: Tensor) -> bool:
-    """Whether oneDNN has kernels for these weights. Those for Arm have not been tried."""
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+def has_cpu_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies in this dtype here. Its kernels for Arm have not been tried."""
+    needs = {torch.float32: "avx2", torch.bfloat16: "avx512_bw"}.get(dtype, "")
+    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get(needs)):
         return False
-    needs = {torch.float32: "avx2", torch.bfloat16: "avx512_bw"}.get(weight.dtype, "")
-    return bool(torch.cpu.get_capabilities().get(needs))
+    # ONEDNN_MAX_CPU_ISA can keep it from instructions that the processor has.
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def join_projections(block: nn.Module, calls: Sequence[tuple[nn.Module, Tensor]]) -> list[Joined]:

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 
+from reasonscope.backend.kernels.linear import has_cpu_kernels
 from reasonscope.errors import UserError
 
 _APPLE_TURN = threading.RLock()
@@ -89,7 +90,8 @@ def describe(device: torch.device) -> str:
 def has_bfloat16(device: torch.device) -> bool:
     """Whether it multiplies in bfloat16 itself. Of CPUs, only x86 ones have been tried."""
     if device.type == "cpu":
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        return native and has_cpu_kernels(torch.bfloat16)
     return _is_cuda(device) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -31,9 +31,11 @@ def resolve_precision(cards: Iterable[ModelCard], device: str = "auto", dtype: s
     if dtype != "auto":
         return dtype
     where = devices.find_device(device)
-    # A CPU has the memory for float32, so there "auto" never rounds a model's stored weights.
-    suits = where.type != "cpu" or all(card.config.dtype == torch.bfloat16 for card in cards)
-    return "bfloat16" if devices.has_bfloat16(where) and suits else "float32"
+    # A CPU has the memory for float32, so there "auto" never rounds a model's stored weights, nor
+    # the small changes that an adapter makes to them.
+    exact = (card.config.dtype == torch.bfloat16 and not card.base for card in cards)
+    suits = devices.has_bfloat16(where) and (where.type != "cpu" or all(exact))
+    return "bfloat16" if suits else "float32"
 
 
 def load_network(

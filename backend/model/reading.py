@@ -33,6 +33,7 @@ def read_card(name: str | Path, revision: str | None = None) -> ModelCard:
         context = f"The base of {own.name} is named in its {adapters.CONFIG}. " if base else ""
         raise UserError(f"{context}{refusal}") from error
     text, loader = config.get_text_config(decoder=True), loader_for(own.name, config)
+    text.dtype = text.dtype or config.dtype  # a multimodal config may state it only for the whole
     if quantisation := getattr(config, "quantization_config", None):
         text.quantization_config = quantisation
     if base and len(tokenizer) > text.vocab_size:  # the adapter brings the new tokens' embeddings

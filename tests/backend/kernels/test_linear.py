@@ -1,5 +1,6 @@
 """A CPU's tiled products, and the threads that compute them."""
 
+import os
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from reasonscope.backend.kernels import linear
 from reasonscope.backend.model.memory import weight_bytes
 
 pytestmark = pytest.mark.skipif(
-    not linear._tiles(torch.zeros(1)), reason="oneDNN has no kernels for this processor"
+    not linear.has_cpu_kernels(torch.float32), reason="oneDNN has no kernels for this processor"
 )
 
 
@@ -36,6 +37,33 @@ def test_tiled_weights_and_the_cache_stay_within_memory_gb(monkeypatch):
     tiled = sum(layer.weight.nbytes for layer in layers if layer._tiled is not None)
     cache = executor.cache.n_cells * executor.cell_bytes
     assert 0 < tiled <= weights / 2 and tiled + cache + executor.working_bytes <= weights
+
+
+def test_the_lens_has_its_gradient_with_tiled_weights(monkeypatch):
+    monkeypatch.setattr(linear, "_LEAST_TILED", 0)
+    loaded, resid = tiny.engine(), torch.linspace(-1, 1, 48).requires_grad_()
+    engine, network = Engine(loaded.card, loaded.network, 0.1), loaded.network
+    logits = engine.lens(resid), network.lm_head(network.model.norm(resid))
+    torch.testing.assert_close(*(torch.autograd.grad(each[5], resid) for each in logits))
+
+
+HELD_TO_AVX2 = """
+import torch
+from reasonscope.backend.kernels.linear import Joined
+from reasonscope.backend.model.devices import has_bfloat16
+assert not has_bfloat16(torch.device("cpu"))
+for dtype in torch.float32, torch.bfloat16:
+    layer, x = torch.nn.Linear(512, 512, dtype=dtype), torch.randn(3, 512, dtype=dtype)
+    joined = Joined([layer])
+    assert bool(joined.tile(1e9)) == (dtype == torch.float32)
+    torch.testing.assert_close(joined(x), layer(x), atol=0.03, rtol=0)
+"""
+
+
+@pytest.mark.slow
+def test_bfloat16_is_neither_chosen_nor_tiled_where_onednn_is_held_to_avx2():
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", HELD_TO_AVX2], check=True, timeout=90, env=environment)
 
 
 THREADS = """

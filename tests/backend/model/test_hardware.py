@@ -109,8 +109,23 @@ def test_a_cpu_uses_bfloat16_if_it_has_it_and_no_weight_is_rounded(
     monkeypatch, native, stored, dtype
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(devices, "has_cpu_kernels", lambda _: True)
     cards = [replace(large_card(), config=transformers.LlamaConfig(dtype=each)) for each in stored]
     assert resolve_precision(cards, "cpu", "auto") == dtype
+
+
+def test_a_cpu_does_not_round_an_adapter_into_a_bfloat16_base(monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda _: True)
+    base = replace(large_card(), config=transformers.LlamaConfig(dtype="bfloat16"))
+    assert resolve_precision([base], "cpu") == "bfloat16"
+    assert resolve_precision([replace(base, base=base.checkpoints[0])], "cpu") == "float32"
+
+
+def test_a_multimodal_model_is_stored_in_the_dtype_of_the_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda _: True)
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3", "torch_dtype": "bfloat16"}')
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert resolve_precision([read_card(tmp_path)], "cpu") == "bfloat16"
 
 
 def test_a_named_gpu_is_used_or_refused_with_the_cause(pretend):
