@@ -7,15 +7,20 @@ time, so it checks indexing, masks and arithmetic, but cannot show a race betwee
 from types import SimpleNamespace
 
 import numpy as np
+import plain
 import pytest
+import tiny
 import torch
+from batches import new, tokens
 from torch.nn import functional
 
+from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels import matmul
 from reasonscope.backend.kernels.attention import NO_WINDOW, Scoring
 from reasonscope.backend.kernels.batch import Piece, Tiling, lay_out
 from reasonscope.backend.kernels.graphs import pack
 from reasonscope.backend.kernels.triton_attention import KernelAttention
+from reasonscope.backend.rows import EVERYWHERE, FINAL, Edit, Row, Span
 
 PAGE, N_PAGES = 16, 64
 PREFIX_LENGTHS = [70, 5]
@@ -87,6 +92,24 @@ def test_attention(name, decoding, together):
     tolerance = 1e-5 if model.dtype == torch.float32 else 3e-3
     torch.testing.assert_close(z.double(), torch.cat(expected), atol=tolerance, rtol=0)
     torch.testing.assert_close(cache, expected_cache, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the log of an empty prefix's weight
+def test_arms_and_options_copy_keys_and_values_that_end_within_a_page():
+    engine, prompt, reply = tiny.engine("gemma2"), tokens(21), tokens(9)
+    executor, logits = engine._executor, Keep(FINAL, engine.logits)
+    executor.fast, executor.page, executor.pass_cost = True, PAGE, 0
+    engine._fast.resize(N_PAGES * PAGE)
+    for layer in executor.cache.layers:
+        layer.fill_(torch.nan)
+    values = torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
+    arms = [(Edit(("resid", n), x, at=EVERYWHERE),) for n, x in zip((1, 2, 2), values, strict=True)]
+    kinds = ([], new(3)), ([5], None), ([6], None)
+    rows = [Row(prompt, reply + tail, how, e, Span(8)) for tail, how in kinds for e in arms]
+    for n, (row, end) in enumerate(zip(rows, engine.run(rows, [logits]), strict=True)):
+        whole = Row(prompt, [*row.reply, *end.tokens[:-1]], None, row.edits)
+        theirs = plain.forward(engine.network, whole)[0][len(prompt) + 8 :]
+        torch.testing.assert_close(logits.take(n), theirs, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

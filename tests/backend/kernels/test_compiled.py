@@ -8,12 +8,13 @@ import pytest
 import tiny
 import torch
 
+from reasonscope.backend.analysis.likelihood import Question, arm_logprobs
 from reasonscope.backend.analysis.patching import Cell, patch
 from reasonscope.backend.engine import Engine, executor, sampling, stack
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.kernels import compiler, linear
 from reasonscope.backend.model import load_network, read_card
-from reasonscope.backend.rows import Edit, Row, Sampling
+from reasonscope.backend.rows import EVERYWHERE, Edit, Row, Sampling
 
 
 def compiled_stack(card, network):
@@ -40,13 +41,19 @@ def test_compiled_layers_decode_read_and_patch_as_plain_ones_do(tmp_path, monkey
     value = torch.randn(64, generator=torch.Generator().manual_seed(0))
     steered = Row(range(3, 90), range(50, 92), Sampling(4), (Edit(("resid", 0), value),))
     unsteered = Row(steered.prompt, steered.reply, Sampling(4))
+    everywhere = [(Edit(("resid", n), value, at=EVERYWHERE),) for n in (1, 2, 2)]
+    arms = [Row(range(3, 40), (), Sampling(4, stop=frozenset()), edits) for edits in everywhere]
     cells = [[], [Cell(("z", 1), 2)], [Cell(("z", n)) for n in (1, 2, 3)], [Cell(("resid", 2))]]
 
     def measure():
         engine, taps = Engine(card, network, 0.2), [Keep(("z", 1)), Keep(("resid", 1))]
         ends = engine.run([steered, unsteered], taps)
         patched = patch(engine, steered, unsteered, cells, engine.logits)
-        return [end.tokens for end in ends], [tap.take(0) for tap in taps], patched
+        engine._executor.pass_cost = 0  # so that arms branch, and options share a stem
+        ends += engine.run(arms)
+        asked = Question(steered.prompt, steered.reply, [[5, 6], [7, 8]], [r.edits for r in arms])
+        found = [tap.take(0) for tap in taps], patched, arm_logprobs(engine, [asked])
+        return [end.tokens for end in ends], found
 
     expected = measure()
     as_on_hopper(monkeypatch)
