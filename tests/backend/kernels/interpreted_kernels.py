@@ -11,7 +11,7 @@ import plain
 import pytest
 import tiny
 import torch
-from batches import new, tokens
+from batches import tokens
 from torch.nn import functional
 
 from reasonscope.backend.engine.taps import Keep
@@ -20,7 +20,7 @@ from reasonscope.backend.kernels.attention import NO_WINDOW, Scoring
 from reasonscope.backend.kernels.batch import Piece, Tiling, lay_out
 from reasonscope.backend.kernels.graphs import pack
 from reasonscope.backend.kernels.triton_attention import KernelAttention
-from reasonscope.backend.rows import EVERYWHERE, FINAL, Edit, Row, Span
+from reasonscope.backend.rows import EVERYWHERE, FINAL, Edit, Row, Sampling, Span
 
 PAGE, N_PAGES = 16, 64
 PREFIX_LENGTHS = [70, 5]
@@ -104,7 +104,7 @@ def test_arms_and_options_copy_keys_and_values_that_end_within_a_page():
         layer.fill_(torch.nan)
     values = torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
     arms = [(Edit(("resid", n), x, at=EVERYWHERE),) for n, x in zip((1, 2, 2), values, strict=True)]
-    kinds = ([], new(3)), ([5], None), ([6], None)
+    kinds = ([], Sampling(3, stop=frozenset())), ([5], None), ([6], None)
     rows = [Row(prompt, reply + tail, how, e, Span(8)) for tail, how in kinds for e in arms]
     for n, (row, end) in enumerate(zip(rows, engine.run(rows, [logits]), strict=True)):
         whole = Row(prompt, [*row.reply, *end.tokens[:-1]], None, row.edits)
