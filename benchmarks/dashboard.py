@@ -4,7 +4,8 @@
 
 The file is a real run (by default the bundled example) whose items are copied until it holds a
 million replies, each with 128 tokens and about 600 characters of shuffled words. Its
-heads are copied until a grid has about as many as Llama-3.1-8B's.
+scores and readouts grow with them. Its heads are copied until a grid has about as many as
+Llama-3.1-8B's.
 """
 
 import argparse
@@ -65,8 +66,9 @@ def build(source: Path, folder: Path) -> None:
             INSERT INTO items SELECT items.* REPLACE (
                 item_id || '-' || copy AS item_id, position + copy * 100000 AS position
             ) FROM items, copies ORDER BY task, copy;
-            INSERT INTO scores SELECT scores.* REPLACE (copy_of(reply_id, copy) AS reply_id)
-                FROM scores, copies"""
+            UPDATE verdicts SET items = items * {copies};
+            CREATE TEMP TABLE originals AS
+                SELECT reply_id, task, split, variant, arm FROM replies"""
         )
         [(width, layers)] = con.execute(
             "SELECT max(head) + 1, count(DISTINCT layer) FROM head_grids"
@@ -88,6 +90,14 @@ def build(source: Path, folder: Path) -> None:
                 ORDER BY variant, copy, arm""",
                 [task, split],
             )
+            for table in ("scores", "readouts", "other_scores"):
+                con.execute(
+                    f"""INSERT INTO {table}
+                    SELECT t.* REPLACE (copy_of(reply_id, copy) AS reply_id)
+                    FROM {table} t JOIN originals USING (reply_id), copies
+                    WHERE task = ? AND split = ? ORDER BY variant, copy, arm""",
+                    [task, split],
+                )
 
 
 def cpu_seconds(*processes: psutil.Process) -> float:
@@ -116,7 +126,7 @@ def actions(page: Any) -> Iterator[tuple[str, Callable[[], object]]]:
                 page.get_by_role("option", name=new[0], exact=True).click,
             )
 
-    menu = page.get_by_test_id("stSidebarNav")
+    menu = browser.menu(page)
     for name in browser.listed_pages() * REPEATS:
         yield name.capitalize(), menu.get_by_role("link", name=name.capitalize()).click
     browser.open_from_menu(page, "examples")
@@ -136,7 +146,6 @@ def actions(page: Any) -> Iterator[tuple[str, Callable[[], object]]]:
         browser.choose(browser.open_from_menu(page, where.lower()), "Task", "deductive")
         for label in labels:
             yield from choices(where, label)
-    yield "Features: change", page.get_by_role("radio", checked=False).click
 
 
 def peak_mb(process: psutil.Process) -> float:
@@ -149,7 +158,7 @@ def measure(folder: Path) -> None:
     with browser.open_chromium() as chromium, browser.serve(chromium, [folder]) as dashboard:
         server = psutil.Process(dashboard.process.pid)
         start = time.perf_counter()
-        page = dashboard.visit("compare")
+        page = dashboard.visit("studies")
         seconds = time.perf_counter() - start - browser.SETTLED_MS / 1000
         print(f"First visit, by a new browser as the server's port opens: {seconds:.1f} s")
         page.evaluate(STOPWATCH, browser.BUSY)
@@ -163,6 +172,7 @@ def measure(folder: Path) -> None:
             took = browser.settle(page).evaluate("window.took")
             times.setdefault(name, []).append((took, *(1000 * seconds for seconds in used)))
         browsing = peak_mb(server)
+        browser.open_from_menu(page, "ranking")
         for kind in ("SVG", "CSV", "LaTeX") * REPEATS:
             with page.expect_download():
                 page.get_by_role("button", name=kind).first.click()
