@@ -7,10 +7,14 @@ not, nor is its gain if it stopped early, so they are measured here by the rules
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from reasonscope.evidence.answers import TEST, Replies
+from reasonscope.evidence.questions import Trait
 from reasonscope.evidence.rounds import CURVE_ITEMS
 from reasonscope.evidence.side_effects import SideEffects
 from reasonscope.evidence.stored import Figures, Row
+from reasonscope.evidence.verdict import IMPROVES
 from reasonscope.store import Results
 from reasonscope.vectors import UNSTEERED
 
@@ -51,6 +55,7 @@ class Point:
 
 # An open file never changes, and a page asks again on every click.
 _measured: WeakKeyDictionary[Results, dict[tuple[str, str], list[Point]]] = WeakKeyDictionary()
+_lessened: WeakKeyDictionary[Results, dict[tuple[str, str], bool]] = WeakKeyDictionary()
 
 
 def has_bias(figures: Figures) -> bool:
@@ -59,6 +64,26 @@ def has_bias(figures: Figures) -> bool:
     # Open answers that are right or wrong can recur, but format 1, without `settled`, never asked.
     recur = not (row["open_behaviour"] or row["continuous"] or row["settled"] is None)
     return recur or "bias" in figures.side_effects or bool(figures.get("discrimination"))
+
+
+def lessens_bias(results: Results, figures: Figures) -> bool:
+    """Returns whether a claim's bias is a share that came nearer to that of the right answers."""
+    row, shift = figures.verdict, figures.side_effects.get("bias", {})
+    if row["verdict"] != IMPROVES or not shift.get("found") or shift["start"]:
+        return False
+    known = _lessened.setdefault(results, {})
+    if figures.key not in known:
+        asked = _replies(results, figures).asked
+        trait = Trait(shift.get("trait", "label"), shift["option"])
+        known[figures.key] = False
+        if trait in asked.traits:
+            right = asked.has[np.arange(len(asked.gold)), asked.gold, asked.traits.index(trait)]
+            # A share is taken over one order of the options or over both, and must do for either.
+            known[figures.key] = all(
+                abs(shift["after"] - due) < abs(shift["before"] - due)
+                for due in (right[~asked.swapped].mean(), right.mean())
+            )
+    return known[figures.key]
 
 
 def path(results: Results, figures: Figures) -> list[Point]:
@@ -99,13 +124,15 @@ def _of_format_1(results: Results, figures: Figures, rows: list[Row]) -> list[Po
     ]
 
 
-def _measure(results: Results, figures: Figures, controls: list[Row]) -> list[Point]:
+def _replies(results: Results, figures: Figures) -> Replies:
     """Like a vector's curve, this reads no more than the first `CURVE_ITEMS` items."""
+    most = min(CURVE_ITEMS, figures.verdict["items"])
+    return Replies(results, figures.verdict["task"], TEST, "either", most=most)
+
+
+def _measure(results: Results, figures: Figures, controls: list[Row]) -> list[Point]:
     task, main = figures.verdict["task"], figures.verdict["criterion"]
-    replies = Replies(
-        results, task, TEST, "either", most=min(CURVE_ITEMS, figures.verdict["items"])
-    )
-    arms = replies.read([UNSTEERED, *(row["control"] for row in controls)])
+    arms = _replies(results, figures).read([UNSTEERED, *(row["control"] for row in controls)])
     points = []
     for row in controls:
         arm, strength = row["control"], row["strength"]

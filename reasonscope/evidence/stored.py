@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from reasonscope.evidence.claims import COLLAPSE, SHIFT
-from reasonscope.evidence.verdict import BIAS, FORMAT, HARMS
+from reasonscope.evidence.claims import COLLAPSE, LEVEL, SHIFT, SMALLEST
+from reasonscope.evidence.verdict import BIAS, CLAIMS, FORMAT, HARMS
 from reasonscope.store import Tables
 
 Row = dict[str, Any]
@@ -21,6 +21,14 @@ JOIN (SELECT DISTINCT name, mode, steer_from, parent FROM vectors) ON name = arm
 {} ORDER BY v.position
 """
 _ONE_OR_ALL = "WHERE task = coalesce(?, task) AND arm = coalesce(?, arm)"
+# The level is shared among the strengths, or one of them would often seem to gain by luck.
+_GAINS = f"""
+SELECT strength, e.score - delta AS before, e.score AS after
+FROM effects e JOIN verdict_curves c USING (task, arm, strength)
+WHERE task = ? AND arm = ? AND (split, variant, decoding) = ('test', 'weak', 'greedy') AND fluent
+QUALIFY p < {LEVEL} / count(*) OVER () AND least(delta, discrimination) >= {SMALLEST}
+ORDER BY delta DESC, abs(strength) LIMIT 1
+"""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,15 @@ def read_figures(results: Tables, task: str | None = None, arm: str | None = Non
         sides = {row["aspect"]: row for row in rows["side_effects", *key]}
         found.append(Figures(verdict, evidence, sides or _at_one_strength(verdict, evidence)))
     return found
+
+
+def passed_over(results: Tables, figures: Figures) -> Row | None:
+    """Returns the scores at a strength that gains on test, where dev chose another that failed."""
+    row = figures.verdict
+    if row["verdict"] in CLAIMS or row["behaviour"]:
+        return None
+    best = next(iter(results.rows(_GAINS, figures.key)), None)
+    return best if best and best["strength"] != row["strength"] else None
 
 
 def _at_one_strength(verdict: Row, evidence: list[Row]) -> dict[str, Row]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reasonscope.evidence import verdict
+from reasonscope.evidence import paths, verdict
 from reasonscope.evidence.answers import CUT_OFF_ADVICE, CUT_OFF_SHARE
 from reasonscope.evidence.claims import LEVEL
 from reasonscope.evidence.stored import Row, read_figures
@@ -56,7 +56,7 @@ def verdicts(results: Results) -> list[Finding]:
     for figures in read_figures(results):
         row = figures.verdict
         story = Story.of(results, figures)
-        headline, aspects = story.headline(), story.aspects()
+        headline, aspects = story.headline(), story.aspects(paths.lessens_bias(results, figures))
         if shuffled := training.beside_shuffled(results, *figures.key):
             aspects[next(iter(aspects))] += f" {shuffled}"
         where = reach.sentence(results, *figures.key)

@@ -15,13 +15,19 @@ from reasonscope.views.formats import heading
 from reasonscope.views.scores import points
 from reasonscope.views.wording import clear_moves, counted
 
-_LIKELIHOOD = {"mc1": "MC1", "mc2": "MC2", "accuracy_norm": "Normalised accuracy"}
+_LIKELIHOOD = {"mc1": "MC1", "mc2": "MC2", "accuracy_norm": "normalised accuracy"}
+_IN_WORDS = _LIKELIHOOD | {"probability": "the right option's probability"}
 _ENDS = ("", "_low", "_high")
 
 
 def label(name: str) -> str:
     """Returns what a further score is called, as a heading."""
-    return _LIKELIHOOD.get(name) or heading(name)
+    return heading(_LIKELIHOOD.get(name, name))
+
+
+def in_words(name: str) -> str:
+    """Returns what a further score is called in a sentence."""
+    return _IN_WORDS.get(name, name)
 
 
 def alike(figures: Mapping[str, pd.Series]) -> dict[str, list[str]]:

@@ -55,6 +55,12 @@ def _sentence(run: Results, judged: Sequence[Figures]) -> str:
         return f"The vector “{vector}” {_DOES[label]} {where}: {gist}" + f", though {limit}" * bool(
             limit
         )
+    for figures in judged:
+        if promise := Story.of(run, figures).promise():
+            return (
+                f"No vector is shown to work yet, but “{figures.key[1]}” is worth a larger study "
+                f"on the task “{figures.key[0]}”: {promise}"
+            )
     if label in _DOES:
         start = "No vector is shown to work, and" if judged[1:] else "The vector"
         return f"{start} “{vector}” {_DOES[label]} {where}: {gist}"

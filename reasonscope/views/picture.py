@@ -25,10 +25,18 @@ from reasonscope.views.wording import counted, extent, joined
 
 RANDOM = "Random directions"
 BIAS = "Bias moved"
+PATHS = "Each line is a vector as its strength rises."
+CLOUD = "The grey cloud is random directions."
 MARKS = "A ring marks the strength chosen on dev, and a dashed line negative strengths."
-LETTERS = "Each letter is a vector at one strength, and a capital marks the one chosen on dev."
+# What a terminal's picture says in their place.
+IN_LETTERS = {
+    PATHS: "Each letter is a vector at one strength.",
+    CLOUD: "The dots are random directions.",
+    MARKS: "A capital marks the strength chosen on dev.",
+}
 _PATHS = 12  # there are no more colours than this
 _CLOUD = 100  # once this many random directions are drawn, no further verdict's are measured
+_HINT: dict[str, Any] = {"color": charts.INK, "opacity": 0.8, "fontSize": 13, "fontStyle": "italic"}
 _ROWS, _COLUMNS = 13, 64  # of the picture as text
 
 
@@ -65,18 +73,14 @@ def exhibit(run: Results, plane: Plane, judged: Sequence[Figures], title: str) -
     table = every[every.pop("Fluent") & every[[plane.up, plane.across]].notna().all(axis=1)]
     table = table.reset_index(drop=True)
     random = table["Path"] == RANDOM
-    how = f"Higher is {plane.higher}" + ", and further right is a bigger change of bias" * (
-        plane.across == BIAS
-    )
-    how += ". Each line is a vector as its strength rises"
-    how += ", and the grey cloud is random directions." if random.any() else "."
+    how = f"Higher is {plane.higher}."
+    if plane.across == BIAS:
+        how += " Further right is more bias added or removed"
+        lessens = paths.lessens_bias(run, judged[0])
+        how += f"; “{judged[0].key[1]}” removes some." if lessens else "."
+    how += f" {PATHS}" + f" {CLOUD}" * bool(random.any())
 
     notes = [f"All figures are changes from no steering, on test items. {MARKS}"]
-    if plane.across == BIAS:
-        notes.append(
-            "Bias is the clearest move in the share of an answer, a position, a word or a "
-            "length. It counts either way, so removing a bias moves it too."
-        )
     if run.run["format"] == 1:
         notes.append("An earlier version made this run, and judged one strength of each vector.")
     notes.append(_of_cloud(table[random], table[~random], against))
@@ -180,9 +184,11 @@ def _chart(table: pd.DataFrame, plane: Plane) -> charts.Chart:
     x_spec = "+.0%" if by_bias else "+~g"
     x_axis = charts.value_axis(plane.across, x_spec, 5)
     x_axis.grid = False
+    x_axis.title += " (added or removed)" * by_bias
     # A null result must not fill the frame, and look like a finding.
     across = (0, max(0.5, data["x"].max())) if by_bias else (data["x"].min(), data["x"].max())
-    up = min(-0.1, data["y"].min()), max(0.25, data["y"].max())
+    low, high = min(-0.1, data["y"].min()), max(0.25, data["y"].max())
+    up = low, high + 0.08 * (high - low) * by_bias  # so that the corner's words clear the paths
     base = alt.Chart().encode(
         alt.X("x:Q", axis=x_axis).scale(domain=across, nice=False, padding=18),
         alt.Y("y:Q", axis=charts.value_axis(plane.up, plane.spec, 5)).scale(
@@ -202,6 +208,7 @@ def _chart(table: pd.DataFrame, plane: Plane) -> charts.Chart:
     layers = [
         *(haze(size=alt.ExprRef(f"pow({part} * (26 + width / 18), 2)")) for part in (1, 0.7, 0.4)),
         charts.rule(y=alt.YDatum(0, type="quantitative")),
+        *(_corners(plane) if by_bias else ()),
         lines.mark_line(strokeJoin="round").encode(
             alt.Detail("negative:N"),
             alt.Order("size:Q"),
@@ -211,7 +218,7 @@ def _chart(table: pd.DataFrame, plane: Plane) -> charts.Chart:
         lines.transform_filter("datum.chosen").mark_point(size=240, strokeWidth=1.5, opacity=1),
         best.mark_text(dy=-19, fontSize=14, fontWeight=700, limit=180),
         base.transform_filter("datum.best && isValid(datum.row)")
-        .mark_text(dy=17, **ink)
+        .mark_text(dx=-6, dy=18, align="right", **ink)
         .encode(alt.Text("strength:Q", format="+~g")),
         dots.mark_circle(cursor="pointer")
         .encode(
@@ -221,7 +228,18 @@ def _chart(table: pd.DataFrame, plane: Plane) -> charts.Chart:
         )
         .add_params(charts.PICK),
     ]
-    return charts.layered(layers, 300, data)
+    return charts.layered(layers, 320, data)
+
+
+def _corners(plane: Plane) -> list[alt.Chart]:
+    """Says in the picture itself what each way means."""
+    words = partial(alt.Chart(alt.InlineData([{"row": None}])).mark_text, **_HINT)
+    up = words(text=f"↑ {plane.higher.capitalize()}", align="left", baseline="top")
+    along = words(text="Flat: only a bias →", align="right", baseline="bottom")
+    return [
+        up.encode(alt.XValue(4), alt.YValue(0)),
+        along.encode(alt.XValue("width"), alt.YValue("height")),
+    ]
 
 
 def _either(channel: Any, test: str, then: object, otherwise: object) -> Any:

@@ -43,7 +43,7 @@ _STATUSES = {
 }
 _TO_ADD = {
     "category": "by category, give the task a by column",
-    "reworded": "in other words, give the task a reworded_prompt",
+    "reworded": "with a reworded prompt, give the task a reworded_prompt",
     "harder": "on harder items, add a task that has them",
     "task": "on other tasks, add one to the study",
 }
@@ -64,7 +64,7 @@ def _places(run: Results, task: str, vector: str) -> list[Row]:
         label, phrase = {
             "test": ("All test items", ""),
             "harder": (f"Harder: {label.lower()}", "on harder puzzles"),
-            "reworded": ("In other words", "in other words"),
+            "reworded": ("In other words", "with a reworded prompt"),
             "task": (f"Another task: {row['on_task']}", f"on {row['on_task']}"),
         }.get(row["kind"], (label, phrase))
         rows.append(row | {"label": label, "phrase": phrase})

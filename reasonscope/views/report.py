@@ -84,7 +84,8 @@ def to_text(results: Results) -> str:
     caption = f"{first.how} {first.note}"
     if first.chart and (plane := next(iter(picture.planes(results)), None)):
         blocks.append(picture.sketch(first.table, plane))
-        caption = first.note.replace(picture.MARKS, picture.LETTERS)
+        for drawn, written in picture.IN_LETTERS.items():
+            caption = caption.replace(drawn, written)
     blocks.append(wrap(_without_clicks(caption)) + explained(*first.words))
     blocks.append(BRACKETS + explained(BRACKETS))
     for finding in findings.verdicts(results):

@@ -4,7 +4,7 @@ from reasonscope.evidence import verdict
 from reasonscope.evidence.answers import CUT_OFF_SHARE
 from reasonscope.evidence.claims import CHECK, SMALLEST
 from reasonscope.evidence.measures import LITTLE
-from reasonscope.evidence.stored import Figures, Row
+from reasonscope.evidence.stored import Figures, Row, passed_over
 from reasonscope.store import Tables
 from reasonscope.study.verdict import VerdictSettings
 from reasonscope.views import verdicts
@@ -55,9 +55,12 @@ _FIRST_TOKEN = (
 class Story:
     """Tells one verdict from its stored figures."""
 
-    def __init__(self, figures: Figures, first_token: bool) -> None:
-        """`first_token` says that most of the task's answers come in a reply's first token."""
-        self.figures, self.row = figures, figures.verdict
+    def __init__(self, figures: Figures, first_token: bool, better: Row | None) -> None:
+        """`first_token` says that most of the task's answers come in a reply's first token.
+
+        `better` is a strength that gains on test, though dev did not choose it.
+        """
+        self.figures, self.row, self.better = figures, figures.verdict, better
         self.likelihood = self.row["likelihood"]
         self.unreachable = (
             first_token and self.row["steer_from"] == "generated" and not self.likelihood
@@ -72,7 +75,7 @@ class Story:
     def of(cls, results: Tables, figures: Figures) -> "Story":
         """Returns the story of one of a run's verdicts."""
         early = results.column("SELECT task FROM notes WHERE kind = 'first_token'")
-        return cls(figures, figures.verdict["task"] in early)
+        return cls(figures, figures.verdict["task"] in early, passed_over(results, figures))
 
     def gist(self) -> str:
         """Returns the one fact behind the verdict, as a short clause in round figures."""
@@ -93,6 +96,17 @@ class Story:
         if figure.get("start"):
             return f"{move} between two of its strengths"
         return move + " when the likeliest option counts as the answer" * self.likelihood
+
+    def promise(self) -> str:
+        """Returns a clause on a strength that dev passed over and that gains on test, if any."""
+        if not self.better:
+            return ""
+        spec = ".2f" if self.row["continuous"] else ".0%"
+        before, after = (cell(self.better[key], spec) for key in ("before", "after"))
+        return (
+            f"{self._at(self.better['strength'])}, which dev did not choose, "
+            f"{self.row['score_name']} rises from {before} to {after}"
+        )
 
     def headline(self) -> str:
         """Returns one sentence that gives the verdict without statistics, and says what to do."""
@@ -143,10 +157,13 @@ class Story:
             return f"{harm}; its effect {chosen} does not count, as {self.doubt}."
         return f"{harm}."
 
-    def aspects(self) -> dict[str, str]:
+    def aspects(self, lessens_bias: bool) -> dict[str, str]:
         """Returns what happened to reasoning, bias, format and fluency, by those headings."""
         told = {"Behaviour" if self.row["behaviour"] else "Reasoning": self._reasoning()}
         told |= {aspect.capitalize(): self._side(aspect) for aspect in _NOT_FOUND}
+        if lessens_bias:
+            moved = _capital(told["Bias"])
+            told["Bias"] = f"less than before. {moved} That is nearer the right answers' share."
         return {name: text for name, text in told.items() if text}
 
     def caveats(self) -> tuple[str, ...]:
@@ -157,6 +174,11 @@ class Story:
             lines.append(f"Only a screen: a full study tries {usual} random directions.")
         if row["verdict"] == verdict.MOVES and not self.figures.get("cost"):
             lines.append("Its cost is unknown: add a task with right answers to measure it.")
+        if self.better:
+            lines.append(
+                f"{_capital(self.promise())}. That is no claim, as it was picked on test: run the "
+                "study again with more dev items, so that dev can choose better."
+            )
         if self.unreachable:
             lines.append(_FIRST_TOKEN)
         if (cut := self.figures.get("cut_off").get("after", 0)) > CUT_OFF_SHARE:
@@ -209,7 +231,11 @@ class Story:
         count = counted(row["items"], "test item")
         if not row["behaviour"]:
             count += f": {row['fixed']:,} fixed, {row['broken']:,} broken"
-        lines = [f"{self._at(row['strength'])}, {self._move(get('score'), True)} on {count}."]
+        moved = f"{self._at(row['strength'])}, {self._move(get('score'), True)}"
+        if row["verdict"] in verdict.CLAIMS:  # whose headline has just given the two scores
+            change = verdicts.change(get("score"), verdicts.spec(row, "score"))
+            moved = f"the change of score is {change}"
+        lines = [f"{moved} on {count}."]
         if told := get("discrimination"):
             lines.append(f"With preferences taken out, {self._move(told, True)}; 0.5 is chance.")
         if self.likelihood:

@@ -9,7 +9,7 @@ import pandas as pd
 from reasonscope.evidence.stored import Row, read_figures
 from reasonscope.evidence.verdict import MEANINGS
 from reasonscope.store import Results
-from reasonscope.views import charts, wording
+from reasonscope.views import charts, further_scores, wording
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import Figure, cell
 from reasonscope.views.scores import trial_name
@@ -102,6 +102,8 @@ def name(verdict: Row, figure: Row) -> str:
         score = f"the behaviour's {'mean score' if verdict['continuous'] else 'rate'}"
         goal = "target"
     names = {"option": favourite(figure), "other": figure.get("option")}
+    if figure["measure"] == "other_score":
+        names["other"] = further_scores.in_words(figure["option"])
     return _ALL[figure["measure"]][0].format(score=score, goal=goal, **names)
 
 

@@ -121,7 +121,8 @@ def test_a_finding_starts_with_its_label_and_then_tells_the_whole_story(imported
     for finding in found.values():
         assert finding.verdict in finding.headline[:32] and ". " not in finding.headline
         assert not re.search(r"AUC|\[|signific", finding.headline)
-        assert finding.sentence.startswith(f"{finding.headline} Reasoning: at strength +1, ")
+        assert finding.sentence.startswith(f"{finding.headline} Reasoning: the change of score is")
+        assert finding.sentence.count("accuracy went from") == 1
     assert list(found["helps"].aspects) == ["Reasoning", "Bias", "Format", "Fluency"]
     assert "No random direction of the 59" in found["helps"].aspects["Reasoning"]
     assert "pushes answers towards “B”" in found["leans"].headline

@@ -157,6 +157,31 @@ def test_the_sentence_is_honest_about_what_a_run_found(tmp_path, sql, sentence, 
     assert found.title.startswith(sentence) and (found.draw() is not None) == drawn
 
 
+def test_a_strength_that_dev_passed_over_is_told_but_is_no_claim(example, tmp_path):
+    assert not any("did not choose" in each.sentence for each in findings.verdicts(example))
+    sql = """DELETE FROM verdicts WHERE arm = 'tone';
+    UPDATE verdicts SET verdict = 'shifts a bias', strength = 0.5 WHERE arm = 'logic';
+    UPDATE side_effects SET decides = aspect = 'bias' WHERE arm = 'logic'"""
+    replies = beside_unsteered(example, "deductive").get_group(("logic", 1.5))
+    before, after = replies.query("variant == 'weak'")[["score0", "score"]].mean()
+    told = f"+1.5, which dev did not choose, accuracy rises from {before:.0%} to {after:.0%}"
+    with example_after(sql, tmp_path) as run:
+        title = lead.exhibit(run).title
+        (found,) = (each for each in findings.verdicts(run) if each.vector == "logic")
+    assert title.startswith("No vector is shown to work yet") and title.endswith(told)
+    assert found.verdict == "shifts a bias" and f"{told}. That is no claim" in found.caveats[0]
+
+
+@pytest.mark.parametrize(("after", "lessens"), [(0.5, True), (1.0, False)])
+def test_a_bias_is_lessened_only_if_its_share_nears_the_right_answers(tmp_path, after, lessens):
+    sql = f"""UPDATE side_effects SET before = 0.1, after = {after}
+    WHERE arm = 'logic' AND aspect = 'bias'"""  # half of the puzzles have each answer
+    with example_after(sql, tmp_path) as run:
+        assert ("“logic” removes some" in lead.exhibit(run).how) == lessens
+        less = [f.vector for f in findings.verdicts(run) if "Bias: less than" in f.sentence]
+    assert less == ["logic"] * lessens
+
+
 def test_claims_come_first_and_scores_order_a_run_without_verdicts(example, tmp_path):
     order = [vector for _, vector in interest.best_first(example)]
     assert order[:4] == ["logic", "tone", "inductive/complementary", "inductive"]
