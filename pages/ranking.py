@@ -5,7 +5,7 @@ import streamlit as st
 from reasonscope.evidence import interest
 from reasonscope.ui import controls, shell, widgets
 from reasonscope.ui.controls import choose
-from reasonscope.ui.selection import selected
+from reasonscope.ui.selection import go, selected
 from reasonscope.views import categories, ranking, spans
 
 run = shell.start("Ranking", "Which vector does best, where, and does it beat simply prompting?")
@@ -26,7 +26,7 @@ if task in ranked:
 if task in columns:
     column = choose("by", "By", columns[task], width=320)
     changes = categories.overview(run, task, column)
-    widgets.show(changes)
+    widgets.show(changes, lambda cell: go("examples", **categories.replies_of(run, cell)))
     with controls.expander("categories", "One row's figures in each category") as is_open:
         if is_open:
             # A row may be the strong prompt, which must not travel to other pages as a vector.

@@ -10,6 +10,7 @@ from reasonscope.store import Results
 from reasonscope.views import charts
 from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import Figure, cell
+from reasonscope.views.generations import category_label
 from reasonscope.views.ranking import NAME
 from reasonscope.views.wording import counted, in_points
 
@@ -19,6 +20,7 @@ SELECT task, by_column AS "column", category, {NAME} AS vector, strength, items,
 FROM categories c JOIN tasks t USING (task) ORDER BY t.position, c.position, variant DESC, arm
 """
 _REST = f"(beyond the {MOST_VALUES} commonest)"
+_EMPTY = "(empty)"
 _CLEAR = "is clear after Holm's correction for all the categories and vectors of the task."
 _BIAS = "A score can also move through a bias, so read it beside the vector's verdict."
 
@@ -40,10 +42,27 @@ def overview(run: Results, task: str, column: str) -> Exhibit:
         f"change {_CLEAR} Small categories swing widely by chance.",
         data,
         partial(
-            charts.heatmap, drawn, "vector", "category", "change", star="clear", value_format="+.0%"
+            charts.heatmap,
+            drawn,
+            "vector",
+            "category",
+            "change",
+            star="clear",
+            value_format="+.0%",
+            pick=True,
         ),
-        _BIAS,
+        f"{_BIAS} Click a cell to read its replies.",
     )
+
+
+def replies_of(run: Results, place: pd.Series) -> dict[str, object]:
+    """Returns the selections with which Examples shows a cell of `overview`."""
+    sql = f"SELECT arm, variant FROM categories WHERE task = ? AND {NAME} = ? LIMIT 1"
+    (row,) = run.rows(sql, [place["task"], place["vector"]])
+    value = {_REST: None, _EMPTY: ""}.get(place["category"], place["category"])
+    arm = {"vector": row["arm"], "strength": place["strength"], "variant": row["variant"]}
+    where = {"task": place["task"], "split": "test"}
+    return where | arm | {"category": category_label(place["column"], value)}
 
 
 def table(run: Results, task: str, column: str) -> Exhibit:
@@ -87,7 +106,7 @@ def of_vector(run: Results, task: str, column: str, vector: str) -> Exhibit:
 def _of_column(run: Results, task: str, column: str) -> pd.DataFrame:
     data = run.frame(ROWS)
     data = data[(data["task"] == task) & (data["column"] == column)].reset_index(drop=True)
-    return data.assign(category=data["category"].fillna(_REST).replace("", "(empty)"))
+    return data.assign(category=data["category"].fillna(_REST).replace("", _EMPTY))
 
 
 def _title(data: pd.DataFrame) -> str:
@@ -95,7 +114,9 @@ def _title(data: pd.DataFrame) -> str:
     if clear.empty:
         return f"{start}, no change within a category is clear"
     top = clear.loc[clear["change"].abs().idxmax()]
+    largest = "; the largest is" if len(clear) > 1 else ":"
     return (
-        f"{start}, the tests find {counted(len(clear), 'clear change')}; the largest is "
-        f"{cell(100 * top['change'], '+.1f')} points, with {top['vector']} on {top['category']}"
+        f"{start}, the tests find {counted(len(clear), 'clear change')}{largest} "
+        f"{cell(100 * top['change'], '+.1f')} points, with {top['vector']} where "
+        f"{top['column']} is “{top['category']}”"
     )

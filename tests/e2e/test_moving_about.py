@@ -210,6 +210,19 @@ def test_a_dot_opens_its_own_replies_and_one_step_back_returns(visit):
     expect(page.get_by_text(f"with {asked['arm']} at −0.3")).to_be_visible()
 
 
+def test_back_leaves_a_first_visit_that_named_no_run(visit):
+    visit("vectors", run="old")
+    page = visit("ranking")
+    assert query(page) == {"run": "quick"}
+    click_mark(page, "rect mark", label="Vector: logic")
+    assert query(page).items() >= {"vector": "logic", "category": "depth: 2"}.items()
+    back(page)
+    for _ in range(2):  # the address as it was typed is a step of its own
+        page.go_back()
+        settle(page)
+    assert query(page) == {"run": "old"} and page.title().startswith("Vectors")
+
+
 def test_on_a_phone_the_menu_closes_after_a_tap(visit):
     page = visit("vectors", run="quick")
     page.set_viewport_size({"width": 390, "height": 800})

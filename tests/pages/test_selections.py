@@ -14,7 +14,7 @@ from reasonscope.processes.launch import EXAMPLE
 from reasonscope.ui import replies, selection
 from reasonscope.vectors import Vector
 from reasonscope.vectors.cosines import between
-from reasonscope.views import comparison, reach, refinement
+from reasonscope.views import categories, comparison, reach, refinement
 from reasonscope.views.bias import mechanism, steering
 
 TRIAL = {"task": "deductive", "vector": "deductive"}
@@ -32,8 +32,8 @@ def counted(show, monkeypatch):
     sent = {}
     monkeypatch.setattr(selection, "go", lambda _, **values: sent.update(values=values))
 
-    def click(row, folder=EXAMPLE):
-        replies.open_replies(row)
+    def click(row, folder=EXAMPLE, opens=replies.open_replies):
+        opens(row)
         values = {key: str(value) for key, value in sent["values"].items() if value is not None}
         app = show("examples", [folder], **values)
         assert not app.warning
@@ -103,6 +103,18 @@ def test_each_place_of_a_claim_opens_the_replies_that_give_its_scores(counted, e
         if row["Task"] != "inductive":  # whose scores are not 0 or 1
             change = row["Score steered"] - row["Score unsteered"]
             assert (fixed - broken) / every == pytest.approx(change)
+
+
+def test_a_categorys_cell_opens_the_replies_that_give_its_change(counted, example):
+    def opens(cell):
+        selection.go("examples", **categories.replies_of(example, cell))
+
+    table = categories.overview(example, "deductive", "depth").table
+    cells = table[table["vector"].isin(["logic", "Strong prompt"]) & (table["category"] == "1")]
+    assert len(cells) == 2
+    for _, cell in cells.iterrows():
+        fixed, broken, every = counted(cell, opens=opens)
+        assert (every, (fixed - broken) / every) == (cell["items"], pytest.approx(cell["change"]))
 
 
 def test_refinement_says_where_strengths_are_opposite(example):
