@@ -31,7 +31,8 @@ vectors = {str(task): [*own.unique()] for task, own in arms.groupby("task", sort
 tasks, names, splits, strengths = st.columns([3, 4, 2, 2])
 with controls.expander("filters", "More filters", any(map(selected, FOLDED)), type="compact"):
     more = st.container(horizontal=True)
-outcomes, search_box = st.columns([5, 3], vertical_alignment="bottom")
+with st.container(horizontal=True, vertical_alignment="bottom"):
+    outcomes, search_box = st.container(width="content"), st.container(width=220)
 
 task = controls.choose_task(run, vectors, within=tasks)
 vector = controls.choose_vector(run, task, vectors[task], within=names)
@@ -68,7 +69,7 @@ if category in members:
     found = found[found["item_id"].isin(members[category])]
 possible = generations.outcomes(run, task, found)
 with search_box:
-    label = "Search the prompts and replies"
+    label = "Search prompts and replies"
     search = controls.text("search", label, icon=":material/search:", max_chars=200).strip()
 if search:
     found = found.merge(generations.find(run, arm, search, against)[["item_id"]])

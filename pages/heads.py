@@ -33,14 +33,14 @@ if vector not in about:
 own, preferences = head_grids.questions(run, task, vector)
 question, other, reason = own, None, heads.no_preference(run, own)
 if preferences:
-    reason, (left, right) = heads.raised(run, task, vector), rest.columns([3, 2])
+    reason, row = heads.raised(run, task, vector), rest.container(horizontal=True)
     topics = ["Preference", heads.topic(own)] if reason else [heads.topic(own), "Preference"]
-    topic = choose("question", "Question", topics, buttons=True, within=left, clears=["head"])
+    topic = choose("question", "Question", topics, buttons=True, within=row, clears=["head"])
     other = preferences[0]
     if topic == "Preference":
         named = {str(each.preference): each for each in preferences}
         chosen = choose(
-            "preference", "For", named, describe=heads.option, within=right, clears=["head"]
+            "preference", "For", named, describe=heads.option, within=row, clears=["head"]
         )
         question, other = named[chosen], own
 
@@ -62,15 +62,16 @@ def show_grid(exhibit: Exhibit, of: str) -> None:
     widgets.show(exhibit, open_head, dict(cells.loc[head, ["Layer", "Head"]]) if is_open else None)
 
 
-if other:
-    also = heads.finding(other, head_grids.grid(run, other, vector))
-    reason += f" Under {heads.topic(other)}, for {vector}: {also}."
-st.markdown(md(reason.strip()))
+if reason:
+    st.markdown(md(reason))
 st.caption(md(f"{heads.how(question)} ★: it stands out. Click a cell for its items."))
 terms.explain(reason, heads.how(question))
 for column, name in zip(st.columns(len(shown.grids)), shown.grids, strict=True):
     with column:
         show_grid(shown.of(name), name)
+if other:
+    also = heads.finding(other, head_grids.grid(run, other, vector))
+    st.markdown(md(f"The other question, {heads.topic(other)}, finds for {vector}: {also}."))
 
 
 def one_head() -> None:

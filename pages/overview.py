@@ -41,7 +41,7 @@ def show_verdict(finding: findings.Finding, number: int) -> None:
     badge = f":{BADGES.get(finding.verdict, 'gray')}-badge[{md(finding.verdict.capitalize())}]"
     trial = f"**{md(finding.vector)}** on {md(finding.task)}"
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.markdown(f"{badge} &nbsp;{trial}: {md(finding.gist)}.", width="stretch")
+        st.markdown(f"{badge} {trial}: {md(finding.gist)}.", width="stretch")
         is_open = controls.toggle(f"{selection.OPEN}verdict-{number}", "Evidence")
     if limits := " ".join([finding.reach, *finding.caveats]).strip():
         st.caption(md(limits))

@@ -47,7 +47,9 @@ def choose(
     by_text = {str(option): option for option in options}
     chosen = _among(key, by_text, default)
     place = within or (st.container(width=width) if width else st)
-    show = partial(place.segmented_control, required=True) if buttons else place.selectbox
+    show = (
+        partial(place.segmented_control, required=True, wrap=True) if buttons else place.selectbox
+    )
     # A button's label is Markdown, and a select box's is plain text.
     labels = {text: (md if buttons else str)(describe(each)) for text, each in by_text.items()}
     bound = _bind(key, chosen, clears, along=along)

@@ -65,8 +65,8 @@ def _top_line(
 ) -> None:
     name = "The behaviour" if task["behaviour"] else "Right answer"
     gold = "" if task["open_behaviour"] else f" · {name}: {item['gold']}"
-    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.html(f"<b>Item {escape(item_id)}</b>{escape(gold)}")
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        st.html(f'<div class="rs-item"><b>Item {escape(item_id)}</b>{escape(gold)}</div>')
         if is_open is not None:
             st.button(
                 "Close" if is_open else "Every strength",

@@ -16,7 +16,7 @@ from reasonscope.views import svg
 from reasonscope.views.formats import cell, heading
 from reasonscope.views.markup import BLUE, GREY, ORANGE
 from reasonscope.views.palette import colours
-from reasonscope.views.theme import CONFIG, LETTER, NARROW, ROOM, legend
+from reasonscope.views.theme import CONFIG, LETTER, NARROW, PADDING, ROOM, legend
 
 Chart = alt.LayerChart
 
@@ -244,7 +244,11 @@ def to_spec(chart: Chart) -> dict[str, Any]:
     """Returns the chart as Vega-Lite, in our theme."""
     # Only the width is fitted, so that a legend of several rows takes no room from the marks.
     fitted = {"type": "fit-x", "contains": "padding"}
-    return chart.to_dict(validate=False) | {"config": CONFIG, "autosize": fitted}
+    return chart.to_dict(validate=False) | {
+        "config": CONFIG,
+        "autosize": fitted,
+        "padding": PADDING,
+    }
 
 
 def to_svg(chart: Chart) -> str:

@@ -36,7 +36,10 @@ def shared_tokens(run: Results, sae: str, deltas: Exhibit, known: Meanings) -> E
         ["Features", "Token", CHANGE], ascending=[False, True, False], ignore_index=True
     )
     table = table.drop(columns="Features").assign(Meaning=table["Feature"].map(known.label))
-    how = "Each row is a token, with the features that fire most strongly on it."
+    how = (
+        "Each row is a token, with the features that fire most strongly on it, though perhaps in "
+        "different replies, tasks or arms."
+    )
     if table.empty:
         title = "No two of the features that steering moves fire most on the same token"
         return Exhibit("shared-tokens", title, how, table, note=_LIMIT)
@@ -47,7 +50,7 @@ def shared_tokens(run: Results, sae: str, deltas: Exhibit, known: Meanings) -> E
     alone = moved - table["Feature"].nunique()
     return Exhibit(
         "shared-tokens",
-        f"{len(top)} of these {moved} features fire on the same token, {top['Token'][0]}: "
+        f"{len(top)} of these {moved} features fire most on the same token, {top['Token'][0]}: "
         f"steering {' and '.join(moves)}",
         f"{how} Where one rises as another falls, steering may be trading them. Click a feature.",
         table,

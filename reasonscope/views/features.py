@@ -28,6 +28,7 @@ _FITTED_ON = {
     "features": "On test replies. Steering pushes activations away from what the SAE has seen: the "
     "less it explains of an arm, the less its features say about that arm.",
 }
+_MISLEADS = "which is worse than a constant guess, so these features may mislead"
 _READ = {
     "generation": "over the tokens of each arm's own test replies. They include the effect of the "
     "text having changed.",
@@ -177,7 +178,7 @@ def deltas(run: Results, sae: dict[str, Any], task: str, vector: str) -> Exhibit
 def _fit_under(vector: str, explained: float | None) -> str:
     told = f"It explains {cell(explained, '.0%')} of the variance under {vector}"
     if explained is not None and explained <= 0:
-        return f"{told}, which is worse than a constant guess, so these features may mislead."
+        return f"{told}, {_MISLEADS}."
     return f"{told}."
 
 
@@ -288,7 +289,8 @@ def sentences(run: Results) -> list[str]:
             continue
         exhibit = deltas(run, sae, task, vector)
         told = fitted and sae == sae_of(run, "features")
-        lines.append(f"{exhibit.title}. {'' if told else exhibit.note}".strip())
+        misleads = _MISLEADS in exhibit.note  # which the fit of the other settings would hide
+        lines.append(f"{exhibit.title}. {exhibit.note if misleads or not told else ''}".strip())
     if between_tasks(run):
         lines.append(f"{coactivation(run).title}. {confound(run)}".strip())
     return lines

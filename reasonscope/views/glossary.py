@@ -55,8 +55,21 @@ _TERMS = {
     "vector is made.",
     r"METEOR": "*METEOR* scores how much of a reference answer's wording a reply shares, from 0 "
     "to 1.",
+    r"MC1": "*MC1* is the share of items whose right option is the likeliest as a text.",
+    r"MC2": "*MC2* is the share of the options' probability that falls on any right answer.",
+    r"normalised accuracy": "*Normalised accuracy* counts the option that is likeliest for its "
+    "length as the answer.",
+    r"Holm's correction": "*Holm's correction* makes each of many tests stricter, so that together "
+    "they rarely find something by luck.",
+    r"false[ -]discovery rate": "The *false discovery rate* is the share of the findings that may "
+    "be luck.",
+    r"Cohen's d": "*Cohen's d* is the gap between two means, in standard deviations.",
+    r"epochs?": "An *epoch* is one pass over the training examples.",
+    r"logit lens": "The *logit lens* reads a layer's inner state as if it were the last layer's.",
     r"prefill": "A *prefill* is text that the model's reply is made to start with.",
 }
+_STARRED = re.compile(r"\*(.+?)\*")
+_UNFOLDED = 2  # sentences; more would bury the finding that they explain
 _FINDERS = {
     re.compile(rf"(?<![\w/-])(?:{pattern})(?![\w/-])", re.IGNORECASE): sentence
     for pattern, sentence in _TERMS.items()
@@ -86,6 +99,11 @@ def as_text(sentences: list[str]) -> str:
 
 
 def as_html(sentences: list[str]) -> str:
-    """Returns sentences from `Glossary.new` as a paragraph of small print, or nothing."""
-    marked = re.sub(r"\*(.+?)\*", r"<dfn>\1</dfn>", escape(" ".join(sentences)))
-    return f'<p class="rs-terms">{marked}</p>' if sentences else ""
+    """Returns sentences from `Glossary.new` as small print. Many fold behind their terms."""
+    marked = [_STARRED.sub(r"<dfn>\1</dfn>", escape(sentence)) for sentence in sentences]
+    if len(marked) <= _UNFOLDED:
+        return f'<p class="rs-terms">{" ".join(marked)}</p>' if marked else ""
+    names = (sentence.split("*")[1] for sentence in sentences)
+    terms = escape(", ".join(name.lower() if name.istitle() else name for name in names))
+    lines = "".join(f"<div>{sentence}</div>" for sentence in marked)
+    return f'<details class="rs-terms"><summary>What these mean: {terms}</summary>{lines}</details>'

@@ -19,16 +19,26 @@ STYLE = """
 /* It would list a chart's fields under their internal names; the CSV has the real ones. */
 [data-testid=stElementToolbarButton]:has([aria-label^="Show data"]) { display: none }
 .st-key-lead h3 { font-size: 1.45rem; line-height: 1.3 }
-.st-key-verdicts [data-testid=stHorizontalBlock]:has(> div > .stCheckbox) { padding-top: .5rem;
-  border-top: 1px solid #8a919c33 }
+.st-key-verdicts .stHorizontalBlock:has(> div > .stCheckbox) { padding-top: .5rem;
+  border-top: 1px solid #8a919c33; flex-wrap: wrap; row-gap: .2rem }
+.st-key-verdicts .stMarkdownBadge { margin-right: .3rem }
+/* Where room is short, buttons go under a line of text and do not squeeze it. */
+.stHorizontalBlock:has(> div > .stDownloadButton) { flex-wrap: wrap; row-gap: 0 }
+.stHorizontalBlock:has(> div > .stDownloadButton) > :has(.stMarkdown),
+.st-key-verdicts .stHorizontalBlock:has(> div > .stCheckbox) > :has(.stMarkdown) {
+  flex: 1 1 clamp(0px, (32rem - 100%) * 999, 100%) }
+.stHorizontalBlock > :has(> .stHtml > .rs-item) { min-width: min(100%, 14rem) }
+@media (max-width: 1280px) {
+  [data-testid=stMainBlockContainer] { padding-inline: clamp(1rem, 2.5vw, 2rem) }
+}
 @media (max-width: 640px) {
+  [data-testid=stMainBlockContainer] { padding-top: 3.5rem !important }
   .st-key-lead h3 { font-size: 1.25rem }
-  /* A note takes the whole width, and its downloads go under it. */
-  .stHorizontalBlock:has(> div > .stDownloadButton) { flex-wrap: wrap; row-gap: 0 }
-  .stHorizontalBlock:has(> div > .stDownloadButton) > :has(.stMarkdown) { min-width: 100% }
 }
 .rs-terms { font-size: .82rem; line-height: 1.45; opacity: .8; margin: 0; padding-left: .6rem;
   border-left: 2px solid #8a919c66 }
+.rs-terms summary { cursor: pointer }
+.rs-terms div { margin-top: .3rem }
 .rs-terms dfn { font-style: normal; font-weight: 650 }
 .rs-label { font-size: .85rem; font-weight: 600; opacity: .75; margin-bottom: .25rem;
   overflow-wrap: anywhere }
@@ -45,16 +55,21 @@ STYLE = """
 .rs-tags { display: flex; flex-wrap: wrap; gap: .3rem; margin-top: .3rem; font-size: .87rem;
   overflow-wrap: anywhere }
 .rs-tags span { padding: 0 .35rem; border-radius: 4px }
-.rs-table { overflow: auto }
+.rs-item { overflow-wrap: anywhere }
+/* A scroll bar that is always drawn shows that there are more columns. */
+.rs-table { overflow: auto; scrollbar-width: auto; scrollbar-color: auto }
+.rs-table::-webkit-scrollbar { width: 6px; height: 6px }
+.rs-table::-webkit-scrollbar-thumb { background: #8a919c99; border-radius: 3px }
 .rs-long { max-height: 34rem }
 .rs-table table { width: 100%; border-collapse: collapse; font-size: .93rem;
   font-variant-numeric: tabular-nums }
-.rs-table th, .rs-table td { padding: .35rem .6rem; text-align: left; vertical-align: top;
+.rs-table th, .rs-table td { padding: .35rem .45rem; text-align: left; vertical-align: top;
   overflow-wrap: break-word; max-width: 32rem; border-bottom: 1px solid #8a919c33 }
 .rs-table th { font-weight: 600; vertical-align: bottom; border-bottom: 1.5px solid #8a919c99 }
 .rs-table .rs-number { text-align: right }
-.rs-table .rs-number + :not(.rs-number) { padding-left: 1.4rem }
+.rs-table .rs-number + :not(.rs-number) { padding-left: 1.1rem }
 .rs-table td.rs-short { white-space: nowrap }
+.rs-table td.rs-long-cell { min-width: 8rem }
 """
 
 # Streamlit finds links, emoji and arrows after it has undone backslash escapes.
@@ -131,7 +146,8 @@ def table(data: pd.DataFrame, specs: formats.Formats | None = None) -> str:
     def row(tag: str, texts: Iterable[str]) -> str:
         cells = []
         for text, is_number in zip(texts, numeric, strict=True):
-            kind = "rs-number " * is_number + "rs-short" * (len(text) <= _SHORT_CELL)
+            size = "rs-short" if len(text) <= _SHORT_CELL else "rs-long-cell"
+            kind = "rs-number " * is_number + size
             cells.append(f'<{tag} class="{kind}">{escape(text)}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 

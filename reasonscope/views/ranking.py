@@ -75,10 +75,7 @@ def table(run: Results, task: str) -> Exhibit:
     score = scores.score_name(run, task)
     shown = {
         "Rank": own["rank"],
-        "Tied with": own["tied_with"].map(_ranges),
         "Vector": list(map(_with_method, own["vector"], own["method"])),
-        "Layer": own["layers"].map(_ranges),
-        "Strength": own["strength"].where(own["strength"] != 0),
         "Verdict": own["verdict"],
     }
     if own["measure"][0] == "discrimination":
@@ -93,6 +90,10 @@ def table(run: Results, task: str) -> Exhibit:
     sets = further_scores.alike({score: own["score"]} | further)
     shown |= {f"{name} (%)": 100 * further[name] for name in sets if name != score}
     same = "".join(f" Here {' = '.join([name, *rest])}." for name, rest in sets.items() if rest)
+    # These come last, as a narrow screen shows only the first columns.
+    shown["Tied with"] = own["tied_with"].map(_ranges)
+    shown["Layer"] = own["layers"].map(_ranges)
+    shown["Strength"] = own["strength"].where(own["strength"] != 0)
     data = pd.DataFrame(shown)
     return Exhibit(
         f"ranking-{tasks(run).index(task) + 1}",

@@ -16,6 +16,7 @@ _BREAK = "regexp('^(.{6,20}[ /.])(.{3,})')"
 _TWO_LINES = f"{NARROW} && length('' + datum.label) > 22 && test({_BREAK}, datum.label)"
 _BROKEN = f"split(replace(datum.label, {_BREAK}, '$1\\n$2'), '\\n')"
 
+PADDING = {"left": 2, "right": 8, "top": 4, "bottom": 6}  # Streamlit ignores it in a config
 CONFIG = {
     "view": {"stroke": None},
     "scale": {"bandWithNestedOffsetPaddingInner": 0.45},  # parts one label's rows from the next's
@@ -28,7 +29,6 @@ CONFIG = {
         "labelOffset": {"expr": f"{_TWO_LINES} ? -6 : 0"},
     },
     "axisBand": {"labelFlush": False, "ticks": False, "domain": False},
-    "padding": {"left": 2, "right": 8, "top": 4, "bottom": 6},
     "legend": {
         "orient": "top",
         # From the right, a legend can reach over the names on the left of the chart.

@@ -8,6 +8,7 @@ from reasonscope.views.exhibit import Exhibit
 from reasonscope.views.formats import cell
 from reasonscope.views.wording import counted, extent
 
+_LENGTH = "Share of the residual norm"
 _TAUGHT = {
     "answer": "rank each right answer above the wrong ones, with preferences taken out",
     "preference": "prefer the better of two replies",
@@ -27,7 +28,8 @@ def curves(run: Results, vector: str) -> Exhibit:
     table = run.frame(
         f"""SELECT coalesce(t.layer::VARCHAR, 'several') AS "Layer", epoch AS "Epoch",
             dev_score AS "{score}", dev_loss AS "Dev loss", train_loss AS "Train loss",
-            length AS "Length", t.step = v.step AND t.layer IS NOT DISTINCT FROM v.layer AS "Kept"
+            length AS "{_LENGTH}",
+            t.step = v.step AND t.layer IS NOT DISTINCT FROM v.layer AS "Kept"
         FROM training t JOIN trained_vectors v USING (vector) WHERE vector = ?
         ORDER BY t.layer, t.step""",
         [vector],
@@ -39,14 +41,12 @@ def curves(run: Results, vector: str) -> Exhibit:
         f"training-{vector}",
         f"Training took {vector}{where} from {first[score]:.0%} to {kept[score]:.0%} on dev",
         f"It was trained on {about['items']:,} examples to {_TAUGHT[about['objective']]}. The ring "
-        "marks the check with the lowest dev loss, whose vector was kept. Length is a share of the "
-        "residual norm.",
+        "marks the check with the lowest dev loss, whose vector was kept.",
         table,
         partial(charts.curve, drawn, "Epoch", score, colour="Layer", ring="Kept", y_format=".0%"),
         f"{about['dev_items']:,} dev examples. The best check is too high by chance: only test "
         "judges the vector.",
-        formats={score: ".1%"}
-        | dict.fromkeys(["Epoch", "Dev loss", "Train loss", "Length"], ".2f"),
+        formats={score: ".1%"} | dict.fromkeys(["Epoch", "Dev loss", "Train loss", _LENGTH], ".2f"),
     )
 
 

@@ -50,7 +50,7 @@ def cosines(run: Results, refined: bool) -> Exhibit | None:
     sql = """SELECT name FROM judged_vectors
     WHERE (parent IS NOT NULL) = ? AND coalesce(parent, name) NOT IN ? ORDER BY name"""
     absent = run.column(sql, [refined, table["Vector"].tolist()])
-    why = f" Left out, for acting at several layers or where no other does: {joined(absent)}."
+    why = f" Left out: {joined(absent)}. Only vectors extracted at one shared layer are compared."
     found = "no two vectors are closer than random directions"
     if len(beyond := pairs[pairs["Cosine"].abs() > pairs["Chance"]]):
         top = beyond.loc[beyond["Cosine"].abs().idxmax()]

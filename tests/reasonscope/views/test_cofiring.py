@@ -24,7 +24,7 @@ def test_features_are_grouped_by_token_and_one_goes_to_live(altered, show):
         near = cofiring.companions(run, sae["name"], 1).table
         assert cofiring.companions(run, sae["name"], 4) is None
     assert shared.title == (
-        "3 of these 4 features fire on the same token, “grey”: steering raises 2 and lowers 1"
+        "3 of these 4 features fire most on the same token, “grey”: steering raises 2 and lowers 1"
     )
     assert shared.table["Feature"].tolist() == [1, 3, 2]
     assert near.to_numpy().tolist() == [[2, "“grey”", 0.5, 1], [3, "“grey”", 1, 0]]
