@@ -172,7 +172,7 @@ def measure(folder: Path) -> None:
             took = browser.settle(page).evaluate("window.took")
             times.setdefault(name, []).append((took, *(1000 * seconds for seconds in used)))
         browsing = peak_mb(server)
-        browser.open_from_menu(page, "ranking")
+        browser.open_from_menu(page, "vectors")
         for kind in ("SVG", "CSV", "LaTeX") * REPEATS:
             with page.expect_download():
                 page.get_by_role("button", name=kind).first.click()
