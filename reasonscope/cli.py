@@ -1,5 +1,7 @@
 """The command line. It reads arguments, calls the Python API and prints the result."""
 
+import atexit
+import gc
 import os
 import shlex
 import sys
@@ -11,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import reasonscope as rs
+from reasonscope.garbage import rare_collections
 
 app = typer.Typer(
     help="Does a steering vector make a model reason better, or only shift a bias?",
@@ -207,7 +210,9 @@ def check(study: StudyName) -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    atexit.register(gc.freeze)  # Python would otherwise spend a second collecting as it exits.
     try:
-        app(prog_name="reasonscope")
+        with rare_collections():
+            app(prog_name="reasonscope")
     except rs.UserError as error:
         sys.exit(f"Error: {error}")

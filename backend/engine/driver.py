@@ -16,8 +16,8 @@ from reasonscope.backend.engine.jobs import Job, check
 from reasonscope.backend.engine.scheduling import BaseScheduler
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.devices import hand_over_cores, turn
-from reasonscope.backend.model.garbage import rare_collections
 from reasonscope.backend.rows import Event, Failed, Finished, Row, Tap, Ticket
+from reasonscope.garbage import rare_collections
 
 Listener = Callable[[list[Event]], object]
 _Calls = SimpleQueue[Callable[[], None] | None]

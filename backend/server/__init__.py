@@ -39,8 +39,8 @@ def serve(
         from reasonscope.backend.engine import load_engine
         from reasonscope.backend.model import read_card
         from reasonscope.backend.model.devices import memory_cap
-        from reasonscope.backend.model.garbage import short_collections
         from reasonscope.backend.server.app import make_app
+        from reasonscope.garbage import short_collections
 
         card, say = read_card(model, revision), partial(print, flush=True)
         random_weights = bool(study and study.random_weights)

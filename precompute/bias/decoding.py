@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats as tests
-from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 
 from reasonscope.evidence import stats
@@ -19,6 +17,9 @@ FEWEST = 4  # Each class needs this many examples.
 
 def folds(labels: Array, worlds: Sequence[str]) -> list[tuple[Array, Array]]:
     """Each fold's train and test indices. No world is on both sides of a fold."""
+    # This import and that of scipy.stats take half a second, which most studies need not spend.
+    from sklearn.model_selection import StratifiedGroupKFold
+
     count = min(FOLDS, labels.sum(), (~labels).sum(), len(set(worlds)))
     return list(StratifiedGroupKFold(count).split(labels, labels, worlds))
 
@@ -81,6 +82,8 @@ def probe_rows(
 
 def differing_features(z: Array, parent: Array, top: int = 20) -> list[dict[str, Any]]:
     """The `top` features of z [item, feature] by the size of Cohen's d between the two answers."""
+    from scipy import stats as tests
+
     varying = np.flatnonzero(np.ptp(z, axis=0) > 0)
     if not len(varying):
         return []

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 from rich.filesize import decimal
 
-from reasonscope.backend.model.garbage import short_collections
 from reasonscope.backend.model.loading import Say, silent
 from reasonscope.errors import UserError
+from reasonscope.garbage import short_collections
 from reasonscope.precompute.runtime import ownership
 from reasonscope.precompute.runtime.cluster import cluster
 from reasonscope.precompute.runtime.folder import CannotWrite, Folder, Saved
