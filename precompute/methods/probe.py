@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+from torch.nn.functional import normalize
 
 from reasonscope.backend.kernels.graphs import repeat
 from reasonscope.precompute.methods import Model, Pairs, method
@@ -39,17 +39,20 @@ def fit_probes(
         weights, bias = (t.to(xs[0]).clone().requires_grad_() for t in start or zeros)
         labels = [y.nan_to_num().to(xs[0]) for y in ys]
         shares = [normalize(y.isfinite().to(xs[0]), p=1, dim=-1) for y in ys]
-        optimiser = torch.optim.Adam([weights, bias], lr=lr, fused=weights.is_cuda)
+        optimiser = torch.optim.Adam([weights, bias], lr=lr, fused=True)
 
         def step() -> None:
-            optimiser.zero_grad()
-            tasks = zip(xs, labels, shares, weights.unbind(-2), bias.unbind(-1), strict=True)
-            losses = [
-                binary_cross_entropy_with_logits(w @ x.T + b[..., None], y, share, reduction="sum")
-                for x, y, share, w, b in tasks
+            # Autograd's bookkeeping would take longer than these few products.
+            tasks = zip(
+                xs, labels, shares, weights.data.unbind(-2), bias.data.unbind(-1), strict=True
+            )
+            errors = [
+                share * ((w @ x.T + b[..., None]).sigmoid() - y) for x, y, share, w, b in tasks
             ]
-            loss = torch.stack(losses).sum()
-            (loss + penalty(weights) if penalty else loss).backward()
+            weights.grad = torch.stack([e @ x for e, x in zip(errors, xs, strict=True)], -2)
+            bias.grad = torch.stack([e.sum(-1) for e in errors], -1)
+            if penalty:
+                penalty(weights).backward()
             recording = weights.is_cuda and torch.cuda.is_current_stream_capturing()
             optimiser.param_groups[0]["capturable"] = recording  # at other times it would warn
             optimiser.step()
