@@ -193,13 +193,18 @@ def main():
             chunk = {"prefill_chunk_size": args.peer_chunk}
             theirs, size = peers.generate_seconds(network, rows, args.batches, **chunk)
             others[f"`generate` at batch {size}"] = theirs
+        note, count = f"log-probabilities within {gap:.1g}", peers.new_tokens(rows)
         if llama:
-            others["llama.cpp"] = np.median([llama.seconds(*sizes) for _ in range(args.repeats)])
+            times = [llama.seconds(*sizes) for _ in range(args.repeats)]
+            others["llama.cpp"], unsteered = np.median(times, axis=0)
+            note += f"; llama.cpp without steering, in one batch: {count / unsteered:.3g} tokens/s"
+        # The limit counts neither the experts that rest nor the text that real prompts share.
+        known = not (work.ragged or any("experts" in key for key in network.state_dict()))
         report(
             "{}: {} × {} arms, {} + {} tokens".format(name, *sizes),
-            *(seconds, others, peers.new_tokens(rows)),
-            least=least_seconds(card, network, rows, hardware),
-            note=f"log-probabilities within {gap:.1g}",
+            *(seconds, others, count),
+            least=least_seconds(card, network, rows, hardware) if known else None,
+            note=note,
         )
 
 

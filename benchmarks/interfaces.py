@@ -67,10 +67,12 @@ def script_start_up(args):
         if args.random_weights
         else "from_pretrained(name)"
     )
-    script = (
-        "import sys, transformers as t; name = sys.argv[1]; t.AutoTokenizer.from_pretrained(name)"
-    )
-    argv = [sys.executable, "-c", f"{script}; t.AutoModelForCausalLM.{network}", args.model]
+    script = f"""import sys, torch, transformers as t
+name = sys.argv[1]
+t.AutoTokenizer.from_pretrained(name)
+with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    t.AutoModelForCausalLM.{network}"""
+    argv = [sys.executable, "-c", script, args.model]
     return timed(subprocess.run, argv, check=True, capture_output=True)[1]
 
 
@@ -214,7 +216,8 @@ def main():
     parser.add_argument("jobs", nargs="*", default=jobs, help=" ".join(jobs))
     parser.add_argument("--data", type=Path, required=True, help="holds caa/ as published")
     parser.add_argument("--sizes", type=int, nargs="+", default=[16, 256])
-    parser.add_argument("--batches", type=int, nargs="+", default=[8, 32], help="of the peers")
+    batches = [8, 32, 256] if torch.cuda.is_available() else [8, 32]
+    parser.add_argument("--batches", type=int, nargs="+", default=batches, help="of the peers")
     parser.add_argument("--plain", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -71,14 +71,13 @@ def generate_seconds(network, rows, sizes, **options):
     # For experts, `generate` would copy their weights for each token, which no large batch fits.
     network._optimize_model_for_decode = contextlib.nullcontext
     shallow = sharing_weights(network)
-    del anatomy_of(shallow).blocks[2:]  # enough for attention libraries to plan for every length
+    del anatomy_of(shallow).blocks[2:]  # enough for libraries to plan for every shape
     by_length, found = sorted(rows, key=lambda row: len(row.prompt)), []
     for size in sorted({min(size, len(rows)) for size in sizes}):
         batch = by_length[(len(rows) - size) // 2 :][:size]
         release()
         with contextlib.suppress(torch.OutOfMemoryError):
-            if network.device.type == "cuda":
-                generate(shallow, batch, **options)
+            generate(shallow, batch, **options)
             _, seconds = timed(generate, network, batch, **options)
             found.append((seconds * new_tokens(rows) / new_tokens(batch), size))
     return min(found)
@@ -129,13 +128,19 @@ class LlamaCpp:
         writer.close()
 
     def seconds(self, n_prompts, n_arms, prompt_tokens, new_tokens):
-        """A control vector steers a whole batch, so the arms take turns after the prompts."""
-        sizes = {"-npl": n_prompts, "-npp": prompt_tokens, "-ntg": new_tokens - 1}
-        sizes |= {"-c": n_prompts * (prompt_tokens + new_tokens + 256)}
-        sizes |= {"-t": torch.get_num_threads()}
-        command = [self._program, "-m", self._file, "--output-format", "jsonl"]
+        """Its time for the arms, and for as many rows without steering.
+
+        A control vector steers a whole batch, so the arms must take turns after the prompts.
+        """
+        arm = self._times(n_prompts, prompt_tokens, new_tokens)
+        together = self._times(n_prompts * n_arms, prompt_tokens, new_tokens, "-pps", "-kvu")
+        return arm["t_pp"] + n_arms * arm["t_tg"], arm["t_pp"] + together["t_tg"]
+
+    def _times(self, n_rows, prompt_tokens, new_tokens, *flags):
+        sizes = {"-npl": n_rows, "-npp": prompt_tokens, "-ntg": new_tokens - 1}
+        sizes |= {"-c": n_rows * (prompt_tokens + new_tokens + 256), "-t": torch.get_num_threads()}
+        command = [self._program, "-m", self._file, "--output-format", "jsonl", *flags]
         command += [str(part) for pair in sizes.items() for part in pair]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         [line] = [line for line in done.stdout.splitlines() if line.startswith("{")]
-        times = json.loads(line)
-        return times["t_pp"] + n_arms * times["t_tg"]
+        return json.loads(line)

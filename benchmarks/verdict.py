@@ -5,7 +5,8 @@
 The prompts are JustLogic's, with 200 dev and 500 test items at a scale of 1. Random weights earn no
 claim, so the outcomes are planted once the engine has done its work: each reply of 100 to 300
 tokens is replaced by as many tokens of English and an answer, and its readout by one that agrees.
-The vector raises accuracy by about ten points, and no random direction does.
+The vector raises accuracy by about ten points, and no random direction does. Only the verdict is
+timed, so the study has no sampled replies, features, heads or spans.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from study import Clock, summarise
 import reasonscope as rs
 from reasonscope import cli
 from reasonscope.backend.model import read_card
+from reasonscope.evidence import verdict
 from reasonscope.precompute.runtime.stage import number
 from reasonscope.precompute.sweep import readout, replies
 
@@ -111,8 +113,11 @@ def main():
             cli.run(str(study), out)
             clock.lap("publishing")
             with rs.open(out) as results:
+                if (found := results.value("SELECT verdict FROM verdicts")) != verdict.IMPROVES:
+                    raise SystemExit(
+                        f"The verdict is “{found}”, so controls may have been skipped."
+                    )
                 summarise(f"A verdict at a scale of {scale:g}", results, clock)
-                print(f"The verdict: {results.value('SELECT verdict FROM verdicts')}.")
             shutil.rmtree(out)
 
 
