@@ -12,7 +12,17 @@ import torch
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.backoff import Backoff, Limits
 from reasonscope.backend.engine.taps import Keep, Mean
-from reasonscope.backend.rows import FINAL, STEER_FROM, Edit, Finished, Row, Sampling, Span, Token
+from reasonscope.backend.rows import (
+    EVERYWHERE,
+    FINAL,
+    STEER_FROM,
+    Edit,
+    Finished,
+    Row,
+    Sampling,
+    Span,
+    Token,
+)
 
 STOP = frozenset(range(3, 15))
 VECTORS = 3 * torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
@@ -48,13 +58,28 @@ def unrelated_rows(rng):
     return [random_row(rng) for _ in range(rng.randint(1, 6))]
 
 
+def random_edit(rng, spans):
+    """Of any operation and site. Over a span that ends, it may have a value for each position."""
+    op, at = rng.choice(["add", "add", "ablate", "set"]), rng.choice(spans)
+    kind, head, width = rng.choice([("resid", None, 48)] * 3 + [("z", None, 64), ("z", 1, 16)])
+    by_position = at.stop is not None and op != "ablate" and rng.random() < 0.5
+    shape = (at.stop - at.start, width) if by_position else (width,)
+    value = torch.randn(shape, generator=torch.Generator().manual_seed(rng.randrange(99)))
+    return Edit((kind, rng.randrange(4)), 3 * value, op, at, head)
+
+
 def arms_and_options(rng):
     """Rows of one text, which can share the layers under their edits, or a steered stem."""
     prompt, reply = rng.choices(range(3, 259), k=rng.choice([5, 19])), [*range(60, 71)]
-    at, sampling = rng.choice([*STEER_FROM.values()]), rng.choice([None, Sampling(4, stop=STOP)])
-    arms = [(), *((Edit(("resid", rng.randrange(4)), value, at=at),) for value in VECTORS)]
-    tails = [[], [5], [6, 7]][: 1 if sampling else 3]
-    return [Row(prompt, reply + tail, sampling, e, Span(10)) for tail in tails for e in arms]
+    start = rng.choice([-1, -4, 0])
+    spans = rng.choice([[Span(start), Span(start, 4), Span(start, 11)], [EVERYWHERE], [Span(0)]])
+    arms = [(), *(tuple(random_edit(rng, spans) for _ in range(n)) for n in (1, 1, 1, 2))]
+    tails, samplings = [[], [5], [6, 7]], [None]
+    if rng.random() < 0.5:
+        tails, samplings = [[]], [None, *(Sampling(n, stop=STOP) for n in (1, 4, 4, 20))]
+    read = rng.choice([Span(10), Span(9), Span(9, 11)])
+    rows = [Row(prompt, reply + t, rng.choice(samplings), e, read) for t in tails for e in arms]
+    return rng.sample(rows, len(rows))
 
 
 def storm(engine, rng, monkeypatch, rows):
@@ -77,7 +102,7 @@ def storm(engine, rng, monkeypatch, rows):
         if len(tickets) < 8 and rng.random() < 0.5:
             site = ("resid", rng.randrange(4))
             taps = rng.choice([[], [Keep(site), Mean(site, fragile(torch.clone))]])
-            final = [Keep(FINAL)] * (bool(taps) and rows is arms_and_options)
+            final = [Keep(FINAL, engine.logits)] * (bool(taps) and rows is arms_and_options)
             tickets.append(engine.submit(rows(rng), taps + final))
         if tickets and len(cancelled) < 2 and rng.random() < 0.05:
             engine.cancel(ticket := rng.choice(tickets))
@@ -99,15 +124,19 @@ def assert_as_if_alone(family, result):
         position = torch.arange(len(resid)) - len(row.prompt)
         fed = len(whole.reply) - (result.reason == "length")
         stop = fed if row.read.stop is None else min(fed, row.read.stop)
-        read = resid[(position >= row.read.start) & (position < stop)]
-        kept, mean = (tap.take(result.row) for tap in taps[:2])
+        within = (position >= row.read.start) & (position < stop)
+        read = resid[within]
+        kept, mean, *final = (tap.take(result.row) for tap in taps)
         assert len(kept) == len(read) and (mean is None) == (not len(read))
         if len(read):
             assert torch.allclose(kept, read, atol=1e-3)
             assert torch.allclose(mean, read.mean(0), atol=1e-3)
+            assert all(torch.allclose(each, logits[within], atol=1e-3) for each in final)
 
 
-@pytest.mark.parametrize("seed", range(11))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 16))]
+)
 def test_no_storm_changes_loses_or_repeats_a_result(seed, monkeypatch):
     rng, family = random.Random(seed), ("llama", "gemma2")[seed % 2]
     rows, cells = (unrelated_rows, 128) if seed < 8 else (arms_and_options, 400)
