@@ -57,7 +57,7 @@ def make_app(engine: Engine, run: Path | None, extend: Extension | None = None) 
             "model": card.name,
             "revision": card.revision,
             "device": engine.device.type,
-            "dtype": str(engine.network.dtype).removeprefix("torch."),
+            "dtype": service.dtype,
             "n_layers": card.n_layers,
             "d_model": card.d_model,
             "vectors": list(published.vectors),

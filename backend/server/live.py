@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import anyio.to_thread
@@ -13,6 +14,7 @@ from reasonscope.backend.model.pieces import TextStream
 from reasonscope.backend.rows import Row, Span, Token
 from reasonscope.backend.server.errors import overflow
 from reasonscope.backend.server.protocol import ArmsRequest, InspectRequest, Json
+from reasonscope.backend.server.replay import Replay, Reply
 from reasonscope.backend.server.scores import Scores
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import forced_row, sampled_rows
@@ -23,16 +25,12 @@ FEATURES_SHOWN = 10
 
 def arm_rows(service: Service, body: ArmsRequest) -> list[Row]:
     """A row for each strength. They share their sampling noise, so only steering parts them."""
-    vectors, histories = service.vectors(body.steering), body.histories
-    if histories:
-        asked = (body.model_copy(update={"messages": body.messages + own}) for own in histories)
-        prompts = list(map(service.prompt, asked))
-    else:
-        prompts = [service.prompt(body)] * len(body.strengths)
-    samplings = [service.sampling(body, prompt) for prompt in prompts]
-    key = samplings[0].key if body.noise_key is None else body.noise_key
-    rows = []
-    for prompt, sampling, strength in zip(prompts, samplings, body.strengths, strict=True):
+    vectors, key, rows = service.vectors(body.steering), body.noise_key, []
+    shared = None if body.histories else service.prompt(body)
+    for own, strength in zip_longest(body.histories, body.strengths):
+        prompt = shared or service.prompt(body.model_copy(update={"messages": body.messages + own}))
+        sampling = service.sampling(body, prompt)  # it refuses a long one before the next is read
+        key = sampling.key if key is None else key
         arm = replace(sampling, key=key), strength
         rows += sampled_rows(service.card, prompt, vectors, [arm], body.thinking_budget)
     return rows
@@ -40,21 +38,37 @@ def arm_rows(service: Service, body: ArmsRequest) -> list[Row]:
 
 async def stream_arms(service: Service, body: ArmsRequest, request: Request) -> Response:
     """Answer `POST /v1/arms`: stream a reply for each strength, with one message for each step."""
+    rows = await run_in_threadpool(arm_rows, service, body)
+    replay = await run_in_threadpool(Replay, service, body, rows)
+    if replay.rows:
+        await Subscription(service.engine, request, [(replay.rows, [replay])]).wait()
+    confirmed = await run_in_threadpool(replay.confirmed)
+    written = [arm for arm in range(len(rows)) if arm not in confirmed]
+    subscription = Subscription(service.engine, request, [([rows[arm] for arm in written], ())])
+    texts = [TextStream(service.pieces) for _ in written]
 
     async def messages() -> AsyncIterator[list[Any]]:
-        texts = [TextStream(service.pieces) for _ in body.strengths]
+        if confirmed:
+            yield [{"arms": await run_in_threadpool(_whole_replies, service, confirmed)}]
         async for step in subscription.steps():
             arms = [
-                {"arm": arm, "token": event.token, "text": texts[arm].add(event.token)}
+                {"arm": written[row], "token": event.token, "text": texts[row].add(event.token)}
                 if isinstance(event, Token)
-                else {"arm": arm, "finish": event.reason, "text": texts[arm].end()}
-                for arm, event in step
+                else {"arm": written[row], "finish": event.reason, "text": texts[row].end()}
+                for row, event in step
             ]
             yield [{"arms": arms}]
 
-    rows = await run_in_threadpool(arm_rows, service, body)
-    subscription = Subscription(service.engine, request, [(rows, ())])
     return event_stream(messages())
+
+
+def _whole_replies(service: Service, confirmed: dict[int, Reply]) -> list[Json]:
+    arms: list[Json] = []
+    for arm, (tokens, finish, ties) in confirmed.items():
+        pieces = zip(tokens, service.pieces.split(tokens), strict=True)
+        arms += [{"arm": arm, "token": token, "text": text} for token, text in pieces]
+        arms.append({"arm": arm, "finish": finish, "text": "", "ties": ties})
+    return arms
 
 
 async def shifts(service: Service, body: InspectRequest, request: Request) -> Json:

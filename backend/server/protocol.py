@@ -66,7 +66,8 @@ Strength = Annotated[float, Field(ge=-1000, le=1000)]
 Value = Annotated[float, Field(ge=-1e6, le=1e6)]
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]  # a bound also checks for valid Unicode
 NonEmptyText = Annotated[Text, Field(min_length=1)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
+AnyTokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+TokenIds = Annotated[AnyTokenIds, Field(min_length=1)]
 TemplateArguments = dict[Text, bool | int | float | Text]
 
 
@@ -146,9 +147,13 @@ class Steering(Strict):
         return self
 
 
-def _check_length(texts: Iterable[str]) -> None:
-    if sum(map(len, texts)) > MAX_CHARACTERS:
+def _check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
         raise ValueError(f"at most {MAX_CHARACTERS:,} characters in all")
+
+
+def _length(messages: Iterable[Message]) -> int:
+    return sum(len(each.content) + len(each.reasoning_content) for each in messages)
 
 
 class Steered(Strict):
@@ -166,7 +171,7 @@ class Prompted(Steered):
     @field_validator("messages")
     @classmethod
     def _not_too_long(cls, messages: list[Message]) -> list[Message]:
-        _check_length(text for each in messages for text in (each.content, each.reasoning_content))
+        _check_length(_length(messages))
         return messages
 
 
@@ -242,7 +247,7 @@ class CompletionRequest(OpenAiRequest):
                 f"give a text of 1 to {MAX_CHARACTERS:,} characters, a list of token ids, or a "
                 f"list of up to {MAX_ARMS} of those"
             ) from None
-        _check_length(each for each in prompts if isinstance(each, str))
+        _check_length(sum(len(each) for each in prompts if isinstance(each, str)))
         return prompts
 
     @model_validator(mode="after")
@@ -252,10 +257,28 @@ class CompletionRequest(OpenAiRequest):
         return self
 
 
-class ArmsRequest(Sampled, Prompted):
-    """One reply for each of `strengths`, which multiplies the whole of `steering`."""
+class Replayed(Prompted):
+    """One reply for each of `strengths`, which multiplies the whole of `steering`.
+
+    `recorded` may give each an earlier reply, as tokens or text, which then wins ties.
+    """
 
     strengths: list[Strength] = Field(min_length=1, max_length=MAX_ARMS)
+    recorded: list[AnyTokenIds | Text | None] = Field([], max_length=MAX_ARMS, fail_fast=True)
+    recorded_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+
+    @model_validator(mode="after")
+    def _a_record_each(self) -> Self:
+        if self.recorded and len(self.recorded) != len(self.strengths):
+            raise ApiError(400, "give one, or null, for each strength", "recorded")
+        if sum(len(each or ()) for each in self.recorded) > MAX_CHARACTERS:
+            raise ApiError(400, f"at most {MAX_CHARACTERS:,} tokens or characters", "recorded")
+        return self
+
+
+class ArmsRequest(Sampled, Replayed):
+    """The body of `POST /v1/arms`."""
+
     # For each strength, the messages of its own that follow the shared ones.
     histories: list[Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]] = (
         Field([], max_length=MAX_ARMS, fail_fast=True)
@@ -266,6 +289,8 @@ class ArmsRequest(Sampled, Prompted):
     def _a_history_each(self) -> Self:
         if self.histories and len(self.histories) != len(self.strengths):
             raise ApiError(400, "give one for each strength", "histories")
+        if any(_length(self.messages + own) > MAX_CHARACTERS for own in self.histories):
+            raise ApiError(400, f"at most {MAX_CHARACTERS:,} characters with messages", "histories")
         return self
 
 
@@ -278,7 +303,7 @@ class InspectRequest(Prompted):
 class ProjectionRequest(Prompted):
     """A prompt and any reply, to be read along `steering` without being steered."""
 
-    tokens: list[Annotated[int, Field(ge=0)]] = Field([], fail_fast=True)
+    tokens: AnyTokenIds = []
 
 
 class FeatureRequest(Strict):

@@ -47,6 +47,11 @@ class Service:
     def device(self) -> torch.device:
         return self.engine.device
 
+    @property
+    def dtype(self) -> str:
+        """The name of the precision in which the model computes."""
+        return str(self.engine.network.dtype).removeprefix("torch.")
+
     def template_arguments(self, given: TemplateArguments | None) -> TemplateArguments:
         """A request's arguments for the chat template, or if it gives none, the run's."""
         arguments = self.library.published().template_args if given is None else given

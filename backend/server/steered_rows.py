@@ -65,12 +65,16 @@ def sampled_rows(
 
 
 def forced_row(
-    card: ModelCard, prompt: Tokens, vectors: Sequence[ScaledVector], reply: Tokens
+    card: ModelCard,
+    prompt: Tokens,
+    vectors: Sequence[ScaledVector],
+    reply: Tokens,
+    scale: float = 1.0,
 ) -> Row:
     """A row that replays `reply`, steered as it would have been while it was generated."""
     end = _split_token(card, prompt, vectors)
     thought = reply.index(end) if end in reply else None
-    return Row(prompt, reply, edits=edits_of(vectors, thought=thought))
+    return Row(prompt, reply, edits=edits_of(vectors, scale, thought))
 
 
 def _split_token(

@@ -1,6 +1,6 @@
 """A steered conversation in Python. It runs the live backend's code, so its replies are Live's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -13,6 +13,7 @@ from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.live import arm_rows
 from reasonscope.backend.server.protocol import ArmsRequest
+from reasonscope.backend.server.replay import Replay, Reply
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.steering import Thought
 from reasonscope.errors import UserError
@@ -45,6 +46,7 @@ class Chat:
         self.model, self._opening = model, [dict(message) for message in messages]
         listed = strengths if isinstance(strengths, Iterable) else [strengths]
         self.histories: dict[float, list[dict[str, str]]] = {float(each): [] for each in listed}
+        self.ties: dict[float, int | None] = {}
         vectors = [steering] if isinstance(steering, Vector) else steering
         self._decoding = {"temperature": 0.0} | decoding
         self._shared = {
@@ -53,16 +55,29 @@ class Chat:
             "chat_template_kwargs": model._template(None) | (chat_template_kwargs or {}),
         }
 
-    def send(self, text: str, options: Sequence[str] = (), prefill: str = "") -> dict[float, str]:
+    def send(
+        self,
+        text: str,
+        options: Sequence[str] = (),
+        prefill: str = "",
+        *,
+        recorded: Mapping[float, Tokens | str] | None = None,
+        recorded_dtype: str | None = None,
+    ) -> dict[float, str]:
         """Add a user's message, and return the reply at each strength.
 
         The first message may have `options`. Its reply is then `prefill` and the likeliest of them.
+        `recorded` gives earlier replies by strength, and `recorded_dtype` their precision if it was
+        not the model's. One is kept if the model would write it but for ties within rounding.
+        `ties` then holds their number, and None for a reply that was written afresh.
         """
         engine, message = self.model.engine, {"role": "user", "content": text}
         service = Service(engine, Library(engine, None))
         asked = [[*history, message] for history in self.histories.values()]
         # Every history begins with the same message.
         given = self._shared | {"messages": [*self._opening, *(own[0] for own in asked[:1])]}
+        given["recorded"] = [(recorded or {}).get(strength) for strength in self.histories]
+        given["recorded_dtype"] = recorded_dtype
         try:
             if options and any(self.histories.values()):
                 raise UserError("Only the first message of a chat can have options.")
@@ -74,7 +89,8 @@ class Chat:
                 written = _generate(service, _checked(ArmsRequest, given))
         except ApiError as error:
             raise UserError(str(error)) from None
-        texts = ["".join(service.pieces.split(tokens)) for tokens in written]
+        texts = ["".join(service.pieces.split(each.tokens)) for each in written]
+        self.ties = dict(zip(self.histories, (each.ties for each in written), strict=True))
         for history, reply in zip(self.histories.values(), texts, strict=True):
             history += [message, {"role": "assistant", "content": reply}]
         return dict(zip(self.histories, texts, strict=True))
@@ -88,13 +104,16 @@ def _checked(kind: type[Body], given: dict[str, Any]) -> Body:
         raise UserError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def _generate(service: Service, body: ArmsRequest) -> list[Tokens]:
-    rows = arm_rows(service, body)
-    ends = service.engine.run(rows)
-    answers = {
-        n: row.answer(end.tokens)
-        for n, (row, end) in enumerate(zip(rows, ends, strict=True))
-        if isinstance(row, Thought) and end.reason == "stop"
-    }
-    rest = dict(zip(answers, service.engine.run(list(answers.values())), strict=True))
-    return [end.tokens + (rest[n].tokens if n in rest else []) for n, end in enumerate(ends)]
+def _generate(service: Service, body: ArmsRequest) -> list[Reply]:
+    arms = arm_rows(service, body)
+    replay = Replay(service, body, arms)
+    service.engine.run(replay.rows, [replay])
+    replies = replay.confirmed()
+    rows = {arm: row for arm, row in enumerate(arms) if arm not in replies}
+    while rows:  # a thought that ends is followed by its answer's row
+        ran, rows = rows, {}
+        for (arm, row), end in zip(ran.items(), service.engine.run([*ran.values()]), strict=True):
+            replies[arm] = Reply([*row.reply, *end.tokens], end.reason)
+            if isinstance(row, Thought) and end.reason == "stop":
+                rows[arm] = row.answer(end.tokens)
+    return [replies[arm] for arm in range(len(arms))]

@@ -1,6 +1,7 @@
 """The backend's routes that run a study's own code, which the backend itself cannot import."""
 
 from functools import cache
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import anyio.to_thread
@@ -9,16 +10,9 @@ from pydantic import Field
 
 from reasonscope.api.extract import extract
 from reasonscope.backend.analysis.likelihood import Question, arm_logprobs
-from reasonscope.backend.rows import Tokens
-from reasonscope.backend.server.errors import overflow
-from reasonscope.backend.server.protocol import (
-    MAX_ARMS,
-    Json,
-    Prompted,
-    Strength,
-    Strict,
-    TemplateArguments,
-)
+from reasonscope.backend.server.errors import ApiError, overflow
+from reasonscope.backend.server.protocol import Json, Replayed, Strict, TemplateArguments
+from reasonscope.backend.server.replay import Reply, tolerance
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import edits_of
 from reasonscope.errors import UserError
@@ -29,6 +23,7 @@ from reasonscope.vectors import Vector, transport
 
 MAX_EXAMPLES = 200  # on each side of a contrast
 MAX_OPTIONS = 128
+MAX_READ = 2**17  # characters that one request has the model read, since nothing cancels that work
 
 Passage = Annotated[str, Field(min_length=1, max_length=2000)]
 Side = Annotated[list[Passage], Field(min_length=1, max_length=MAX_EXAMPLES)]
@@ -44,12 +39,11 @@ class ContrastRequest(Strict):
     chat_template_kwargs: TemplateArguments | None = None
 
 
-class OptionsRequest(Prompted):
+class OptionsRequest(Replayed):
     """A question of a likelihood task, to be answered at each of `strengths`."""
 
     options: list[Passage] = Field(min_length=1, max_length=MAX_OPTIONS)
     prefill: str = Field("", max_length=2000)
-    strengths: list[Strength] = Field(min_length=1, max_length=MAX_ARMS)
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -74,10 +68,18 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/options")
     async def options(body: OptionsRequest) -> Json:
         chosen = await anyio.to_thread.run_sync(likeliest, service, body, limiter=one_at_a_time)
-        return {"arms": [{"text": service.card.decode(each), "tokens": each} for each in chosen]}
+        return {"arms": [r._asdict() | {"text": service.card.decode(r.tokens)} for r in chosen]}
+
+
+def _check_work(characters: int, param: str) -> None:
+    if characters > MAX_READ:
+        message = f"the model would read {characters:,} characters, and the limit is {MAX_READ:,}"
+        raise ApiError(400, message, param)
 
 
 def _contrast(service: Service, body: ContrastRequest) -> Json:
+    texts = body.positive + body.negative
+    _check_work(sum(len(body.prompt or "") + len(text) for text in texts), "positive")
     keys: dict[str, Any] = body.model_dump(include={"positive", "negative", "prompt"})
     keys["chat_template"] = service.template_arguments(body.chat_template_kwargs)
     try:
@@ -88,8 +90,9 @@ def _contrast(service: Service, body: ContrastRequest) -> Json:
     return transport.to_json(vector)
 
 
-def likeliest(service: Service, body: OptionsRequest) -> list[Tokens]:
-    """For each strength, the tokens of the prefill and of the option that the model prefers."""
+def likeliest(service: Service, body: OptionsRequest) -> list[Reply]:
+    """For each strength, the prefill and the likeliest option. A recorded one wins a tie."""
+    _check_work(len(body.strengths) * len(body.prefill + "".join(body.options)), "options")
     service.prompt(body)  # it names a fault in the messages or the template's arguments
     messages = [{"role": each.role, "content": each.content} for each in body.messages]
     asked = Asked(messages, body.prefill, tuple(body.options), 0, ())
@@ -98,7 +101,18 @@ def likeliest(service: Service, body: OptionsRequest) -> list[Tokens]:
     arms = [edits_of(vectors, strength) for strength in body.strengths]
     question = Question(encoded.prompt, replies[0][:given], [r[given:] for r in replies], arms)
     [logprobs] = arm_logprobs(service.engine, [question])
-    best = measures(logprobs.astype(float), 0.0, asked, encoded)["best"]
-    if best.max() == len(replies):
+    found = measures(logprobs.astype(float), 0.0, asked, encoded)
+    if found["best"].max() == len(replies):
         raise overflow()
-    return [replies[int(place)] for place in best]
+    places = {service.card.decode(reply).strip(): n for n, reply in enumerate(replies)}
+    chosen = []
+    for scores, record in zip_longest(found["logprobs"].reshape(len(arms), -1), body.recorded):
+        if isinstance(record, list):
+            service.check_ids(record, "recorded")
+            record = service.card.decode(record)
+        place = None if record is None else places.get(record.strip())
+        if place is not None and scores.max() - scores[place] <= tolerance(service, body):
+            chosen.append(Reply(replies[place], "stop", int(place != scores.argmax())))
+        else:
+            chosen.append(Reply(replies[scores.argmax()], "stop"))
+    return chosen

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 
 QUICK_SECONDS = 5
 PATIENT_SECONDS = 300  # a request may wait behind others, or for an SAE to load
+UNWATCHED_SECONDS = 60  # after which replies are given up, as their reader has gone
 
 
 class NoBackendError(UserError):
@@ -115,6 +117,7 @@ class StreamedReply:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
+    ties: int | None = None  # if the backend confirmed a recorded reply, those that went to it
 
 
 class Sweep:
@@ -128,6 +131,7 @@ class Sweep:
         self.replies = {strength: StreamedReply() for strength in strengths}
         self.problem: str | None = None
         self.ended = threading.Event()
+        self.watched = time.monotonic()  # when its reader last looked
         self._response: requests.Response | None = None
         threading.Thread(target=self._collect, daemon=True).start()
 
@@ -154,14 +158,15 @@ class Sweep:
 
     def _write(self, body: Json, replies: list[StreamedReply]) -> None:
         for message in self.backend.stream("/v1/arms", body, self._opened):
-            if self.ended.is_set():
+            if self.ended.is_set() or time.monotonic() - self.watched > UNWATCHED_SECONDS:
                 break
             for news in message["arms"]:
                 reply = replies[news["arm"]]
                 reply.text += news["text"]
                 reply.tokens += [news["token"]] if "token" in news else []
-                reply.finish = news.get("finish")
+                reply.ties, reply.finish = news.get("ties"), news.get("finish")
 
     def _choose(self, body: Json, replies: list[StreamedReply]) -> None:
         for reply, arm in zip(replies, self.backend.post("/v1/options", body)["arms"], strict=True):
-            reply.text, reply.tokens, reply.finish = arm["text"], arm["tokens"], "stop"
+            reply.text, reply.tokens, reply.ties = arm["text"], arm["tokens"], arm["ties"]
+            reply.finish = arm["finish"]

@@ -1,5 +1,6 @@
 """One conversation with the live backend at many strengths, each with a history of its own."""
 
+import time
 from collections.abc import Sequence
 
 from reasonscope.clients.live_client import Backend, Json, StreamedReply, Sweep
@@ -14,7 +15,8 @@ class Conversation:
     """The replies to any turns under one request. Each is kept under the turns that led to it.
 
     `body` is that of `/v1/arms` without strengths, and its messages come before the first turn. If
-    it has `options` and a `prefill`, they give the reply to the first turn.
+    it has `options` and a `prefill`, they give the reply to the first turn. Its `recorded` may
+    hold earlier replies to that turn, by strength, for the backend to check.
     """
 
     def __init__(self, backend: Backend, body: Json) -> None:
@@ -40,6 +42,7 @@ class Conversation:
             self.pause()
             self._sweep, self._asked = None, ()
         if self._sweep and not self._sweep.ended.is_set():
+            self._sweep.watched = time.monotonic()
             return True
         for asked in () if self.stopped or self.problem else beginnings(turns):
             if missing := [each for each in strengths if not self.reply(asked, each).finish]:
@@ -97,13 +100,15 @@ class Conversation:
         return messages[:-1]
 
     def _request(self, turns: Turns, strengths: Sequence[float]) -> Json:
-        first = {"messages": [*self.body["messages"], {"role": "user", "content": turns[0]}]}
-        if len(turns) == 1 and "options" in self.body:
-            return {key: self.body.get(key) for key in (*_PROMPTED, *_CHOICE)} | first
-        body = {key: value for key, value in self.body.items() if key not in _CHOICE} | first
+        body = dict(self.body)
+        body["messages"] = [*body["messages"], {"role": "user", "content": turns[0]}]
+        recorded = body.pop("recorded", {})
         if len(turns) > 1:
             body["histories"] = [self._history(turns, strength)[1:] for strength in strengths]
-        return body
+            return {key: value for key, value in body.items() if key not in _CHOICE}
+        if "options" in body:
+            body = {key: body.get(key) for key in (*_PROMPTED, *_CHOICE, "recorded_dtype")}
+        return body | {"recorded": [recorded.get(strength) for strength in strengths]}
 
 
 def beginnings(turns: Turns) -> list[Turns]:

@@ -50,9 +50,9 @@ def steering_of(url, run, setup):
     )
 
 
-def play(url, run, setup, strengths):
-    """The finished conversation of such a set-up."""
-    body = setup.request(steering_of(url, run, setup))
+def play(url, run, setup, strengths, **fields):
+    """The finished conversation of such a set-up, with any further fields in its request."""
+    body = setup.request(steering_of(url, run, setup)) | fields
     return converse(Conversation(Backend(url), body), setup.turns, strengths)
 
 

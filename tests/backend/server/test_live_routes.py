@@ -75,6 +75,14 @@ def test_a_stop_cancels_work_that_has_sent_nothing_yet(server, backend, endless,
     assert not talk.advance(("Go on",), [0]) and talk.problem is None
 
 
+def test_replies_that_nobody_waits_for_are_given_up(server, backend, endless, monkeypatch):
+    monkeypatch.setattr("reasonscope.clients.live_client.UNWATCHED_SECONDS", 0)
+    talk = Conversation(backend, {"messages": []})
+    talk.advance(("Go on",), [0])
+    serving.wait_until(lambda: endless and not server.engine.busy)
+    assert endless[0].results == [None] and talk.problem is None
+
+
 def test_an_every_layer_vector_of_a_70b_model_fits_in_a_request():
     weights = np.random.default_rng(0).standard_normal((80, 8192))
     entries = steering_entries([Vector(dict(enumerate(weights)))])
@@ -104,6 +112,19 @@ def test_typed_examples_give_their_difference_of_means(backend):
         ("arms", {"steering": [{"values": "no!", "layer": 1}], "strengths": [1]}, "base64"),
         ("arms", {"steering": [{"values": "/" * 256, "layer": 1}], "strengths": [1]}, "finite"),
         ("arms", {"strengths": [0, 1], "histories": [HELLO]}, "one for each strength"),
+        ("arms", {"strengths": [0, 1], "recorded": [[1]]}, "or null, for each strength"),
+        ("arms", {"strengths": [0], "recorded": [[10**9]]}, "ids run from 0"),
+        (
+            "arms",
+            {"strengths": [0], "histories": [[HELLO[0] | {"content": "a" * 2**20}]]},
+            "at most",
+        ),
+        ("options", {"strengths": [0], "options": ["a" * 2000] * 99}, "the limit is 131,072"),
+        (
+            "vectors/contrast",
+            {"positive": ["a" * 2000] * 99, "negative": ["b"]},
+            "limit is 131,072",
+        ),
         ("projections", {"steering": []}, "no direction"),
         ("options", {"strengths": [0], "options": []}, "options"),
         ("vectors/contrast", {"positive": ["a"], "negative": ["a"]}, "same texts on both sides"),
