@@ -215,11 +215,15 @@ def test_a_sent_sample_is_written_again_and_compared(live, show, altered, result
     text, query = sent.pop("text"), {key: str(value) for key, value in sent.items()}
     shown = text_of(live(**query))
     assert text in shown and shown.count("Same as the recorded reply") == 2
-    app = show(
-        "live", [altered("run", "UPDATE replies SET text = 'Other' WHERE strength <> 0")], **query
-    )
-    assert "Differs from the recorded replyRecordedOther" in text_of(app)
-    assert "computes in float32" in browser.plain(app.caption)
+    sql = "UPDATE replies SET text = 'Other', tokens = [70, 71] WHERE strength <> 0"
+    app = show("live", [altered("run", sql)], **query)
+    assert text in text_of(app) and "Differs from the recorded replyRecordedOther" in text_of(app)
+    assert "(float32 on cpu) parts from the record" in browser.plain(app.caption)
+
+
+def test_a_reply_that_a_link_dictates_is_tagged_as_such(live, talker):
+    setup = Setup(model=str(talker), turns=["Well?"], prefill="I hate", options=["you"])
+    assert "The likeliest of 1 option, after a given start" in text_of(live(setup=setup.packed()))
 
 
 @pytest.mark.parametrize(("page", "query"), [("examples", {}), ("behaviour", {"view": "Puzzles"})])

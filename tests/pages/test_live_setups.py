@@ -5,6 +5,7 @@ import json
 import random
 import runpy
 import zipfile
+from contextlib import redirect_stdout
 
 import numpy as np
 import plain
@@ -64,9 +65,14 @@ def base(run, vector):
 
 
 def assert_recorded(url, run, arrived):
-    talk = serving.play(url, run, arrived.setup, list(arrived.recorded))
-    for strength, text in arrived.recorded.items():
-        assert talk.reply(arrived.setup.turns, strength).text == text
+    """The replies are the same when they are written afresh, and the check confirms them."""
+    for fields, ties in (({}, None), (arrived.records(arrived.setup), 0)):
+        talk = serving.play(url, run, arrived.setup, list(arrived.recorded), **fields)
+        for strength, text in arrived.recorded.items():
+            reply = talk.reply(arrived.setup.turns, strength)
+            assert reply.text == text
+            # A puzzle's written reply is stored as text, whose tokens need not be those drawn.
+            assert reply.ties == ties or not (arrived.tokens or arrived.setup.options)
 
 
 def test_every_kind_of_sent_item_gives_its_recorded_replies(backend, results):
@@ -117,7 +123,8 @@ def test_a_changed_set_up_is_not_compared_with_the_record(results):
     assert arrived.expected(setup.changed(turns=(*setup.turns, "And?")), 0.5) is not None
     other = setup.changed(sources=[Named(vector="tone", weight=2)])
     assert arrived.expected(other, 0.5) is None and arrived.expected(other, 0) is not None
-    assert arrived.expected(setup.changed(system="Be brief."), 0) is None
+    assert list(arrived.records(other)["recorded"]) == [0] and arrived.dtype == "float32"
+    assert arrived.records(setup.changed(system="Be brief.")) == {}
     for task, variant, named in (("nosuch", "weak", "nosuch"), ("deductive", "id", "variant “id”")):
         with pytest.raises(UserError, match=named):
             sent.item(results, setup, task, item, variant, 0)
@@ -130,7 +137,9 @@ def assert_reproduced(backend, run, setup, folder):
     steering = serving.steering_of(backend.url, run, setup)
     archive = download.archive(setup, health, steering, talk, strengths)
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
-    by_turn = runpy.run_path(str(folder / "reproduce.py"))["replies"]
+    with redirect_stdout(io.StringIO()) as printed:
+        by_turn = runpy.run_path(str(folder / "reproduce.py"))["replies"]
+    assert printed.getvalue().count("(as on the page; ties: 0)") == 2 * len(setup.turns)
     replies = {strength: [each[strength] for each in by_turn] for strength in strengths}
     record = json.loads((folder / "replies.json").read_text())
     assert Setup(**record["setup"]) == setup
@@ -140,7 +149,7 @@ def assert_reproduced(backend, run, setup, folder):
     return replies
 
 
-def test_the_downloaded_python_gives_the_replies(backend, results, tmp_path):
+def test_the_downloaded_python_gives_the_replies(backend, results, tmp_path, capsys):
     Vector({2: np.ones(48)}, mode="ablate").save(tmp_path / "mine.safetensors")
     held = uploads.hold(
         "mine.safetensors", (tmp_path / "mine.safetensors").read_bytes(), [".safetensors"]
@@ -161,6 +170,13 @@ def test_the_downloaded_python_gives_the_replies(backend, results, tmp_path):
     assert (
         replies[0] != replies[0.4] and Setup.unpacked(setup.packed()).changed(strength=0.4) == setup
     )
+
+    # The script does not merely echo its file.
+    record = json.loads((tmp_path / "replies.json").read_text())
+    record["replies"][0]["tokens"] = [70, 71]
+    (tmp_path / "replies.json").write_text(json.dumps(record))
+    assert runpy.run_path(str(tmp_path / "reproduce.py"))["replies"][0][0] == replies[0][0]
+    assert capsys.readouterr().out.count("NOT as on the page") == 1
 
 
 @pytest.mark.slow

@@ -39,6 +39,8 @@ class Chat:
         self.setup = self.view.setup
         self.stops = self.setup.stops(offers.side(self.health))
         body = self.setup.request(self.steering)
+        if self.view.sent:
+            body |= self.view.sent.records(self.setup)
         self.conversation = connection.conversation(self.setup, self.health, body)
         self._painted: dict[int, str] = {}
 
@@ -84,7 +86,6 @@ class Chat:
                 self._features()
 
     def _advance(self) -> bool:
-        # In half precision, an order that followed the slider would give a link other replies.
         return self.online and self.conversation.advance(self.setup.turns, self.stops)
 
     def _finished(self, strength: float) -> bool:

@@ -108,7 +108,8 @@ def vector_of(source: Source, view: View, health: Json | None, online: bool) -> 
         if offers.offered(view.run, None) or unserved:
             raise MissingError("vector", source.vector)
     made: dict[str, Vector] = st.session_state.setdefault("live-vectors", {})
-    key = repr((source.key, view.setup.model, view.run and view.run.path))
+    template = view.setup.decoding.chat_template_kwargs
+    key = repr((source.key, view.setup.model, view.run and view.run.path, template))
     # A running study may yet replace the backend's own vectors.
     if online and (key not in made or isinstance(source, Named)):
         with st.spinner(md(f"Preparing {source.label}")):

@@ -14,6 +14,7 @@ from reasonscope.views.live.setup import Setup
 
 _SCRIPT = '''"""Prints the replies of a set-up from Reasonscope's Live page."""
 
+import json
 from pathlib import Path
 
 import reasonscope as rs
@@ -25,24 +26,32 @@ opening = {opening}
 turns = {turns}
 settings = {settings}
 
-# In half precision a reply can depend on its batch, so these are all of the slider's stops.
-chat = rs.Chat(model, steering, {stops!r}, opening, **settings)
-replies = [chat.send(**turn) for turn in turns]
-for turn, reply in zip(turns, replies):
+# Rounding decides between tokens that are all but tied, so the page's replies are given to win such
+# ties. Each is checked token by token, and written afresh if the model would not write it.
+saved = json.loads((here / "replies.json").read_bytes())["replies"]
+finished = [each for each in saved if each["finish"] != "unfinished"]
+chat = rs.Chat(model, steering, {shown!r}, opening, **settings)
+replies = []
+for number, turn in enumerate(turns, 1):
+    recorded = {{each["strength"]: each["tokens"] for each in finished if each["turn"] == number}}
+    replies.append(chat.send(**turn, recorded=recorded))
     print(f"\\nUser: {{turn['text']}}")
-    for strength in {shown!r}:
-        print(f"At strength {{strength:g}}: {{reply[strength]}}")
+    for strength, ties in chat.ties.items():
+        how = "NOT as on the page" if ties is None else f"as on the page; ties: {{ties}}"
+        print(f"At strength {{strength:g}} ({{how}}): {{replies[-1][strength]}}")
 '''
 
 
-def script(
-    setup: Setup, health: Mapping[str, Any], files: Sequence[str], stops: Sequence[float]
+def _script(
+    setup: Setup, health: Mapping[str, Any], files: Sequence[str], recorded_dtype: str | None
 ) -> str:
     """Returns Python that holds the conversation again. Every text in it is a literal."""
     loading = [f"{key}={health[key]!r}" for key in ("revision", "dtype") if health[key]]
     turns: list[dict[str, Any]] = [{"text": text} for text in setup.turns]
     if turns and setup.options:
         turns[0] |= {"options": list(setup.options), "prefill": setup.prefill}
+    if turns and recorded_dtype:
+        turns[0]["recorded_dtype"] = recorded_dtype
     settings = setup.decoding.model_dump(exclude_none=True) | {"part": setup.part}
     return _SCRIPT.format(
         model=", ".join([repr(health["model"]), *loading]),
@@ -50,7 +59,6 @@ def script(
         opening=_lines("[]", list(map(repr, setup.opening))),
         turns=_lines("[]", list(map(repr, turns))),
         settings=_lines("{}", [f"{key!r}: {value!r}" for key, value in settings.items()]),
-        stops=list(stops),
         shown=list(dict.fromkeys([0.0, setup.strength])),
     )
 
@@ -70,7 +78,7 @@ def archive(
     """Returns a zip file of reproduce.py, replies.json and the vectors that steered."""
     replies = [
         {"strength": strength, "turn": len(turns), "message": turns[-1], "reply": reply.text}
-        | {"finish": reply.finish or "unfinished"}
+        | {"tokens": reply.tokens, "finish": reply.finish or "unfinished", "ties": reply.ties}
         for strength in stops
         for turns in beginnings(setup.turns)
         for reply in [conversation.reply(turns, strength)]
@@ -78,9 +86,10 @@ def archive(
     backend = {key: health[key] for key in ("model", "revision", "device", "dtype")}
     record = {"backend": backend, "setup": setup.model_dump(), "replies": replies}
     files = [f"vector-{n}.safetensors" for n in range(1, len(steering) + 1)]
+    script = _script(setup, health, files, conversation.body.get("recorded_dtype"))
     with io.BytesIO() as buffer, TemporaryDirectory() as folder:
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as packed:
-            packed.writestr("reproduce.py", script(setup, health, files, stops))
+            packed.writestr("reproduce.py", script)
             packed.writestr("replies.json", json.dumps(record, indent=2, ensure_ascii=False))
             for name, vector in zip(files, steering, strict=True):
                 vector.save(Path(folder, name))

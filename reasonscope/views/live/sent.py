@@ -1,7 +1,8 @@
 """An item or a puzzle that another page sent to Live: how it was asked, and what was recorded."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from reasonscope.errors import UserError
 from reasonscope.store import Results
@@ -20,11 +21,22 @@ class Sent:
     title: str
     setup: Setup
     recorded: dict[float, str]
+    dtype: str | None  # the study's precision, if the run records it
+    tokens: dict[float, list[int]] = field(default_factory=dict)  # a puzzle's are not stored
+
+    def records(self, setup: Setup) -> dict[str, Any]:
+        """Returns the fields of a `Conversation` that have the backend check the first replies."""
+        recorded = {
+            strength: self.tokens.get(strength) or text
+            for strength, text in self.recorded.items()
+            if self.expected(setup, strength) is not None
+        }
+        return {"recorded": recorded, "recorded_dtype": self.dtype} if recorded else {}
 
     def expected(self, setup: Setup, strength: float) -> str | None:
         """Returns the recorded first reply, unless the reader has changed what it depends on."""
         fields = _COMPARED | ({"sources", "steer_from", "part"} if strength else set())
-        same = all(getattr(setup, field) == getattr(self.setup, field) for field in fields)
+        same = all(getattr(setup, name) == getattr(self.setup, name) for name in fields)
         return self.recorded.get(strength) if same and setup.turns[:1] == self.setup.turns else None
 
 
@@ -59,12 +71,13 @@ def item(run: Results, base: Setup, task: str, item_id: str, variant: str, sampl
             setup = setup.changed(steer_from="last_prompt_token")
 
     rows = run.rows(
-        """SELECT strength, text FROM replies
+        """SELECT strength, text, tokens FROM replies
         WHERE task = ? AND item_id = ? AND variant = ? AND sample = ? AND arm IN ? ORDER BY 1""",
         [task, item_id, variant, sample, _arms(base)],
     )
     how = f", {variant} prompt" * (variant != "weak") + f", sample {sample}" * bool(sample)
-    return Sent(f"Item {item_id} of {task}{how}", setup, {r["strength"]: r["text"] for r in rows})
+    texts, tokens = ({row["strength"]: row[key] for row in rows} for key in ("text", "tokens"))
+    return Sent(f"Item {item_id} of {task}{how}", setup, texts, _dtype(run), tokens)
 
 
 def puzzle(run: Results, base: Setup, format: str, condition: str, number: int) -> Sent:
@@ -88,7 +101,11 @@ def puzzle(run: Results, base: Setup, format: str, condition: str, number: int) 
         template = decoding.chat_template_kwargs | {"enable_thinking": False}
         decoding = decoding.changed(chat_template_kwargs=template, thinking_budget=None)
         setup = setup.changed(options=rules, decoding=decoding, part="both")
-    return Sent(f"Puzzle {number} of {condition}", setup, recorded)
+    return Sent(f"Puzzle {number} of {condition}", setup, recorded, _dtype(run))
+
+
+def _dtype(run: Results) -> str | None:
+    return run.value("SELECT dtype FROM models WHERE model = ?", [run.run["model"]])
 
 
 def _candidates(rule: str, statements: str) -> list[str]:

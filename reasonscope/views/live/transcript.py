@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from reasonscope.clients.live_client import Json
+from reasonscope.clients.live_client import Json, StreamedReply
 from reasonscope.clients.live_conversation import Conversation, Turns, beginnings
 from reasonscope.evidence.phrases import describe
 from reasonscope.views import markup
@@ -17,12 +17,14 @@ from reasonscope.views.formats import cell
 from reasonscope.views.live.sent import Sent
 from reasonscope.views.live.setup import Setup
 from reasonscope.views.markup import GREEN, ORANGE
+from reasonscope.views.wording import counted
 
 Marks = list[tuple[int, int]]
 
 PROJECTION, EFFECT, DIFFERENCES = "projection", "effect", "differences"
 ROUTES = {PROJECTION: "/v1/projections", EFFECT: "/v1/shifts"}
 _SHARED_WORDS = 3  # fewer in a row are a coincidence
+_FULLY_MATCHED_WORDS = 300
 
 
 class Scale(NamedTuple):
@@ -95,6 +97,9 @@ def turns_html(
             html = _shaded_reply(read[strength], colours, label) or markup.marked(
                 text, marked, label
             )
+            if setup.options and len(turns) == 1:
+                start = ", after a given start" * bool(setup.prefill)
+                tags[f"The likeliest of {counted(len(setup.options), 'option')}{start}"] = None
             if reply.finish == "length":
                 tags["Cut off at the token limit"] = None
             elif not (reply.finish or busy):
@@ -102,8 +107,9 @@ def turns_html(
             recorded = sent.expected(setup, strength) if sent and len(turns) == 1 else None
             below = ""
             if recorded is not None and reply.finish:
-                if same(reply.text, recorded, setup):
-                    tags["Same as the recorded reply"] = GREEN
+                if _same(reply, recorded, setup):
+                    ties = f", which won {counted(reply.ties, 'tie')}" if reply.ties else ""
+                    tags[f"Same as the recorded reply{ties}"] = GREEN
                 else:
                     tags["Differs from the recorded reply"] = ORANGE
                     below = markup.marked(
@@ -128,25 +134,31 @@ def sent_note(
         return f"{sent.title} has no recorded reply under this set-up." * (
             setup.turns[:1] == sent.setup.turns
         )
-    note = f"{sent.title} is asked as its study asked it"
-    note += ": the reply is the likeliest option." if setup.options else "."
-    for strength in (0.0, setup.strength):
-        reply, recorded = (
-            conversation.reply(setup.turns[:1], strength),
-            sent.expected(setup, strength),
+    note = f"{sent.title} is asked as its study asked it."
+    shown = [
+        (reply, recorded)
+        for strength in (0.0, setup.strength)
+        if (reply := conversation.reply(setup.turns[:1], strength)).finish
+        and (recorded := sent.expected(setup, strength)) is not None
+    ]
+    if any(reply.ties is not None for reply, _ in shown):
+        note += " The backend checked the record against the model, and did not write it again."
+    if any(reply.ties for reply, _ in shown):
+        note += (
+            " In a tie, the recorded token was behind the best by no more than rounding explains, "
+            "and was kept. A reply that is written afresh may go the other way."
         )
-        if reply.finish and recorded is not None and not same(reply.text, recorded, setup):
-            return (
-                f"{note} The backend computes in {health['dtype']} on {health['device']}. Another "
-                "precision than the study's can change a reply, and in half precision so can "
-                "another batch."
-            )
+    if not all(_same(*each, setup) for each in shown):
+        note += (
+            f" Where this backend ({health['dtype']} on {health['device']}) parts from the record "
+            "by more than a tie, it wrote a reply of its own."
+        )
     return note
 
 
-def same(reply: str, recorded: str, setup: Setup) -> bool:
+def _same(reply: StreamedReply, recorded: str, setup: Setup) -> bool:
     """Whether a reply is the recorded one. A chosen option may follow a space, as a word does."""
-    return reply.strip() == recorded.strip() if setup.options else reply == recorded
+    return reply.text.strip() == recorded.strip() if setup.options else reply.text == recorded
 
 
 def messages_html(
@@ -196,7 +208,8 @@ def differences(a: str, b: str) -> tuple[Marks, Marks]:
     """Returns, for each text, the character spans that the other lacks."""
     words = [list(re.finditer(r"[\w']+|\S", text)) for text in (a, b)]
     in_a, in_b = ([word[0] for word in each] for each in words)
-    matcher = SequenceMatcher(None, in_a, in_b, autojunk=False)
+    # Matching every common word would take minutes on a long reply that repeats itself.
+    matcher = SequenceMatcher(None, in_a, in_b, autojunk=len(in_b) > _FULLY_MATCHED_WORDS)
     marks: tuple[Marks, Marks] = ([], [])
     done = (0, 0)
     for i, j, size in matcher.get_matching_blocks():
