@@ -17,6 +17,7 @@ from reasonscope.precompute.tasks.task import Conversation
 from reasonscope.precompute.tasks.templates import fields, fill
 from reasonscope.study import Study
 from reasonscope.study.core import Contrast
+from reasonscope.vectors.files import seen_text
 
 PROMPT = "Tell me something."
 SIDES = ("positive", "negative")
@@ -46,6 +47,12 @@ class Examples:
     held_out: int = 0  # rows left out as dev or test questions
     unlabelled: int = 0  # rows left out as their spans mark only one side
     capped: bool = False
+
+    @property
+    def seen(self) -> str | None:
+        """What a vector records of a table's rows, so that no task tests it on them."""
+        marks = {mark for each in self.positive for mark in each.marks}
+        return seen_text({"train": marks}) if marks else None
 
 
 def read_examples(study: Study, contrast_name: str, held_out: HeldOut) -> Examples:
@@ -173,8 +180,9 @@ def _side(
         messages = asked + messages
     if messages[-1]["role"] == "assistant" or not messages[-1]["content"]:
         raise record.error(f"the {side} prompt must end with a user message that is not empty")
-    cells = map(record.text, fields(prompt) & record.cells.keys())
-    marks = mark(cells, []), mark([messages[-1]["content"]], []), mark([], messages)
+    cells = list(map(record.text, fields(prompt) & record.cells.keys()))
+    asked_as = [cells] * any(cells) + [[messages[-1]["content"]]]
+    marks = (*(mark(each, []) for each in asked_as), mark([], messages))
     for text in texts:
         spans = _spans(record, text or "", side, contrast) if contrast.spans else None
         yield Example(f"{record.where}, {side}", row, messages, text, spans, marks)

@@ -159,7 +159,7 @@ def extract(recipe: Recipe, model: Model) -> list[Vector]:
                 "held_out": examples.held_out,
                 "details": vector.details,
             } | measured
-            vector = replace(vector, name=name, kind="contrast", checks=checks)
+            vector = replace(vector, name=name, kind="contrast", checks=checks, seen=examples.seen)
             vector = replace(vector, mode=recipe.mode, steer_from=recipe.steer_from)
             vectors.append(_scaled(recipe, vector, pairs, engine))
     return vectors

@@ -24,7 +24,7 @@ from reasonscope.vectors.files import read_seen
 def load_tasks(study: Study) -> dict[str, Task]:
     """Return the study's tasks by name, read and checked.
 
-    No task chooses or tests on a question that one of the study's vectors was trained on.
+    No task chooses or tests on a question that one of the study's vectors was made from.
     """
     trained = {each.task for each in study.trained.values()}
 

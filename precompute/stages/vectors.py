@@ -10,11 +10,13 @@ from reasonscope.evidence import stats
 from reasonscope.precompute.methods import Extractor, Pairs
 from reasonscope.precompute.runtime.stage import Output, Part, Plan, Stage, Worker, ready
 from reasonscope.precompute.stages.generate import POOLED
+from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.pairs import matrix, steering_layer, training_pairs
 from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors import Floats, Vector, vector_rows
 from reasonscope.vectors.cosines import cosine, cosine_rows
+from reasonscope.vectors.files import seen_text
 
 FOLDS = 5
 
@@ -87,10 +89,14 @@ def _correctness_auc(
     return wins / comparisons if comparisons else None
 
 
-def fit(inputs: tuple[str, str, int, Extractor, Pairs, Pooled], worker: Worker) -> Output:
+def fit(
+    inputs: tuple[str, str, str | None, int, Extractor, Pairs, Pooled], worker: Worker
+) -> Output:
     """A task's vector, and how well the same method does on the folds that it has not seen."""
-    task, steer_from, items, extractor, pairs, pooled = inputs
-    vector = extractor(pairs, worker, name=task, kind="naive", task=task, steer_from=steer_from)
+    task, steer_from, seen, items, extractor, pairs, pooled = inputs
+    vector = extractor(
+        pairs, worker, name=task, kind="naive", task=task, steer_from=steer_from, seen=seen
+    )
     weights, bias = _classifier(vector, pairs)
     held_pairs, held_replies = _folds(pooled)
     rests = [pairs.only(~held) for held in held_pairs]
@@ -137,7 +143,10 @@ def _too_few(study: Study, results: Tables, task: str, items: int, pairs: int) -
 def plan(study: Study, results: Tables) -> Plan:
     layer = steering_layer(study, results)
     extractor, parts = Extractor.named(study.extraction.method, study.extraction.model_dump()), []
-    for task in results.column("SELECT task FROM tasks WHERE extracts ORDER BY position"):
+    names = results.column("SELECT task FROM tasks WHERE extracts ORDER BY position")
+    # Puzzles need no record, and take long to make again.
+    tables = load_tasks(study) if any(not study.tasks[name].puzzles for name in names) else {}
+    for task in names:
         items = results.value(
             "SELECT count(*) FROM items WHERE task = ? AND split = 'train'", [task]
         )
@@ -147,7 +156,8 @@ def plan(study: Study, results: Tables) -> Plan:
             parts.append(ready({"notes": [note]}))
         else:
             data = extractor, pairs, _pooled(results, task, layer)
-            parts.append(Part(fit, (task, study.steer_from, items, *data), study.model))
+            seen = seen_text(tables[task].seen) if tables else None
+            parts.append(Part(fit, (task, study.steer_from, seen, items, *data), study.model))
     yield parts
     yield [ready({"cosines": cosine_rows(results.vectors(kind=["naive", "contrast"]).values())})]
 

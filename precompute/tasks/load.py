@@ -169,10 +169,11 @@ def _load(
         order, note = assign_splits(units, seed, needs_train, source, spec.dev != 0)
         if skipped := len(table.records) - len(questions):
             note = f"{note.removesuffix('.')}; faulty training rows left out: {skipped:,}."
-        if trains or any(seen.values()):
+        fitting = SPLITS[:2] if trains else SPLITS[:1] if extracts else ()  # dev stops a training
+        if fitting or any(seen.values()):
             marks = [layout.marks(question) for question in questions]
             note += leave_out_seen(units, marks, order, seen, source)
-            used = {split: order[split][: caps[split]] for split in SPLITS[:2] if trains}
+            used = {split: order[split][: caps[split]] for split in fitting}
             fitted_to = {split: frozenset(marks[n][0] for n in own) for split, own in used.items()}
         questions, shuffled = shuffle_options(questions, layout, seed)
         note += shuffled

@@ -107,10 +107,10 @@ def leave_out_seen(
         kept = [n for n in order[split] if units[n].group not in met]
         if order[split] and not kept:
             raise UserError(
-                f"A vector was trained on every {split} item of {source}; judge it on other rows"
+                f"A vector was made from every {split} item of {source}; judge it on other rows"
             )
         dropped, order[split] = dropped + len(order[split]) - len(kept), kept
-    return f" Left out because a vector was trained on them: {dropped:,}." if dropped else ""
+    return f" Left out because a vector was made from them: {dropped:,}." if dropped else ""
 
 
 def _shuffled_groups(units: Sequence[Unit], indices: Sequence[int], seed: int) -> list[list[int]]:

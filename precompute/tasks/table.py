@@ -223,7 +223,7 @@ class Layout:
         return [record.text(field) for field in sorted(self.asked - self.list_columns)]
 
     def marks(self, question: Question) -> tuple[str, str]:
-        """A row's `mark` with its options' texts, which a trained vector records, and without."""
+        """A row's `mark` with its options' texts, which a vector records, and without."""
         shown, history = self.shown(question.record), question.history
         # Labels, and the blank cell that {options} or {choices} adds, vary from task to task.
         own = question.texts or (question.options if isinstance(self.spec.options, str) else ())

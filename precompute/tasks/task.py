@@ -57,7 +57,7 @@ class Task:
     behaviour: bool = False  # the score measures a behaviour, not correctness
     floor: float | None = None  # of continuous scores: that of a reply with no content
     readout: str = "generation"  # or "likelihood", where the options are scored and nothing written
-    seen: Seen = field(default_factory=dict)  # by a vector that is trained on this task
+    seen: Seen = field(default_factory=dict)  # by a vector that is made from this task
 
     def split(self, name: Split) -> list[Item]:
         """Return the items of the split of this name, in order."""

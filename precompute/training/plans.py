@@ -21,7 +21,6 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.base import listed_layers
 from reasonscope.study.trained import TRAINED_STRENGTHS
-from reasonscope.vectors.files import seen_text
 
 # What is done with a vector afterwards stays out of its job, so that changing it trains nothing.
 _LATER: dict[str, Any] = {"tasks": None, "strengths": TRAINED_STRENGTHS, "examples": ()}
@@ -58,7 +57,7 @@ def job_of(study: Study, results: Tables, name: str) -> Job:
             held_out = HeldOut(read_task(results, t) for t in study.contrasts[spec.contrast].tasks)
             pairs = read_examples(study, spec.contrast, held_out)
             train, dev = contrasting(pairs, study, steered, card)
-            seen = seen_text({"train": {mark for each in pairs.positive for mark in each.marks}})
+            seen = pairs.seen
         elif spec.objective == "reward":
             scoring = _scoring(study, task, spec.scorer)
             train, dev = (

@@ -60,7 +60,7 @@ class Vector:
     residual_norm: float | Mapping[int, float] | None = None
     mode: Mode = "add"
     steer_from: str = "generated"
-    seen: str | None = None  # hashes of the questions that it was trained on, which no test asks
+    seen: str | None = None  # hashes of the questions that it was made from, which no test asks
     bias: float | None = None  # of the classifier whose weights these are, if its method fits one
     details: str | None = None  # what its method chose, in words, such as a feature or heads
     checks: Mapping[str, Any] | None = None  # its row of `contrast_checks` or `trained_vectors`

@@ -78,7 +78,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def read_seen(path: Path) -> dict[str, frozenset[str]]:
-    """By split, the hashes of the questions that a trained vector's file records."""
+    """By split, the hashes of the questions that a vector's file records."""
     return parse_seen(read_metadata(path).get("seen", ""))
 
 

@@ -109,7 +109,7 @@ def test_so_does_a_table_of_pairs(model):
     vector = model.train(questions(), 1, beta=1, **columns, **SHORT)
     assert vector.method == "preference" and vector.checks["dev_items"] == 32
     assert_recovers(model, vector)
-    with pytest.raises(rs.UserError, match="was trained on every dev item"):
+    with pytest.raises(rs.UserError, match="was made from every dev item"):
         model.judge(vector, task(weak_prompt="Say {options}: {question}"))
 
 
@@ -226,8 +226,27 @@ def test_no_verdict_tests_a_vector_on_its_own_training_items(model, trained, tmp
     reworded = task(weak_prompt="Say: {question}")
     with model._run(rs.Vector.load(path), reworded, None, None, {"seed": seed}, "items") as run:
         tested = {text.removeprefix("Say: ") for text in run.column(sql, [["test"]])}
-        assert "a vector was trained on them" in run.value("SELECT split_note FROM tasks")
+        assert "a vector was made from them" in run.value("SELECT split_note FROM tasks")
     assert len(met) == 112 and len(tested) > 30 and not met & tested
+
+
+def test_nor_on_the_rows_from_which_it_was_extracted(model):
+    used = questions()[:80]
+    vector = model.extract(used, 1, prompt="{question}", positive="{label}", negative="{wrong}")
+    with model._run(vector, task(), None, None, {}, "items") as run:
+        asked = set(run.column("SELECT prompt FROM items"))
+    assert asked == set(questions()["question"]) - set(used["question"])
+
+
+def test_a_tasks_own_vector_records_its_train_rows(model, tmp_path):
+    helped = task(strong_prompt="!{question}", extract=True, train=40, max_new_tokens=2)
+    keys = {"layer": 1, "steer_from": "last_prompt_token", "extraction": {"min_pairs": 4}}
+    with model._run([], helped, None, tmp_path, keys, "vectors") as run:
+        vector = run.vectors()["clue"]
+        used = set(run.column("SELECT prompt FROM items WHERE split = 'train'"))
+    with model._run(vector, task(), None, None, {}, "items") as run:
+        asked = set(run.column("SELECT prompt FROM items"))
+    assert len(used) == 40 and asked == set(questions()["question"]) - used
 
 
 @pytest.mark.slow
