@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reasonscope.disk.cache import cache_folder
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks.cells import without_working
 from reasonscope.precompute.tasks.records import Record, read_records, read_text
 from reasonscope.precompute.tasks.task import Split
 from reasonscope.study.tasks import Benchmark
@@ -59,7 +60,7 @@ def _art(path: Path, label_path: Path) -> Iterator[tuple[Record, Cells]]:
 
 def _gsm8k(path: Path) -> Iterator[tuple[Record, Cells]]:
     for row in read_records(path, ["question", "answer"]):
-        question, gold = row.text("question"), row.text("answer").rpartition("####")[2]
+        question, gold = row.text("question"), without_working(row.text("answer"))
         yield row, {"question": question, "gold": gold, "group": question}
 
 

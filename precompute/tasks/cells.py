@@ -29,6 +29,11 @@ def listed_texts(record: Record, column: str, separator: str | None = None) -> l
     return [cell_text(item) for item in items]
 
 
+def without_working(answer: str) -> str:
+    """What follows the "####" that ends a worked solution, as in GSM8K; or else the whole text."""
+    return answer.rpartition("####")[2].strip()
+
+
 def right_answers(
     record: Record, column: str, scorer: Scorer, separator: str | None = None
 ) -> tuple[str, ...]:
@@ -40,6 +45,8 @@ def right_answers(
     if numbers and isinstance(cell, Formatted):
         return (plain_number(cell) or _gold(record, cell_text(cell.value), scorer),)
     text = filled_text(record, column)
+    if numbers and not isinstance(cell, list) and (last := without_working(text)) != text:
+        return (_gold(record, last, scorer),)
     if (
         separator
         or isinstance(cell, list)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from reasonscope.errors import UserError
 from reasonscope.precompute.scorers.parsing.numbers import plain_number
-from reasonscope.precompute.tasks.cells import listed_cell
+from reasonscope.precompute.tasks.cells import listed_cell, without_working
 from reasonscope.precompute.tasks.records import (
     Record,
     Unreadable,
@@ -86,4 +86,5 @@ def _kind(cells: list[Any]) -> Literal["text", "number", "list", "messages"]:
         except UserError:
             return "text"
         return "messages" if all(map(_is_conversation, lists)) else "list"
-    return "number" if all(plain_number(cell_text(cell)) for cell in cells) else "text"
+    numbers = (plain_number(without_working(cell_text(cell))) for cell in cells)
+    return "number" if all(numbers) else "text"

@@ -24,6 +24,7 @@ MAX_BYTES = 256 * 2**20  # on disk, and again once unpacked
 MAX_ROWS = 500_000
 MAX_CELL = 1_000_000  # characters
 HEADER_WITHIN = 30  # rows
+_PARQUET_ROWS = 256  # that are unpacked at a time
 
 # What a failed formula leaves, in the commonest languages; and a number in too narrow a column.
 _FORMULA_ERROR = re.compile(
@@ -263,7 +264,9 @@ def _unnamed_header(rows: list[tuple[int, Sequence[Any]]]) -> Header:
     filled = [(sum(map(bool, _keys(cells))), number, cells) for number, cells in rows]
     usual = Counter(count for count, *_ in filled if count).most_common(1)
     for count, number, cells in filled:
-        if usual and count >= max(min(2, usual[0][0]), 0.7 * usual[0][0]):
+        # pandas and R leave the name of their first column, the index, blank.
+        indexed = count == len(cells) - 1 > 1 and not cell_text(cells[0])
+        if usual and count + indexed >= max(min(2, usual[0][0]), 0.7 * usual[0][0]):
             alike = sum(len(other) == len(cells) > 1 for _, other in rows)
             return (alike, count), number, cells
     return (0, 0), 0, []
@@ -355,7 +358,12 @@ def _workbook(path: Path, wanted: set[str], sheet: str | None) -> Iterator[Recor
         if len(fitting := [name for name in titles if headers[name][0][0] == len(wanted)]) > 1:
             raise UserError(f"Several sheets of {path.name} fit: {fitting}; set sheet to one")
         title = max(headers, key=lambda name: headers[name][0])
-        yield from _under_header(path, _sheet(book[title], written[title]), headers[title], wanted)
+        size, grid = 0, _sheet(book[title], written[title])
+        for record in _under_header(path, grid, headers[title], wanted):
+            # A text that recurs is stored once, so the archive's sizes do not bound the cells'.
+            size += sum(len(cell) for cell in record.cells.values() if isinstance(cell, str))
+            check_size(path.name, size)
+            yield record
 
 
 def _sheet(results: Any, written: Any) -> Grid:
@@ -436,7 +444,11 @@ def _parquet(path: Path, wanted: set[str]) -> Iterator[Record]:
             meta = file.metadata
             size = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
             check_size(path.name, size, meta.num_rows)
-            table = file.read()
+            batches, size = [], 0
+            for batch in file.iter_batches(_PARQUET_ROWS):  # a text that recurs is stored once
+                check_size(path.name, size := size + batch.nbytes)
+                batches.append(batch)
+            table = pa.Table.from_batches(batches, file.schema_arrow)
         for n, column in enumerate(table.columns):
             if column.type == pa.float32():  # or 0.1 would read as 0.100000001490116
                 doubles = column.cast(pa.string()).cast(pa.float64())

@@ -8,10 +8,13 @@ import pandas as pd
 import pytest
 
 from reasonscope.errors import UserError
+from reasonscope.precompute.tasks import records
 from reasonscope.precompute.tasks.columns import describe_table
+from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.records import read_records
 from reasonscope.study import guessing
 from reasonscope.study.previews import TABLE_SUFFIXES
+from reasonscope.study.tasks import TaskSpec
 
 ROWS = [
     {"My_Question": f"Is {n}; or; {n + 1}; odd, then?", "Label": ["Yes", "No"][n % 2], "Id": n}
@@ -53,6 +56,29 @@ def test_a_title_is_no_header_and_a_study_then_reads_the_same_rows(name, delimit
     table = describe_table(path)
     assert [column.name for column in table.columns] == list(ROWS[0])
     assert table.rows == len(read_records(path, ["Label"], table.sheet)) == 8
+
+
+def test_the_unnamed_index_that_pandas_writes_does_not_hide_the_header(tmp_path):
+    pd.DataFrame(ROWS)[["My_Question", "Label"]].to_csv(tmp_path / "t.csv")
+    table = describe_table(tmp_path / "t.csv")
+    assert [column.name for column in table.columns] == ["My_Question", "Label"]
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".xlsx"])
+def test_a_small_file_that_repeats_a_long_text_is_too_large(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_BYTES", 2**20)
+    path = save(tmp_path / f"t{suffix}", [{"q": "x" * 5000, "a": n} for n in range(400)])
+    with pytest.raises(UserError, match="more than 1 MB"):
+        describe_table(path)
+
+
+def test_a_worked_solution_gives_its_last_number(tmp_path):
+    rows = [{"q": f"{n}?", "answer": f"|{n}| + 1 is next.\n#### 1,00{n}"} for n in range(10)]
+    path = save(tmp_path / "t.jsonl", rows)
+    assert guessing.kind(describe_table(path), "answer") == "number"
+    spec = TaskSpec(file=path, weak_prompt="{q}", gold="answer", scorer="number")
+    golds = {item.weak[0]["content"]: item.gold for item in load_task("t", spec).items}
+    assert golds == {f"{n}?": f"100{n}" for n in range(10)}
 
 
 def test_a_workbook_offers_the_sheets_that_hold_something(tmp_path):
