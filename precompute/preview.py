@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reasonscope.backend.model import ModelCard
+from reasonscope.errors import located
 from reasonscope.evidence.questions import describe
 from reasonscope.evidence.rounds import FIRST_HEAT, Question, judge
 from reasonscope.precompute.pipeline import STAGES, resolve
@@ -24,6 +25,7 @@ from reasonscope.precompute.stages import (
 )
 from reasonscope.precompute.stages.items import load_tasks
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
+from reasonscope.precompute.sweep.option_tokens import as_question, encode
 from reasonscope.precompute.sweep.readout import unrelated_references
 from reasonscope.precompute.sweep.trials import Ask, Trial, asks_on_dev, asks_on_test
 from reasonscope.precompute.sweep.variants import conversation
@@ -175,13 +177,18 @@ def _contrasts(study: Study) -> Iterator[str]:
 def _task(study: Study, card: ModelCard, task: Task, lengths: Iterable[int]) -> TaskPreview:
     item, (replies, swaps, claim) = task.items[0], count_replies(study, task)
     asked = {variant: conversation(item, variant) for variant in ("weak", "strong")}
-    written = (replies + swaps) * (task.readout == "generation")
+    written, scored = replies + swaps, []
+    if task.readout == "likelihood":
+        question = as_question(item, "weak", study.tasks[task.name].prefill)
+        with located(f"Task {task.name}, item {item.id}"):
+            written, scored = 0, encode(card, question, study.chat_template).replies
     return TaskPreview(
         name=task.name,
         split_note=task.split_note,
         item=item.id,
         gold=item.gold,
         prompts={name: card.render(m, **study.chat_template) for name, m in asked.items() if m},
+        scored=[card.decode(reply) for reply in scored],
         figures={
             **{split.capitalize(): len(task.split(split)) for split in SPLITS},
             "Prompt": round(fmean(lengths)),

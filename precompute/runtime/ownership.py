@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from reasonscope import store
 from reasonscope.disk.weights import file_hash
 from reasonscope.errors import UserError
-from reasonscope.store.activity import PARTS
+from reasonscope.store.activity import PAGE, PARTS
 from reasonscope.study.files import PRESETS
 
 SCRATCH, LOCK, RECORD = "tmp", "lock", "reasonscope.json"
@@ -108,6 +109,12 @@ def claim(folder: Path, source: str | None, force: bool = False) -> Claim:
     except OSError as error:
         raise UserError(f"Cannot use {folder}: {error.strerror}. Give another --out.") from None
     return Claim(Record(owner=owner, results=held, made_with=record.made_with), irreplaceable)
+
+
+def take_from_page(folder: Path, source: str | None) -> None:
+    """Once a study from elsewhere runs in the folder, the dashboard's visitors cannot delete it."""
+    if not source or Path(source).resolve().parent != folder.resolve():
+        shutil.rmtree(folder / PAGE, ignore_errors=True)
 
 
 def _check_layout(folder: Path) -> None:

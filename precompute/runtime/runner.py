@@ -126,6 +126,7 @@ def run_stages(
             workers = stack.enter_context(closing(Machine(study, folder.files, run.say)))
         provenance = Provenance(study, _precision(study, workers), run.say)
         _take(folder, ownership.claim(out, source, force), provenance, run.say)
+        ownership.take_from_page(out, source)
         run.complete(chosen, workers, provenance)
         run.tidy(prune)
 
@@ -290,7 +291,8 @@ class Run:
                     self._publish()
         if failure is None:
             run.state = "done"
-            self.say("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
+            if any(part.tables or part.files or part.tokens for part in run.saved):
+                self.say("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
         elif isinstance(failure, UserError):
             self.say(f"{name:<14}failed")
         else:

@@ -1,10 +1,14 @@
 """Questions for the command line. A child process answers, so the dashboard loads no torch."""
 
-import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from tempfile import TemporaryDirectory
+
+import psutil
 
 from reasonscope.errors import UserError
 from reasonscope.processes.launch import PYTHON_M
@@ -12,7 +16,8 @@ from reasonscope.study.drafts import Draft
 from reasonscope.study.previews import DryRun, Table
 
 TABLE_SECONDS, DRY_RUN_SECONDS = 60, 300
-_WAIT_SECONDS = 5
+MEMORY_GB = 4.0  # for each child
+_WAIT_SECONDS, _LOOK_SECONDS = 5, 0.1
 _children = threading.BoundedSemaphore(2)
 
 
@@ -33,23 +38,36 @@ def _ask(arguments: list[str], work: str, seconds: int) -> str:
     if not _children.acquire(timeout=_WAIT_SECONDS):
         raise UserError("The dashboard is busy checking other studies. Try again in a minute.")
     try:
-        done = subprocess.run(
-            [*PYTHON_M, "reasonscope", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(f"{work} was stopped after {seconds} seconds. Use fewer rows.") from None
+        code, answer, printed = _within_limits(arguments, work, seconds)
     finally:
         _children.release()
-    if done.returncode == 0:
-        return done.stdout.rstrip("\n").rpartition("\n")[2]  # a library may have printed before it
-    before, plain, message = f"\n{done.stderr}".partition("\nError: ")
+    if code == 0:
+        return answer.rstrip("\n").rpartition("\n")[2]  # a library may have printed before it
+    before, plain, message = f"\n{printed}".partition("\nError: ")
     if not plain:
-        print(done.stderr, file=sys.stderr)
+        print(printed, file=sys.stderr)
         cause = before.strip().rpartition("\n")[2][:300] or "its process was killed"
         message = f"{work} failed: {cause}"
     raise UserError(message.strip())
+
+
+def _within_limits(arguments: list[str], work: str, seconds: int) -> tuple[int, str, str]:
+    """Returns a command's exit code and output. A small file can unpack to fill any memory."""
+    argv, deadline = [*PYTHON_M, "reasonscope", *arguments], time.monotonic() + seconds
+    with Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, text=True, errors="replace") as child:
+        while True:
+            with suppress(TimeoutExpired):
+                answer, printed = child.communicate(timeout=_LOOK_SECONDS)
+                return child.returncode, answer, printed
+            late = time.monotonic() > deadline
+            if late or _bytes_held(child.pid) > MEMORY_GB * 1e9:
+                child.kill()
+                limit = f"{seconds} seconds" if late else f"{MEMORY_GB:g} GB of memory"
+                raise UserError(f"{work} was stopped at {limit}. Use fewer or shorter rows.")
+
+
+def _bytes_held(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:  # it has just ended
+        return 0

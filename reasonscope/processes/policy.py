@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from reasonscope.processes import listening, uploads
+from reasonscope.store.activity import PAGE
 
 HOME = Path("runs")  # in the dashboard's working folder, where the command line puts runs too
-OURS = ".page"  # a folder in each study that the page made, for its log and its requests
 MAX_STUDIES = 100
 _VARIABLE = "REASONSCOPE_STUDY_POLICY"
 
@@ -49,12 +49,12 @@ class Policy:
 
 def studies() -> dict[str, Path]:
     """Returns the folders of the studies that the page made, by name, with the newest first."""
-    folders = [ours.parent.absolute() for ours in HOME.glob(f"[!.]*/{OURS}")]
+    folders = [ours.parent.absolute() for ours in HOME.glob(f"[!.]*/{PAGE}")]
     return {folder.name: folder for folder in sorted(folders, key=_started, reverse=True)}
 
 
 def _started(folder: Path) -> float:
     try:
-        return (folder / OURS).stat().st_mtime
+        return (folder / PAGE).stat().st_mtime
     except OSError:  # another visitor has just deleted it
         return 0

@@ -18,12 +18,13 @@ from filelock import FileLock
 
 from reasonscope.errors import UserError
 from reasonscope.processes import launch, uploads
-from reasonscope.processes.policy import HOME, MAX_STUDIES, OURS, Policy, studies
+from reasonscope.processes.policy import HOME, MAX_STUDIES, Policy, studies
 from reasonscope.processes.watching import ERROR, LOG, STOP
 from reasonscope.store import Results, State, activity
+from reasonscope.store.activity import PAGE
 from reasonscope.study.drafts import INPUTS, Draft
 
-_FORM = f"{OURS}/form.json"
+_FORM = f"{PAGE}/form.json"
 _LOG_BYTES = 20_000
 
 
@@ -50,7 +51,7 @@ def start(draft: Draft, name: str, taken: Collection[str], form: Mapping[str, An
         name = next(n for n in names if n not in taken and not os.path.lexists(HOME / n))
         with TemporaryDirectory(prefix=".draft-", dir=HOME) as scratch:
             draft.write(whole := Path(scratch, name), name)
-            (whole / OURS).mkdir()
+            (whole / PAGE).mkdir()
             (whole / _FORM).write_text(json.dumps(form))
             folder = whole.rename(HOME.absolute() / name)
         _launch(folder)
@@ -101,8 +102,11 @@ def log(folder: Path) -> str:
     return _read(folder / LOG)
 
 
-def form(folder: Path) -> dict[str, Any]:
-    """Returns the selections from which a study was made."""
+def reopen(folder: Path) -> dict[str, Any]:
+    """Returns the selections from which a study was made, and holds its uploads again."""
+    for path in folder.glob(f"{INPUTS}/*"):
+        with suppress(OSError, UserError):  # the form then names the file as missing
+            uploads.hold(path.name, path.read_bytes(), [path.suffix])
     with suppress(OSError, ValueError):
         return dict(json.loads((folder / _FORM).read_bytes()))
     return {}

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from filelock import FileLock
 
@@ -35,7 +36,8 @@ class Upload:
 
 def plain_name(text: str) -> str:
     """Returns a short name of letters, digits, _ and -, which is safe as a file's or a folder's."""
-    return re.sub(r"[^\w-]+", "-", text).strip("-")[:48].rstrip("-") or "unnamed"
+    composed = normalize("NFKC", text)  # a Mac splits é in two, and no task's name may hold ²
+    return re.sub(r"[^\w-]+", "-", composed).strip("-")[:48].rstrip("-") or "unnamed"
 
 
 def hold(file_name: str, content: bytes, suffixes: Collection[str]) -> Upload:

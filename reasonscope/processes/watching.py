@@ -13,10 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from reasonscope.errors import UserError
-from reasonscope.processes.policy import OURS, Policy
+from reasonscope.processes.policy import Policy
 from reasonscope.processes.start import STUDY_NICENESS
+from reasonscope.store.activity import PAGE
 
-STOP, ERROR, LOG = f"{OURS}/stop", f"{OURS}/error.txt", f"{OURS}/log.txt"
+STOP, ERROR, LOG = f"{PAGE}/stop", f"{PAGE}/error.txt", f"{PAGE}/log.txt"
 GRACE_SECONDS = 30
 _LOOK_SECONDS = 0.25
 _MEASURING_SHARE = 0.02  # of the time, at most, goes to adding up the sizes of files

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 PARTS = "parts"  # the folder of a run's finished work
 WORKING = f"{PARTS}/.working"  # held by the run while it writes
 LAUNCHED = f"{PARTS}/.launched"  # held by a study from the page, even while it is still loading
+PAGE = ".page"  # a folder in each study that the page made, for its log and its requests
 _NOTE_BYTES = 120
 
 

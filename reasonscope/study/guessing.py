@@ -31,7 +31,7 @@ _MOST_LABELS = 10
 
 def answer(table: Table) -> str:
     """Returns the column that holds the answer."""
-    columns = [column for column in table.columns if not _is(column, _CHOICE)]
+    columns = [column for column in table.columns if not _fits(column.name, _CHOICE)]
     labelled = [column for column in columns if labels(table, column.name) and not _splits(column)]
     return _first(columns, _ANSWER) or (labelled or table.columns)[-1].name
 
@@ -69,12 +69,18 @@ def choices(table: Table, answer: str) -> list[str]:
     """Returns the columns with the texts of a row's options, or the one column that lists them."""
     others = _others(table, answer)
     lists = [column for column in others if column.kind == "list" or column.separator]
-    several = [column.name for column in others if _is(column, _CHOICE)]
+    several = [column.name for column in others if _fits(column.name, _CHOICE)]
     if one := _first(lists, _CHOICES):
         return [one]
     # Columns called a and b beside a sum are the question, not its options.
     picked = bool(table.column(answer).values) or len(several) > 2
     return several if len(several) > 1 and picked else []
+
+
+def in_order(choices: Sequence[str]) -> list[str]:
+    """Returns columns such as B and A in the order of their names, to which answers refer."""
+    named = all(_fits(name, _CHOICE) for name in choices)
+    return sorted(choices, key=lambda name: name[-1].casefold()) if named else list(choices)
 
 
 def own_labels(table: Table, choices: Sequence[str]) -> str | None:
@@ -85,7 +91,7 @@ def own_labels(table: Table, choices: Sequence[str]) -> str | None:
 
 def wrong(table: Table, answer: str) -> list[str]:
     """Returns the columns with wrong answers."""
-    return [column.name for column in _others(table, answer) if _is(column, _WRONG)]
+    return [column.name for column in _others(table, answer) if _fits(column.name, _WRONG)]
 
 
 def separator(table: Table, columns: Sequence[str]) -> str:
@@ -157,10 +163,10 @@ def _others(table: Table, *names: str) -> list[Column]:
     return [column for column in table.columns if column.name not in names]
 
 
-def _is(column: Column, pattern: str) -> bool:
-    return bool(re.fullmatch(pattern, re.sub(r"[\s_-]+", " ", column.name), re.IGNORECASE))
+def _fits(name: str, pattern: str) -> bool:
+    return bool(re.fullmatch(pattern, re.sub(r"[\s_-]+", " ", name), re.IGNORECASE))
 
 
 def _first(columns: Sequence[Column], patterns: Iterable[str]) -> str | None:
     """The column that fits the earliest pattern."""
-    return next((c.name for pattern in patterns for c in columns if _is(c, pattern)), None)
+    return next((c.name for pattern in patterns for c in columns if _fits(c.name, pattern)), None)

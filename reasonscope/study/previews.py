@@ -7,11 +7,19 @@ import pandas as pd
 from pydantic import BaseModel
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
-COST_TERMS = (
-    "Prompt: its mean tokens. Replies: those of extraction and the sweep. Swapped: those with "
-    "the options moved. Tokens: the most that both write. Claim: the fewest replies that a "
-    "claim's controls add; a small gain takes several times as many. Refinement, transfer, "
-    "extra puzzles and each claim's reach come on top."
+_COSTS = {
+    "Train": "Items to make the vector from",
+    "Dev": "Items to choose its strength on",
+    "Test": "Items to test it on",
+    "Prompt": "Tokens in a prompt, on average",
+    "Replies": "Replies, with and without the vector",
+    "Swapped": "Further replies, with the options moved",
+    "Tokens": "Tokens written, at most",
+    "Claim": "Further replies if the vector seems to work, at least",
+}
+_ON_TOP = (
+    "A small gain takes several times as many further replies. Refinement, transfer, extra "
+    "puzzles and each claim's reach come on top."
 )
 
 
@@ -48,7 +56,8 @@ class TaskPreview(BaseModel):
     item: str
     gold: str
     prompts: dict[str, str]  # by variant, after the chat template
-    figures: dict[str, int]  # by heading; COST_TERMS explains them
+    scored: list[str]  # in a likelihood task, the replies whose probabilities are compared
+    figures: dict[str, int]  # by the keys of _COSTS
 
 
 class DryRun(BaseModel):
@@ -59,8 +68,9 @@ class DryRun(BaseModel):
     stages: list[str]
 
     def costs(self) -> pd.DataFrame:
-        """Returns a row of figures for each task."""
-        return pd.DataFrame.from_dict({t.name: t.figures for t in self.tasks}, orient="index")
+        """Returns a column for each task, and a row for each figure that is not 0 in all."""
+        table = pd.DataFrame({task.name: task.figures for task in self.tasks})
+        return table[table.any(axis=1)].rename(index=_COSTS)
 
     def lines(self) -> Iterator[str]:
         """Yields it as a terminal shows it."""
@@ -69,9 +79,12 @@ class DryRun(BaseModel):
             for variant, prompt in task.prompts.items():
                 yield f"--- {task.name}, item {task.item}, {variant} prompt (gold: {task.gold})"
                 yield prompt
+            if task.scored:
+                yield f"--- {task.name}, item {task.item}, the replies that are scored"
+                yield from task.scored
         if self.tasks:
-            yield self.costs().map("{:,}".format).rename_axis(columns="Task").to_string()
-            yield COST_TERMS
+            yield self.costs().map("{:,}".format).to_string()
+            yield _ON_TOP
         yield from self.notes
         yield f"Stages: {', '.join(self.stages)}"
         yield "The study is valid. The model's weights were not loaded."

@@ -15,12 +15,15 @@ from reasonscope.views.markup import md
 def upload(
     key: str, label: str, suffixes: Sequence[str], clears: Iterable[str] = ()
 ) -> Upload | None:
-    """Shows the file that the URL names, or else a box to upload one. Returns that file."""
-    stale = dict.fromkeys(clears)
+    """Shows the file that the URL names, or else a box to upload one. Returns that file.
+
+    Another file clears the selections in `clears`. The same one, even mended, keeps them.
+    """
+    was = f"{key}-was"
     if held := find(key, suffixes):
         with st.container(horizontal=True, vertical_alignment="center"):
             st.markdown(f":material/description: **{md(held.name)}**", width="content")
-            other = {key: None} | stale
+            other = {key: None, was: held.name}
             st.button("Use another", f"other-{key}", on_click=select, kwargs=other, type="tertiary")
         return held
 
@@ -29,7 +32,9 @@ def upload(
     def keep() -> None:
         if file := st.session_state[widget]:
             try:
-                select(**stale | {key: uploads.hold(file.name, file.getvalue(), suffixes).id})
+                new = uploads.hold(file.name, file.getvalue(), suffixes)
+                same = new.name == selected(was) or new.id == selected(key)
+                select(**dict.fromkeys(() if same else clears) | {key: new.id, was: None})
             except UserError as error:
                 st.session_state[f"refused-{key}"] = str(error)
 

@@ -46,7 +46,8 @@ def show() -> None:
         if not (questions and sections and settings):
             st.caption("Finish the steps above first.")
         else:
-            _check_and_start(_draft(sections, *settings), questions.name)
+            model, size = settings
+            _check_and_start(_draft(sections, model, size), questions.name, model)
 
 
 @contextmanager
@@ -81,7 +82,7 @@ def _draft(sections: Keys, model: str, size: dict[str, int]) -> Draft:
     return Draft(keys)
 
 
-def _check_and_start(draft: Draft, usual_name: str) -> None:
+def _check_and_start(draft: Draft, usual_name: str, model: str) -> None:
     if (found := _checked.get(draft.id)) is None:
         if st.button("Check the study", type="primary", icon=":material/fact_check:"):
             with st.spinner("Reading the rows and the model's tokenizer", show_time=True):
@@ -93,6 +94,7 @@ def _check_and_start(draft: Draft, usual_name: str) -> None:
         for label, prompt in views.prompts(found):
             widgets.text(prompt, label)
         widgets.show(views.cost(found))
+        widgets.points([*(task.split_note for task in found.tasks), *found.notes])
 
     with controls.expander("toml", "The study file"):
         st.code(draft.text, "toml", wrap_lines=True)
@@ -102,6 +104,8 @@ def _check_and_start(draft: Draft, usual_name: str) -> None:
         make = partial(studies.bundle_draft, draft, name)
         widgets.download("Download the study", make, f"{name}.zip", "application/zip")
     if starting:
-        form = {key: selection.selected_all(key) for key in st.query_params if key != "run"}
+        own = (key for key in st.query_params if key not in ("run", "page"))
+        # The model that is offered first may be another one tomorrow.
+        form = {key: selection.selected_all(key) for key in own} | {"model": [model]}
         folder = studies.start(draft, name, offered_runs(), form)
         selection.go("studies", run=folder.name, study=folder.name)

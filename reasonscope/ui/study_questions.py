@@ -175,7 +175,7 @@ def _options(table: Table, answer: str, kind: Kind) -> tuple[Keys, list[str]]:
         used = controls.several(kind, label, others, guessed, clears=["separator"], help=hint)
     if not used:
         raise UserError(f"Choose the {label.lower()}.")
-    keys: Keys = {kind: used if len(used) > 1 else used[0]}
+    keys: Keys = {kind: guessing.in_order(used) if len(used) > 1 else used[0]}
     if len(used) == 1 and table.column(used[0]).kind != "list":
         with middle:
             between = controls.text("separator", "Between them", guessing.separator(table, used))

@@ -56,10 +56,10 @@ def _follow(folder: Path, shown: Status) -> None:
     run, status = _look(folder)
     if status != shown:
         st.rerun()
-    widgets.heading(*views.standing(folder.name, status.state))
+    stages, now = run.stages() if run else [], activity.progress(folder)
+    widgets.heading(*views.standing(folder.name, status.state, stages))
     if status.error:
         widgets.notice(status.error, "error")
-    stages, now = run.stages() if run else [], activity.progress(folder)
     if status.state in _AT_WORK:
         share, words = views.progress(stages, now)
         st.progress(share, md(words))
@@ -83,7 +83,7 @@ def _buttons(folder: Path, status: Status) -> None:
                     studies.delete(folder)
                     selection.go("studies", run=None)
         if st.button("Change and run again", icon=":material/edit:", type="tertiary"):
-            selection.go("studies", **studies.form(folder))
+            selection.go("studies", **studies.reopen(folder))
         make = partial(studies.bundle, folder)
         widgets.download("Download the study", make, f"{folder.name}.zip", "application/zip")
 

@@ -22,19 +22,12 @@ _STANDING = {
         f"Its process is gone, as after a restart of the machine or a lack of memory. {_KEPT}",
     ),
     "failed": ("has failed", "Resume it once the cause is mended, or change it and run it again."),
-    "finished": ("has finished", "It is among the runs on every page."),
+    "finished": (
+        "has finished",
+        "Its work took {minutes:.1f} minutes. It is among the runs on every page.",
+    ),
 }
 _PROMPTS = {"weak": "The prompt", "strong": "The helpful prompt"}
-_COSTS = {
-    "Train": "Items to make the vector from",
-    "Dev": "Items to choose its strength on",
-    "Test": "Items to test it on",
-    "Prompt": "Tokens in a prompt, on average",
-    "Replies": "Replies, with and without the vector",
-    "Swapped": "Further replies, with the options moved",
-    "Tokens": "Tokens written, at most",
-    "Claim": "Further replies if the vector seems to work, at least",
-}
 _COLOURS = {"done": markup.BLUE, "running": markup.ORANGE}
 
 
@@ -49,26 +42,27 @@ def prompts(found: DryRun) -> Iterator[tuple[str, str]]:
     for task in found.tasks:
         for variant, prompt in task.prompts.items():
             yield f"{_PROMPTS[variant]} for item {task.item}, whose answer is {task.gold}", prompt
+        if task.scored:
+            yield "The replies that are scored. The likeliest is the answer", "\n".join(task.scored)
 
 
 def cost(found: DryRun) -> Exhibit:
     """Returns what a study will compute."""
-    figures = found.costs().sum()
-    table = pd.DataFrame({"What": figures.index.map(_COSTS), "Count": figures.to_numpy()})
+    replies = sum(task.figures["Replies"] + task.figures["Swapped"] for task in found.tasks)
     return Exhibit(
         "cost",
-        f"The study is valid, and takes {figures['Replies'] + figures['Swapped']:,} replies",
+        f"The study is valid, and takes {replies:,} replies",
         "A vector that seems to work is then set against random directions, which takes more.",
-        table[table["Count"] > 0],
-        note=" ".join([*(task.split_note for task in found.tasks), *found.notes]),
+        found.costs().sum(axis=1).rename_axis("What").reset_index(name="Count"),
         formats={"Count": ","},
     )
 
 
-def standing(name: str, state: str) -> tuple[str, str]:
+def standing(name: str, state: str, stages: Stages) -> tuple[str, str]:
     """Returns a title that says where a study stands, and a line on what follows from that."""
     title, how = _STANDING[state]
-    return f"{name} {title}", how
+    minutes = sum(stage["seconds"] for stage in stages) / 60
+    return f"{name} {title}", how.format(minutes=minutes)
 
 
 def progress(stages: Stages, now: Progress | None) -> tuple[float, str]:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import tomllib
 import zipfile
@@ -73,6 +74,20 @@ def test_the_guesses_make_a_task_that_loads_and_typed_text_stays_text(show):
     row = rows[int(item.id) - 1]
     asked = prompt.replace("{Q}", row["Q"]).replace("{choices}", "A. x\nB. y\nC. z")
     assert item.weak[0]["content"] == asked and item.gold == "ABC"[row["answer"]]
+
+
+def test_columns_named_for_options_keep_their_letters_in_any_order(show):
+    rows = [{"Q": f"{n}?", "B": "bee", "A": "ay", "answer": "AB"[n % 2]} for n in range(30)]
+    text = show("studies", [], table=held(rows).id).code[0].value
+    assert tomllib.loads(text)["tasks"]["cases"]["choices"] == ["A", "B"]
+
+
+def test_a_study_reopens_as_a_form_after_its_upload_was_dropped():
+    table = held([{"q": "?", "a": 1}])
+    task = {"file": table.path, "weak_prompt": "{q}", "gold": "a", "scorer": "number"}
+    folder = studies.start(Draft(PUZZLES | {"tasks": {"t": task}}), "s", [], {"table": [table.id]})
+    shutil.rmtree(table.path.parent)
+    assert uploads.find(studies.reopen(folder)["table"][0]) == table
 
 
 @pytest.mark.parametrize("key", ["model", "table", "file", "study", "answer"])

@@ -5,10 +5,12 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import requests
+import tomli_w
 from browser import free_port
 
 from reasonscope.disk.weights import file_hash
@@ -79,6 +81,14 @@ def test_a_dry_run_shows_prompts_and_counts_what_the_run_writes(
         AND arm IN ('unsteered', 'deductive', 'tone')"""
     )
     assert count_replies(study, load_tasks(study)["deductive"])[0] == written
+
+
+def test_a_dry_run_shows_the_replies_that_are_scored_and_counts_no_tokens(command, talker):
+    task = {"puzzles": "deductive", "readout": "likelihood", "prefill": "Answer:", "train": 8}
+    study = {"model": str(talker), "tasks": {"t": task}, "trained": {"v": {"task": "t"}}}
+    Path("s.toml").write_text(tomli_w.dumps(study))
+    _, out = command("run", "s.toml", "--dry-run", "--limit", 8)
+    assert "are scored\nAnswer: Yes\nAnswer: No\n" in out and "Tokens written" not in out
 
 
 def test_a_busy_port_is_one_line(command):

@@ -12,6 +12,7 @@ from reasonscope.disk import writing
 from reasonscope.errors import UserError
 from reasonscope.precompute.pipeline import run_study
 from reasonscope.precompute.runtime.stage import Part, Stage
+from reasonscope.store.activity import PAGE
 
 OUT = Path("runs/study")
 
@@ -168,3 +169,12 @@ def test_an_out_that_is_no_folder_is_refused_at_once(command, verb):
     assert command(verb, "quick", "--out", "x.duckdb")[0].endswith("Try --out x")
     assert "taken is a file" in command(verb, "quick", "--out", "taken")[0]
     assert not Path("x.duckdb").exists()
+
+
+def test_the_page_loses_a_folder_that_another_study_takes_over():
+    (page := OUT / PAGE).mkdir(parents=True)
+    (own := OUT / "study.toml").write_text("# from the page")
+    run("a", str(own))
+    assert page.exists()
+    run("b", force=True)
+    assert not page.exists()

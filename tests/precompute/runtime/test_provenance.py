@@ -97,7 +97,7 @@ def test_changed_weights_are_noticed_and_touched_ones_are_not(
     command,
     monkeypatch,
 ):
-    monkeypatch.setattr(server, "serve", lambda *_: None)
+    monkeypatch.setattr(server, "serve", lambda *_, **__: None)
     run(study, out := tmp_path / "resumed")
     before = made(out)
     (model / "model.safetensors").touch()

@@ -333,3 +333,9 @@ def test_lanes_have_their_own_jobs_and_a_mistake_in_one_loses_no_other(tmp_path)
     with pytest.raises(UserError, match="That is wrong"):
         run(tmp_path, stage)
     assert len(list(tmp_path.glob("parts/lanes/*"))) == 2
+
+
+def test_a_stage_that_made_nothing_prints_no_line(tmp_path):
+    said, idle = [], Stage("idle", lambda *_: iter([[ready({})]]), wanted=lambda study: True)
+    run_study(STUDY, tmp_path, stages=[toy("first", "a"), idle], say=said.append)
+    assert [line.split()[0] for line in said] == ["first"] and states(tmp_path)["idle"] == "done"

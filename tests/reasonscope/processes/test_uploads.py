@@ -4,7 +4,7 @@ import tomllib
 import pytest
 
 from reasonscope.errors import UserError
-from reasonscope.processes import launch, uploads
+from reasonscope.processes import asking, launch, uploads
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +42,16 @@ def test_the_upload_unused_for_longest_makes_room(monkeypatch):
     uploads.find(first.id)
     third = uploads.hold("3.csv", bytes(400_000), [".csv"])
     assert [uploads.find(held.id) for held in (first, second, third)] == [first, None, third]
+
+
+def test_a_name_may_have_accents_however_they_are_spelt():
+    assert uploads.plain_name("cafe\u0301 m²") == "café-m2"
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"), [("MEMORY_GB", "1e-06 GB of memory"), ("TABLE_SECONDS", "1e-06 seconds")]
+)
+def test_reading_an_upload_is_stopped_at_a_limit(limit, said, monkeypatch):
+    monkeypatch.setattr(asking, limit, 1e-6)
+    with pytest.raises(UserError, match=f"was stopped at {said}"):
+        asking.describe_table(uploads.hold("x.csv", b"a,b\n1,2", [".csv"]).path, None)
