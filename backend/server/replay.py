@@ -20,9 +20,9 @@ from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import forced_row
 from reasonscope.backend.steering import Thought, end_of_thought
 
-# How far a recorded token's logit may be behind the best. In half precision that is just over two
-# steps of a logit between 16 and 32, and in float32 it is the engine's bound on parity.
-ROUNDING = {"bfloat16": 0.26, "float16": 0.033, "float32": 1e-3}
+# How far a recorded token's logit may be behind the best. In half precision that is one step of a
+# logit between 16 and 32, since two would let in twice as many records of another strength.
+ROUNDING = {"bfloat16": 0.13, "float16": 0.017, "float32": 1e-3}
 _BLOCK = 64  # positions whose logits are held at once
 
 

@@ -107,9 +107,10 @@ def turns_html(
             recorded = sent.expected(setup, strength) if sent and len(turns) == 1 else None
             below = ""
             if recorded is not None and reply.finish:
-                if _same(reply, recorded, setup):
-                    ties = f", which won {counted(reply.ties, 'tie')}" if reply.ties else ""
-                    tags[f"Same as the recorded reply{ties}"] = GREEN
+                if reply.ties:
+                    tags[f"The recorded reply, kept through {counted(reply.ties, 'tie')}"] = None
+                elif _same(reply, recorded, setup):
+                    tags["Same as the recorded reply"] = GREEN
                 else:
                     tags["Differs from the recorded reply"] = ORANGE
                     below = markup.marked(
