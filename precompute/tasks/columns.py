@@ -68,6 +68,8 @@ def _column(name: str, cells: list[Any]) -> Column:
     distinct = set(filled)
     few = len(distinct) <= _FEW and max(map(len, distinct)) <= _SHORT
     marks = (mark for mark in ";|" if 2 * sum(mark in text for text in filled) > len(filled))
+    first = next(cell for cell, text in zip(cells, texts, strict=True) if text)
+    example = " · ".join(map(cell_text, first)) if isinstance(first, list) else filled[0]
     return Column(
         name=name,
         kind=_kind([cell for cell, text in zip(cells, texts, strict=True) if text][:100]),
@@ -75,7 +77,7 @@ def _column(name: str, cells: list[Any]) -> Column:
         values=sorted(distinct) if few else [],
         separator=next(marks, None),
         in_prompts=fields(f"{{{name}}}") == {column_key(name)},
-        example=filled[0][:_SHOWN] + "…" * (len(filled[0]) > _SHOWN),
+        example=example[:_SHOWN] + "…" * (len(example) > _SHOWN),
     )
 
 

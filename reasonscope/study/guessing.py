@@ -62,7 +62,8 @@ def labels(table: Table, answer: str) -> list[str]:
     found = list({value.casefold(): value for value in bare}.values())
     most = len(found) if _lettered(found) else min(_MOST_LABELS, table.rows // 2)
     fits = 2 <= len(found) <= most and column.kind != "list" and "," not in "".join(found)
-    return found if fits else []
+    usual = sorted(found, key=lambda label: label.casefold() not in ("yes", "true"))
+    return usual if fits else []
 
 
 def choices(table: Table, answer: str) -> list[str]:

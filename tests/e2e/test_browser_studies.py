@@ -89,7 +89,7 @@ def test_a_study_goes_from_an_upload_to_the_verdict_that_the_command_line_gives(
             page.keyboard.press("Enter")
             expect(page).to_have_url(re.compile("layers=1"))
             click(settle(page), "Check the study")
-            see(page, r"user: Is \d+ even\?\nAnswer No or Yes\.")
+            see(page, r"user: Is \d+ even\?\nAnswer Yes or No\.")
             see(page, "The study is valid")
             assert not folder.exists()
 

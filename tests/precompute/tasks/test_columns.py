@@ -134,3 +134,9 @@ def test_the_usual_layouts_are_guessed(layout, tmp_path):
     used = guessing.choices(table, answer) or guessing.wrong(table, answer)
     options, question = used or guessing.labels(table, answer), guessing.question(table, [answer])
     assert (answer, guessing.kind(table, answer), options, question) == expected
+
+
+def test_a_lists_items_are_shown_apart_and_yes_is_offered_before_no(tmp_path):
+    table = describe_table(save(tmp_path / "t.jsonl", [row | {"c": ["a b", "c"]} for row in ROWS]))
+    assert table.column("c").example == "a b · c"
+    assert guessing.labels(table, "Label") == ["Yes", "No"]
