@@ -24,6 +24,7 @@ selection.keep()  # so that a look at another page does not lose the form
 folders = studies()
 name = controls.choose("study", "Study", [NEW, *folders], within=corner)
 if name == NEW:
+    study_watch.link_to_running(folders)
     study_form.show()
 else:
     study_watch.show(folders[name])

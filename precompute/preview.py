@@ -204,8 +204,8 @@ def _further_costs(study: Study, task: Task, replies: int) -> Iterator[str]:
     if task.readout == "likelihood":
         options = fmean(len(item.options) + len(item.also_right) for item in task.items)
         yield (
-            f"{task.name} generates nothing. Its replies are the likeliest of "
-            f"{round(replies * options):,} options in all, which are scored."
+            f"On {task.name} the model writes nothing, as each reply is its likeliest option. "
+            f"That takes scoring {round(replies * options):,} options."
         )
     for scorer, calls in count_calls(study, task).items():
         endpoint = study.scorers[scorer]

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -44,6 +45,7 @@ class Bar:
         return max(self.saved, min(self._rows() - self._rows_before, self.planned - 1))
 
     def _show(self) -> None:
+        began = time.monotonic()
         with tqdm(
             desc=self._title,
             bar_format=_FORMAT,
@@ -57,7 +59,7 @@ class Bar:
             while not self._ended.wait(1):
                 bar.total, done = self.planned, self.done
                 bar.update(done - bar.n)
-                self._tell(Progress(self._title, done, bar.total))
+                self._tell(Progress(self._title, done, bar.total, int(time.monotonic() - began)))
 
     def __enter__(self) -> Self:
         self._thread.start()

@@ -292,7 +292,9 @@ class Run:
         if failure is None:
             run.state = "done"
             if any(part.tables or part.files or part.tokens for part in run.saved):
-                self.say("{stage:<14}{seconds:8.1f} s{tokens:14,} tokens".format(**run.row()))
+                row = run.row()
+                line = "{stage:<14}{seconds:8.1f} s" + "{tokens:14,} tokens" * bool(row["tokens"])
+                self.say(line.format(**row))
         elif isinstance(failure, UserError):
             self.say(f"{name:<14}failed")
         else:

@@ -25,6 +25,7 @@ class Progress(NamedTuple):
     stage: str
     done: int
     planned: int
+    seconds: int = 0  # since the stage began
 
 
 def is_running(folder: Path) -> bool:
@@ -72,6 +73,6 @@ def progress(folder: Path) -> Progress | None:
     """Returns how far the stage at work is, or None if none has begun."""
     with suppress(OSError, ValueError):
         if is_held(folder / WORKING):
-            stage, done, planned = (folder / WORKING).read_text().split()
-            return Progress(stage, int(done), int(planned))
+            stage, done, planned, seconds = (folder / WORKING).read_text().split()
+            return Progress(stage, int(done), int(planned), int(seconds))
     return None

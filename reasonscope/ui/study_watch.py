@@ -1,7 +1,7 @@
 """One study from the page: how far it is, its verdict, and the buttons that stop and resume it."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +42,14 @@ def show(folder: Path) -> None:
             st.code(studies.log(folder) or "Nothing yet.", None, wrap_lines=True)
 
 
+def link_to_running(folders: Mapping[str, Path]) -> None:
+    """Shows a link to each of these studies that is running, for a reader who has come back."""
+    for name, folder in folders.items():
+        if activity.is_running(folder):
+            label = f"{name} is running. Watch it"
+            selection.link("studies", label, ":material/hourglass_top:", run=name, study=name)
+
+
 def _look(folder: Path) -> tuple[Results | None, Status]:
     """A run publishes before it ends, so its results are opened again if it ends in between."""
     while True:
@@ -64,7 +72,7 @@ def _follow(folder: Path, shown: Status) -> None:
         share, words = views.progress(stages, now)
         st.progress(share, md(words))
     if stages and status.state != "finished":
-        st.html(views.stage_tags(stages, now))
+        st.html(views.step_tags(stages, now))
 
 
 def _buttons(folder: Path, status: Status) -> None:

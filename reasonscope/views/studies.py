@@ -1,5 +1,6 @@
 """A study before it has results: its table, its prompts and cost, and how far it has got."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,15 @@ _STANDING = {
     ),
 }
 _PROMPTS = {"weak": "The prompt", "strong": "The helpful prompt"}
+_STEPS = {
+    "Read the questions": ("items",),
+    "Prepare the vector": ("contrasts", "imports", "generate", "layers", "vectors", "trained"),
+    "Try each strength": ("sweep",),
+    "Reach a verdict": ("controls", "verdicts", "unscored", "reach", "ranking", "categories"),
+}
+_FIRST_TOLD = ("failed", "running", "stopped", "waiting", "done")  # of a step's stages
+_TO_FORECAST = 0.1  # of a stage's work; before that, loading the model swamps the rate
+_MARKS = {"done": "✓ ", "failed": "✗ "}
 _COLOURS = {"done": markup.BLUE, "running": markup.ORANGE}
 
 
@@ -66,23 +76,35 @@ def standing(name: str, state: str, stages: Stages) -> tuple[str, str]:
 
 
 def progress(stages: Stages, now: Progress | None) -> tuple[float, str]:
-    """Returns the share of the stages that are done, and words on the one at work."""
-    names = [stage["stage"] for stage in stages]
+    """Returns the share of the steps that are done, and words on the one at work."""
     if now is None:
         return 0.0, "Starting"
-    rows = f": {now.done:,} of the {now.planned:,} steps planned so far" if now.planned > 1 else ""
-    if now.stage not in names:
-        return 0.0, f"The {now.stage} stage{rows}"
-    place = names.index(now.stage)
-    share = (place + min(1, now.done / max(1, now.planned))) / len(names)
-    return share, f"Stage {place + 1} of {len(names)}, {now.stage}{rows}"
+    steps, step = list(_steps(stages, now)), _step(now.stage)
+    share, words = min(1, now.done / max(1, now.planned)), step
+    if now.planned > 1:
+        words += f": {now.done:,} done of {now.planned:,} planned so far"
+    if share >= _TO_FORECAST and (minutes := round(now.seconds * (1 / share - 1) / 60)):
+        words += f", with about {minutes:,} min to go for those"
+    return (steps.index(step) + share) / len(steps) if step in steps else 0.0, words
 
 
-def stage_tags(stages: Stages, now: Progress | None) -> str:
-    """Returns HTML with each stage's name and state. `now` is newer than the published rows."""
-    tags = {}
-    for stage in stages:
-        state = "running" if now and now.stage == stage["stage"] else stage["state"]
-        words = {"done": "✓ {}", "failed": "✗ {}"}.get(state, "{}").format(stage["stage"])
-        tags[words] = _COLOURS.get(state)
-    return markup.tags(tags)
+def step_tags(stages: Stages, now: Progress | None) -> str:
+    """Returns HTML with each step's name and state."""
+    steps = _steps(stages, now).items()
+    return markup.tags({_MARKS.get(state, "") + step: _COLOURS.get(state) for step, state in steps})
+
+
+def _step(stage: str) -> str:
+    return next((step for step, stages in _STEPS.items() if stage in stages), stage)
+
+
+def _steps(stages: Stages, now: Progress | None) -> dict[str, str]:
+    """Each step's state. `now` is newer than the published rows, and stages run in their order."""
+    names = [stage["stage"] for stage in stages]
+    at = names.index(now.stage) if now and now.stage in names else -1
+    states = defaultdict(set)
+    for place, stage in enumerate(stages):
+        passed = place < at and stage["state"] != "failed"
+        state = "running" if place == at else "done" if passed else stage["state"]
+        states[_step(stage["stage"])].add(state)
+    return {step: min(own, key=_FIRST_TOLD.index) for step, own in states.items()}

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from browser import plain
+from browser import links, plain
 from streamlit.testing.v1 import AppTest
 
 from reasonscope.errors import UserError
@@ -148,6 +148,13 @@ def test_buttons_stop_and_resume_a_study_and_no_link_does(show, launched):
     assert visit() == "mine was interrupted"
     visit("Delete it")
     assert os.listdir("runs") in ([], [".lock"])
+
+
+def test_the_form_leads_back_to_a_study_only_while_it_runs(show, launched):
+    start()
+    assert links(show("studies", []))["mine is running. Watch it"].endswith("study=mine")
+    launched[0].end()
+    assert not links(show("studies", []))
 
 
 def test_a_name_is_made_plain_and_replaces_nothing(launched, monkeypatch, tmp_path):

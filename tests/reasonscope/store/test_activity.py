@@ -60,13 +60,13 @@ def test_a_killed_process_is_not_running(tmp_path):
     code = """import pathlib, runpy, sys
 activity = runpy.run_path(sys.argv[1])
 with activity["working"](pathlib.Path(sys.argv[2])) as tell:
-    tell(("sweep", 3, 8))
+    tell(("sweep", 3, 8, 5))
     print(flush=True)
     input()"""
     argv = [sys.executable, "-c", code, activity.__file__, tmp_path]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        assert activity.is_running(tmp_path) and activity.progress(tmp_path) == ("sweep", 3, 8)
+        assert activity.is_running(tmp_path) and activity.progress(tmp_path) == ("sweep", 3, 8, 5)
         process.kill()
     assert not activity.is_running(tmp_path) and activity.progress(tmp_path) is None
 
