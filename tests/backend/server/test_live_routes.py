@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import hub_server
 import numpy as np
 import plain
 import pytest
@@ -142,22 +143,16 @@ def test_bad_requests_are_named(backend, path, body, message):
 
 @pytest.mark.slow
 def test_only_the_served_models_published_saes_are_downloaded(tmp_path, monkeypatch):
-    """A release in SAELens' own format, under the name by which its catalogue lists it."""
+    """A local hub has a release in SAELens' format, under the name that its catalogue lists."""
     from sae_lens import StandardSAE, StandardSAEConfig
     from sae_lens.saes.sae import SAEMetadata
 
     metadata = SAEMetadata(hook_name="blocks.1.hook_resid_post")
     sae = StandardSAE(StandardSAEConfig(d_in=48, d_sae=96, metadata=metadata))
     sae.save_model(tmp_path / "1-res-sm")
-    fetched = []
-
-    def download(repo_id, filename, **_):
-        fetched.append(repo_id)
-        return None if "sparsity" in filename else tmp_path / filename
-
-    monkeypatch.setattr("sae_lens.loading.pretrained_sae_loaders.hf_hub_download", download)
     model = shutil.copytree(tiny.folder(), tmp_path / "pythia-70m-deduped")
-    with serving.backend(model) as other:
+    hub = hub_server.serve(tmp_path, tmp_path / "cache", monkeypatch)
+    with serving.backend(model) as other, hub as fetched:
         backend, row = Backend(other.url), sae.W_dec[7].detach().numpy()
         listed = [f"pythia-70m-deduped/{layer}-res-sm" for layer in range(6)]
         assert backend.get("/v1/saes")["neuronpedia"] == listed
