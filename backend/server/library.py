@@ -122,6 +122,7 @@ class Library:
         if info := catalogue.describe(name, self.engine.card):
             return info, None
         raise UserError(
-            f"The weights of the SAE {name} are not at hand. It is neither in the files folder of "
-            f"the run, nor among the published SAEs of {self.engine.card.name}."
+            f"The weights of the SAE {name} are not at hand. It is not published for "
+            f"{self.engine.card.name}, and not in the run's files folder. Serve the run that "
+            "trained it, with that folder. The bundled example has none, so make a run of your own."
         )

@@ -71,6 +71,8 @@ class Chat:
         not the model's. One is kept if the model would write it but for ties within rounding.
         `ties` then holds their number, and None for a reply that was written afresh.
         """
+        if unknown := set(recorded or ()) - set(self.histories):
+            raise UserError(f"recorded: this chat has no strength {unknown.pop()!r}.")
         engine, message = self.model.engine, {"role": "user", "content": text}
         service = Service(engine, Library(engine, None))
         asked = [[*history, message] for history in self.histories.values()]

@@ -21,6 +21,7 @@ from playwright.sync_api import expect
 
 from reasonscope import store
 from reasonscope.backend.rows import Edit, Row, Sampling
+from reasonscope.backend.server import replay
 from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.steering import steering_edits
 from reasonscope.clients.live_client import Backend
@@ -219,6 +220,19 @@ def test_a_sent_sample_is_written_again_and_compared(live, show, altered, result
     app = show("live", [altered("run", sql)], **query)
     assert text in text_of(app) and "Differs from the recorded replyRecordedOther" in text_of(app)
     assert "(float32 on cpu) parts from the record" in browser.plain(app.caption)
+
+
+def test_a_record_that_needed_ties_is_not_called_the_same(
+    live, show, altered, results, monkeypatch
+):
+    monkeypatch.setitem(replay.ROUNDING, "float32", 1e6)
+    [sent] = results.rows(
+        """SELECT task, item_id AS item, arm AS vector, strength FROM replies
+        WHERE sample = 0 AND variant = 'weak' AND strength <> 0 ORDER BY ALL LIMIT 1"""
+    )
+    run = altered("run", "UPDATE replies SET tokens = [70, 71] WHERE strength <> 0")
+    shown = text_of(show("live", [run], **{key: str(value) for key, value in sent.items()}))
+    assert "kept through 3 ties" in shown and shown.count("Same as the recorded reply") == 1
 
 
 def test_a_reply_that_a_link_dictates_is_tagged_as_such(live, talker):

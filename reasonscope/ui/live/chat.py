@@ -92,7 +92,8 @@ class Chat:
         return bool(self.conversation.reply(self.setup.turns, strength).finish)
 
     def _ready(self) -> str:
-        return f"{sum(map(self._finished, self.stops))} of {len(self.stops)} strengths ready."
+        ready = f"{sum(map(self._finished, self.stops))} of {len(self.stops)} strengths ready."
+        return ready if len(self.stops) > 1 else ""
 
     def _paint(self, slots: list[Any], shade: str, busy: bool) -> None:
         blocks = transcript.turns_html(self.conversation, self.setup, shade, self.view.sent, busy)
@@ -124,7 +125,8 @@ class Chat:
                 st.button(short, f"live-starter-{n}", on_click=self._say, args=[text], size="small")
 
     def _submit(self) -> None:
-        self._say(st.session_state["live-message"])
+        if (text := st.session_state["live-message"]).strip():
+            self._say(text)
 
     def _say(self, text: str) -> None:
         """Adds a turn. It replaces the last one if the reader stopped that, or it was refused."""

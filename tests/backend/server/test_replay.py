@@ -8,6 +8,7 @@ import torch
 from served import HELLO, TONE, tone
 from served import server as server
 
+import reasonscope as rs
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.server import replay
 from reasonscope.clients.live_client import Backend
@@ -67,6 +68,15 @@ def test_a_record_must_end_where_the_reply_does(ask, server, monkeypatch):
     monkeypatch.setitem(vars(server.engine.card), "stop_tokens", frozenset([own[end]]))
     assert (ask(own[:end]).ties, ask(own[:end]).finish) == (0, "stop")
     assert (ask(own).tokens, ask(own).ties) == (own[:end], None)
+
+
+def test_a_chat_keeps_a_record_only_at_its_own_strength():
+    chat = rs.Chat(rs.load(tiny.folder(), memory_gb=0.1), TONE, [0, 0.5], max_tokens=LENGTH)
+    with pytest.raises(rs.UserError, match="no strength 3"):
+        chat.send(TURNS[0], recorded={3: written()})
+    replies = chat.send(TURNS[0], recorded={0: written(), 0.5: written()})
+    assert chat.ties == {0: None, 0.5: 0}
+    assert replies[0] != replies[0.5] == tiny.engine().card.decode(written())
 
 
 def test_a_sample_is_checked_under_its_own_noise(ask):
