@@ -4,6 +4,7 @@
 program loaded itself. In any other model, each layer keeps its own product.
 """
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,6 +14,10 @@ from torch import Tensor, nn
 _SHARE_AN_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 # oneDNN builds a kernel for each new batch size, which takes longer than a smaller product does.
 _LEAST_TILED = 2**18
+# oneDNN and torch each keep their last 1,024 kernels, which take up to a gigabyte beyond
+# `memory_gb`. They read these limits at a process's first product.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

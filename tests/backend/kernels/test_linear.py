@@ -66,6 +66,27 @@ def test_bfloat16_is_neither_chosen_nor_tiled_where_onednn_is_held_to_avx2():
     subprocess.run([sys.executable, "-c", HELD_TO_AVX2], check=True, timeout=90, env=environment)
 
 
+MANY_BATCH_SIZES = """
+import psutil, torch
+from reasonscope.backend.kernels.linear import Joined
+layer, x = Joined([torch.nn.Linear(512, 512)]), torch.zeros(900, 512)
+assert layer.tile(1e9)
+used = []
+for sizes in range(900, 700, -1), range(700, 0, -1):
+    for size in sizes:
+        layer(x[:size])
+    used.append(psutil.Process().memory_info().rss)
+assert used[1] - used[0] < 50e6, used
+"""
+
+
+@pytest.mark.slow
+def test_the_kernels_of_many_batch_sizes_do_not_pile_up_in_memory():
+    environment = {name: x for name, x in os.environ.items() if "CACHE_CAPACITY" not in name}
+    command = [sys.executable, "-c", MANY_BATCH_SIZES]
+    subprocess.run(command, check=True, timeout=90, env=environment)
+
+
 THREADS = """
 import threading, psutil, torch
 from reasonscope.backend.model.devices import hand_over_cores
