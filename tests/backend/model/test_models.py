@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 
 import httpx
 import plain
@@ -18,7 +19,7 @@ from tiny import SMALL
 from reasonscope.backend.engine import Engine
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.model import DTYPES, load_network, read_card
-from reasonscope.backend.rows import FINAL, STEER_FROM, Edit, Row, Sampling, Span
+from reasonscope.backend.rows import EVERYWHERE, FINAL, GENERATED, STEER_FROM, Edit, Row, Sampling
 from reasonscope.errors import UserError
 
 CHAT = [
@@ -67,19 +68,18 @@ def test_real_weights_give_generates_tokens():
     assert_generates_tokens(engine, [card.prompt(CHAT[1:2]), card.prompt(CHAT)])
 
 
-def bf16_errors(card, network, n_rows, n_prompt, n_new):
+def bf16_errors(card, network, n_prompts, n_prompt, n_new, at=GENERATED, layers=(1,)):
     """Our decoded logits' and transformers' distance from float32. Leaves `network` in float32."""
     generator = torch.Generator().manual_seed(0)
-    prompts = torch.randint(3, 259, (n_rows, n_prompt), generator=generator).tolist()
-    edits = (Edit(("resid", 1), torch.randn(card.d_model, generator=generator) / 8),)
-    rows = [Row(p, (), Sampling(n_new, 1.0, stop=frozenset()), edits, Span(0)) for p in prompts]
+    prompts = torch.randint(3, 259, (n_prompts, n_prompt), generator=generator).tolist()
+    values = [torch.randn(card.d_model, generator=generator) / 8 for _ in layers]
+    arms = [(Edit(("resid", n), value, at=at),) for n, value in zip(layers, values, strict=True)]
+    sampling = Sampling(n_new, 1.0, top_p=0.95, stop=frozenset(), top_logprobs=3)
+    rows = [Row(p, (), sampling, edits) for p in prompts for edits in arms]
     engine = Engine(card, network, memory_gb=2 * card.parameters / 1e9 + 2)
     tap = Keep(FINAL, engine.logits)
-    forced = [
-        Row(p, r.tokens[:-1], None, edits)
-        for p, r in zip(prompts, engine.run(rows, [tap]), strict=True)
-    ]
-    ours = torch.cat([tap.take(n) for n in range(n_rows)])
+    forced = [replace(rows[end.row], reply=end.tokens[:-1]) for end in engine.run(rows, [tap])]
+    ours = torch.cat([tap.take(n) for n in range(len(rows))])
     del engine, tap
 
     def plain_logits():
@@ -98,6 +98,14 @@ def bf16_errors(card, network, n_rows, n_prompt, n_new):
 def test_bf16_error_is_no_worse_than_transformers_own(family):
     card = read_card(tiny.folder(family))
     ours, theirs = bf16_errors(card, load_network(card, dtype="bfloat16"), 4, 40, 24)
+    assert 0 < ours <= 1.5 * theirs
+
+
+def test_bf16_error_is_no_worse_when_arms_share_the_layers_under_their_edits():
+    """A GPU compiles only in half precision, and shares layers only among this many tokens."""
+    card = read_card(tiny.folder())
+    network = load_network(card, dtype="bfloat16")
+    ours, theirs = bf16_errors(card, network, 2, 150, 8, EVERYWHERE, layers=(1, 2, 2, 2, 1, 2))
     assert 0 < ours <= 1.5 * theirs
 
 
