@@ -163,6 +163,20 @@ def test_no_storm_changes_loses_or_repeats_a_result(seed, monkeypatch):
     assert sorted(scheduler._free_slots) == [*range(1, scheduler._max_rows + 1)]
 
 
+@pytest.mark.parametrize(("family", "page"), [("llama", 1), ("gemma2", 4), ("llama", 16)])
+def test_random_arms_that_share_their_prefill_equal_plain_hooks(family, page, monkeypatch):
+    rng, engine = random.Random(page), cramped(family, page, cells=320, pass_tokens=100)
+    engine._executor.pass_cost, cache, depths = 0, engine._executor.cache, set()
+    copy = cache.copy
+    monkeypatch.setattr(cache, "copy", lambda pages, n: (depths.add(n), copy(pages, n)))
+    for _ in range(8):
+        site = ("resid", rng.choice([1, 2, 2, 3]))
+        taps = [Keep(site), Mean(site), Keep(FINAL, engine.logits)]
+        for end in engine.run(arms_and_options(rng), taps):
+            assert_as_if_alone(family, end)
+    assert min(depths) < max(depths) == 4, "some arms should branch, and some stems be copied"
+
+
 def test_a_forced_row_can_be_cancelled_while_its_pass_is_on_the_way():
     engine = cramped()
     kept = engine.submit([Row([5], (), Sampling(9, stop=frozenset()))])
