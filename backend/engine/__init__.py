@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from reasonscope.backend.engine.driver import Driver
@@ -45,6 +46,7 @@ class Engine(Driver):
     After the weights change, make a new engine.
     """
 
+    @torch.inference_mode(False)  # or the engine's thread could not write to its buffers
     def __init__(
         self,
         card: ModelCard,

@@ -38,6 +38,7 @@ def resolve_precision(cards: Iterable[ModelCard], device: str = "auto", dtype: s
     return "bfloat16" if suits else "float32"
 
 
+@torch.inference_mode(False)  # or no gradient could pass through the weights
 def load_network(
     card: ModelCard,
     device: str = "auto",

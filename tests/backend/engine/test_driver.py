@@ -11,9 +11,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 import tiny
+import torch
+import transformers
 from serving import interruptible, wait_until
 
-from reasonscope.backend.engine import Engine
+from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.engine.taps import Keep
 from reasonscope.backend.rows import Failed, Finished, Row, Sampling, Token
 
@@ -113,3 +115,15 @@ started.wait()
 def test_python_exits_cleanly_with_an_idle_engine_and_a_busy_one():
     done = subprocess.run([sys.executable, "-c", EXITS, tiny.folder()], timeout=180)
     assert done.returncode == 0
+
+
+def test_an_engine_made_in_inference_mode_is_as_fast_and_passes_gradients():
+    card, x = tiny.engine().card, torch.ones(1, 2, 48, requires_grad=True)
+    with torch.inference_mode():
+        network = transformers.AutoModelForCausalLM.from_pretrained(tiny.folder())
+        given, loaded = Engine(card, network, 0.05), load_engine(card, "cpu", memory_gb=0.05)
+    assert given.plain_reason is loaded.plain_reason is None
+    assert tokens(given) == tokens(loaded) == tokens(tiny.engine())
+    logits = [each.network(inputs_embeds=x).logits[0, 1, 5] for each in (loaded, tiny.engine())]
+    ours, theirs = (torch.autograd.grad(each, x) for each in logits)
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
