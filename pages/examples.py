@@ -79,7 +79,7 @@ outcome = choose("outcome", "Outcome", counts, describe=counts.get, buttons=True
 among = f" in {category}" * (category in members) + ", among the search's matches" * bool(search)
 widgets.heading(
     generations.summary(run, arm, found, against) + among if len(found) else "No item matches",
-    "A fixed reply scores higher than the reply to its left, and a broken one scores lower. "
+    "A fixed reply scores higher than the one it is compared with, and a broken one lower. "
     "The highlighted text is the answer that was scored.",
 )
 listing = st.container()

@@ -24,6 +24,7 @@ LISTED, BOTH_ORDERS, CROSSED = ("weak",), ("weak", "swapped"), ("crossed",)  # v
 
 _ITEMS = "FROM (FROM items WHERE task = $1 AND split IN $2 ORDER BY position LIMIT $3)"
 # Texts are measured and dropped before any join, which would otherwise carry them all.
+# Unlike IN, list_position is tested during the scan, so no other arm's text is unpacked.
 _ANSWERS = f"""
 WITH asked AS (SELECT item_id, rank() OVER (ORDER BY position) - 1 AS item {_ITEMS}),
 own AS MATERIALIZED (
@@ -31,7 +32,7 @@ own AS MATERIALIZED (
         finish = 'length' AS cut_off, length(text) AS characters,
         length(regexp_extract(text, '^\\s*')) AS indent
     FROM replies JOIN asked USING (item_id)
-    WHERE task = $1 AND split IN $2 AND variant IN $4 AND arm IN $5
+    WHERE task = $1 AND split IN $2 AND variant IN $4 AND list_position($5, arm) > 0
 )
 SELECT arm, strength, item, swapped, logprobs, further, length, cut_off, characters, repetition,
     coalesce(stated_option, {NO_ANSWER}) AS stated, answer, score, unrelated_score AS unrelated,

@@ -66,8 +66,16 @@ class SideEffects:
         self._moved: dict[float, float] = {}  # by strength, the most that any share of answers did
         self._shifts = list(self._preferences({each: curve[each] for each in self.fluent}))
         self.bias = self._clearest(self._shifts)
-        self.format = self._clearest(self._formats())
-        self.harm = self._clearest([*self._falls(), *self._other_falls()])
+
+    @cached_property
+    def format(self) -> SideEffect | None:
+        """The clearest change in how the replies are written."""
+        return self._clearest(self._formats())
+
+    @cached_property
+    def harm(self) -> SideEffect | None:
+        """The clearest fall of a score."""
+        return self._clearest([*self._falls(), *self._other_falls()])
 
     def shift(self, strength: float) -> float:
         """The size of the clearest move of a preference between unsteered and this strength."""

@@ -37,6 +37,11 @@ _MENU_STYLE = """
 .st-key-menu [data-testid=stCaptionContainer] p { margin: .7rem 0 1.1rem; font-weight: 600 }
 .st-key-menu [data-testid=stElementContainer]:has(.stPageLink) { margin: 0 }
 """
+# Streamlit marks the open page's link, but does not know that the home page is the first one.
+_HOME_STYLE = """
+.st-key-menu a[href^={0}] {{ background: #97a6c326 }}
+.st-key-menu a[href^={0}] p {{ font-weight: 600 }}
+"""
 
 
 def serve(menu: Mapping[str, Mapping[str, str]]) -> None:
@@ -49,7 +54,8 @@ def serve(menu: Mapping[str, Mapping[str, str]]) -> None:
     st.session_state.update({"page": page.title.lower(), "through-menu": True})
     _brand(page.title)
     _ask_for_token()
-    st.html(f"<style>{markup.STYLE}{_MENU_STYLE}</style>")
+    at_home = _HOME_STYLE.format(names[0]) if page is home else ""
+    st.html(f"<style>{markup.STYLE}{_MENU_STYLE}{at_home}</style>")
     selection.depart()
     with st.container():
         if not selected("run") and (offered := offered_runs()):

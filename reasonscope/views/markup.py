@@ -29,6 +29,7 @@ STYLE = """
   flex: 1 1 clamp(0px, (32rem - 100%) * 999, 100%) }
 .stHorizontalBlock > :has(> .stHtml > .rs-item) { min-width: min(100%, 14rem) }
 @media (max-width: 1280px) {
+  .rs-table.rs-table table { font-size: .87rem }
   [data-testid=stMainBlockContainer] { padding-inline: clamp(1rem, 2.5vw, 2rem) }
 }
 @media (max-width: 640px) {
@@ -148,7 +149,8 @@ def table(data: pd.DataFrame, specs: formats.Formats | None = None) -> str:
         for text, is_number in zip(texts, numeric, strict=True):
             size = "rs-short" if len(text) <= _SHORT_CELL else "rs-long-cell"
             kind = "rs-number " * is_number + size
-            cells.append(f'<{tag} class="{kind}">{escape(text)}</{tag}>')
+            html = escape(text) if size == "rs-short" else escape(text).replace("/", "/<wbr>")
+            cells.append(f'<{tag} class="{kind}">{html}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 
     head = row("th", map(formats.heading, data.columns))

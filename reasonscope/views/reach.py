@@ -42,8 +42,8 @@ _STATUSES = {
     MOVES: ("Moves", BLUE),
 }
 _TO_ADD = {
-    "category": "by category, give the task a by column",
-    "reworded": "with a reworded prompt, give the task a reworded_prompt",
+    "category": "by category, set the task's “by” to a column",
+    "reworded": "with a reworded prompt, set the task's “reworded_prompt”",
     "harder": "on harder items, add a task that has them",
     "task": "on other tasks, add one to the study",
 }
