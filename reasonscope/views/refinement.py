@@ -265,7 +265,7 @@ def transfer(run: Results) -> Exhibit | None:
         return None
     table["Clear"] = (table["From"] > 0) | (table["To"] < 0)
     moves = clear_moves(away["From"], away["To"])  # a behaviour has no better or worse
-    none = "No vector clearly changes the score of another task"
+    none = "None of these vectors clearly changes the score of another task"
     limit = max(table[_FROM_UNSTEERED].abs().max(), 0.05)
     # Dev may choose opposite strengths for a vector and its refinement, so a row names its own.
     tried = table.groupby("Vector")["Strength"].agg(_strengths)

@@ -134,3 +134,9 @@ def test_the_lead_fills_the_first_screen_and_legends_are_whole_on_narrow_ones(ch
                     assert svg.evaluate(CUT, ".role-legend text") == [], (name, width)
                 legends += page.locator(".role-legend").count()
         assert legends > 20
+
+        page.set_viewport_size({"width": 1024, "height": 800})
+        for name in ("ranking", "vectors"):
+            tables = server.visit(name, page=page).locator(".rs-table")
+            hidden = tables.evaluate_all("all => all.map(t => t.scrollWidth - t.clientWidth)")
+            assert set(hidden) == {0}, name

@@ -223,6 +223,37 @@ def test_back_leaves_a_first_visit_that_named_no_run(visit):
     assert query(page) == {"run": "old"} and page.title().startswith("Vectors")
 
 
+def test_the_fixed_bias_pages_name_the_vector_shown_and_open_their_puzzles(visit):
+    page = visit("behaviour", run="quick")
+    click_mark(page, "circle")
+    expect(page.get_by_role("radio", name="Puzzles")).to_be_checked()
+    expect(page.get_by_role("link", name="Send to Live")).to_be_visible()
+
+    click(page.get_by_role("radio", name="Steering"))
+    for vector in ("abductive", "deductive"):
+        choose(page, "Vector", vector)
+        titles = page.get_by_role("heading", level=3).all_inner_texts()
+        assert {title.split()[0] for title in titles} == {vector}
+
+    open_from_menu(page, "mechanism")
+    with one_step(page):  # the box of the table's first row
+        page.get_by_test_id("stDataFrame").click(position={"x": 16, "y": 50})
+    opened = page.locator(".rs-text").all_inner_texts()
+    assert any("Facts:" in text for text in opened)
+    page.reload()
+    assert settle(page).locator(".rs-text").all_inner_texts() == opened
+    back(page)
+    assert not page.locator(".rs-text").count()
+
+
+def test_compare_names_a_killed_run_and_its_opposite_strengths(dashboard, study_run, altered):
+    sql = """UPDATE stages SET state = 'running' WHERE stage = 'verdicts';
+        UPDATE choices SET strength = -strength WHERE arm = 'tone'"""
+    page = dashboard([study_run, altered("killed", sql)]).visit("compare")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("killed was interrupted"))
+    expect(page.get_by_text("opposite signs for tone on")).to_be_visible()
+
+
 def test_on_a_phone_the_menu_closes_after_a_tap(visit):
     page = visit("vectors", run="quick")
     page.set_viewport_size({"width": 390, "height": 800})
