@@ -12,7 +12,8 @@ REPLIES_A_PAGE = 6
 
 run = shell.start("Spans", "Which words a vector makes likelier in the replies that it steers.")
 shell.require(run, "judged_arms", "spans")
-task, vector, _ = controls.choose_trial(run, spans.vectors(run), spans.vectors(run, "spans"))
+full = spans.wordy(run) or spans.vectors(run, "spans")  # a bare “Yes.” has no phrases to compare
+task, vector, _ = controls.choose_trial(run, spans.vectors(run), full)
 if reason := spans.why_none(run, task, vector):
     widgets.notice(reason)
     st.stop()

@@ -28,7 +28,7 @@ _FITTED_ON = {
     "features": "On test replies. Steering pushes activations away from what the SAE has seen: the "
     "less it explains of an arm, the less its features say about that arm.",
 }
-_MISLEADS = "which is worse than a constant guess, so these features may mislead"
+_MISLEADS = "The SAE fits these replies worse than a constant guess, so its features may mislead. "
 _READ = {
     "generation": "over the tokens of each arm's own test replies. They include the effect of the "
     "text having changed.",
@@ -164,22 +164,18 @@ def deltas(run: Results, sae: dict[str, Any], task: str, vector: str) -> Exhibit
         cause, caveat = "Steering" + f" with {vector}" * (vector != task), ""
     else:
         cause, caveat = "Refinement", confound(run, task)
+    explained = about["explained_variance"]
+    fitted = f"It explains {cell(explained, '.0%')} of the variance under {vector}."
     return Exhibit(
         "feature-deltas",
         f"{cause} {verb} feature {top['Feature']:.0f} most on {task}: its mean activation goes "
         f"from {top['Before']:.2f} to {top['After']:.2f}",
+        f"{_MISLEADS * (explained is not None and explained <= 0)}"
         f"The largest rises and falls from {about['baseline']} to {vector} at its chosen strength, "
         f"{_READ[about['readout']]} Click a bar.",
         table,
-        note=f"{sae_sentence(run, sae)} {_fit_under(vector, about['explained_variance'])} {caveat}",
+        note=f"{sae_sentence(run, sae)} {fitted} {caveat}",
     )
-
-
-def _fit_under(vector: str, explained: float | None) -> str:
-    told = f"It explains {cell(explained, '.0%')} of the variance under {vector}"
-    if explained is not None and explained <= 0:
-        return f"{told}, {_MISLEADS}."
-    return f"{told}."
 
 
 def as_bars(deltas: Exhibit, known: Meanings) -> Exhibit:
@@ -289,8 +285,10 @@ def sentences(run: Results) -> list[str]:
             continue
         exhibit = deltas(run, sae, task, vector)
         told = fitted and sae == sae_of(run, "features")
-        misleads = _MISLEADS in exhibit.note  # which the fit of the other settings would hide
-        lines.append(f"{exhibit.title}. {exhibit.note if misleads or not told else ''}".strip())
+        # The fit of the other settings would hide this one's.
+        warning = _MISLEADS * (_MISLEADS in exhibit.how)
+        fitted = exhibit.note if warning or not told else ""
+        lines.append(f"{exhibit.title}. {warning}{fitted}".strip())
     if between_tasks(run):
         lines.append(f"{coactivation(run).title}. {confound(run)}".strip())
     return lines

@@ -143,22 +143,25 @@ def _listed(names: Iterable[str], one: str, several: str) -> str:
 
 
 def finding(question: Question, grid: pd.DataFrame) -> str:
-    """Returns a title that names the heads that stand out, and what the largest one carries."""
+    """Returns a title that names the heads that stand out, and what each of them carries."""
     named, what = standing_out(grid)["Effect"], subject(question)
     if named.empty:
         return "No head stands out from " + (f"noise in {what}" if question.signed else "the rest")
     if not question.signed:
         return f"{_listed(named.index, 'stands', 'stand')} out from the rest"
     raises = named.iloc[0] < 0  # undoing a head takes away what it carried
+    # The largest head may push against the vector, so each side's direction is spelled out.
     if question.preference:
-        what = f"a preference {'for' if raises else 'against'} {option(question.preference)}"
+        way, other_way = ("for", "against") if raises else ("against", "for")
+        what, opposite = f"a preference {way} {option(question.preference)}", f"one {other_way} it"
     else:
-        what = f"a {'gain' if raises else 'loss'} in {what}"
+        way, other_way = ("gain", "loss") if raises else ("loss", "gain")
+        what, opposite = f"a {way} in {what}", f"a {other_way}"
     along = (named < 0) == raises
     said = f"{_listed(named.index[along], 'carries', 'carry')} {what}"
     if along.all():
         return said
-    return f"{said}; {_listed(named.index[~along], 'works', 'work')} against it"
+    return f"{said}; {_listed(named.index[~along], 'carries', 'carry')} {opposite}"
 
 
 def removal(run: Results, question: Question, vector: str) -> str:

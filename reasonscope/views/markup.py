@@ -149,7 +149,7 @@ def table(data: pd.DataFrame, specs: formats.Formats | None = None) -> str:
         for text, is_number in zip(texts, numeric, strict=True):
             size = "rs-short" if len(text) <= _SHORT_CELL else "rs-long-cell"
             kind = "rs-number " * is_number + size
-            html = escape(text) if size == "rs-short" else escape(text).replace("/", "/<wbr>")
+            html = escape(text) if size == "rs-short" else escape(text).replace("/", "/<wbr/>")
             cells.append(f'<{tag} class="{kind}">{html}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 

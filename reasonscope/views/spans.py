@@ -28,6 +28,17 @@ def vectors(run: Results, table: str = "judged_arms") -> dict[str, list[str]]:
     return {row["task"]: row["arms"] for row in rows}
 
 
+def wordy(run: Results) -> dict[str, list[str]]:
+    """Returns, by task, the vectors with spans whose usual reply is longer than one phrase."""
+    rows = run.rows(
+        """SELECT task, list(arm ORDER BY arm) AS arms
+        FROM (SELECT task, arm FROM spans GROUP BY ALL HAVING median(len(pieces)) > ?)
+        JOIN tasks USING (task) GROUP BY task, position ORDER BY position""",
+        [LONGEST],
+    )
+    return {row["task"]: row["arms"] for row in rows}
+
+
 def judged(run: Results) -> list[tuple[str, str]]:
     """Returns each judged vector on each of its tasks, as the task and the vector's name."""
     return [(task, vector) for task, own in vectors(run).items() for vector in own]

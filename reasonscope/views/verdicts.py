@@ -73,6 +73,11 @@ _LIKELIHOOD = {
     "AUC and d′.",
     "damage": "Fluency fails when neutral text is much disturbed.",
 }
+_BOTH_ORDERS = {
+    "outcome": "Rows on items answered both times, or on one answer, count both orders of the "
+    "options. The others count the items as listed.",
+    "readout": "AUC, d′ and the shares of answers and choices count both orders of the options.",
+}
 _CONTROLS = {
     "strong_prompt": "Strong prompt",
     "mean_difference": "Difference of means",
@@ -185,17 +190,19 @@ def evidence(run: Results, task: str, vector: str) -> list[Exhibit]:
     level = f"At the chosen strength. Significant means p < {verdict['alpha']:.2g}."
     found = [_curve(verdict, curve)] if curve else []
     found += [_controls(verdict, figures, controls)] if controls else []
+    swapped = run.run["format"] > 1 and bool(judged.get("swapped_score"))
     for group, measures in _MEASURES.items():
         if rows := [_row(verdict, f) for key in measures for f in figures if f["measure"] == key]:
             (title, how), table = _HEADINGS[group], pd.DataFrame(rows)
             how = _LIKELIHOOD.get(group, how) if verdict["likelihood"] else how
-            found.append(Exhibit(group, title, f"{how} {level}", table, formats={"P": ".2g"}))
+            how, note = f"{how} {level}", _BOTH_ORDERS.get(group, "") * swapped
+            found.append(Exhibit(group, title, how, table, note=note, formats={"P": ".2g"}))
     return found
 
 
 def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
-    changes = {"score": "Score", "discrimination": "AUC", "bias": "Bias"}
-    changes |= {"parse_rate": "Answer found", "collapsed": "Looping or empty"}
+    changes = {"score": "Score change", "discrimination": "AUC change", "bias": "Bias moved"}
+    changes |= {"parse_rate": "Change in answers found", "collapsed": "Change in loops or blanks"}
     names = {"strength": "Strength", "items": "Items", **changes, "fluent": "Fluent"}
     table = pd.DataFrame(curve)[list(names)].rename(columns=names).dropna(axis=1, how="all")
     return Exhibit(
@@ -205,8 +212,8 @@ def _curve(verdict: Row, curve: list[Row]) -> Exhibit:
         "A bias, a change of format or harm counts at any strength where the text is fluent.",
         table,
         formats=dict.fromkeys(changes.values(), "+.1%")
-        | {"Strength": "+g", "AUC": "+.3f", "Bias": PERCENT}
-        | {"Score": f"+{spec(verdict, 'score')}"},
+        | {"Strength": "+g", "AUC change": "+.3f", "Bias moved": PERCENT}
+        | {"Score change": f"+{spec(verdict, 'score')}"},
     )
 
 

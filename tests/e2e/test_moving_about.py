@@ -101,6 +101,8 @@ def test_a_new_run_or_task_clears_what_rested_on_the_old_in_one_step(visit):
 
 def test_a_phrase_its_page_and_a_fold_survive_a_reload_back_and_forward(visit):
     page = visit("spans", run="quick")
+    expect(page.get_by_role("combobox", name="Vector")).to_have_value("tone")  # it writes sentences
+    choose(page, "Task", "deductive")
     expect(page.get_by_role("combobox", name="Vector")).to_have_value("logic")  # the one claim
     click_mark(page, "bar", 1)
     first = items(page)

@@ -14,7 +14,7 @@ from reasonscope.processes.launch import EXAMPLE
 from reasonscope.ui import replies, selection
 from reasonscope.vectors import Vector
 from reasonscope.vectors.cosines import between
-from reasonscope.views import categories, comparison, reach, refinement
+from reasonscope.views import categories, comparison, features, reach, refinement, verdicts
 from reasonscope.views.bias import mechanism, steering
 
 TRIAL = {"task": "deductive", "vector": "deductive"}
@@ -123,6 +123,27 @@ def test_refinement_says_where_strengths_are_opposite(example):
     assert "abductive" not in how  # both of whose vectors are at one strength
     rows = set(refinement.transfer(example).table["Steering"])
     assert {"deductive at +0.3", "deductive/complementary at −0.3"} <= rows
+
+
+def test_evidence_says_which_rows_count_both_orders(example):
+    shown = {each.name: each for each in verdicts.evidence(example, "deductive", "logic")}
+    both = example.value(
+        """SELECT avg(score) FROM generations WHERE task = 'deductive' AND arm = 'logic'
+        AND strength = 1 AND split IN ('test', 'extra') AND variant IN ('weak', 'swapped')
+        AND sample = 0"""
+    )
+    steered = shown["outcome"].table.set_index("Measure")["Steered"]
+    assert str(steered["Accuracy on items answered both times"]) == f"{both:.1%}"
+    assert "both orders" in shown["outcome"].note
+    assert not any(each.note for each in verdicts.evidence(example, "mood", "tone"))
+
+
+def test_an_sae_that_does_not_fit_is_flagged_above_its_chart(example):
+    for task, vector, unfit in [("deductive", "logic", True), ("mood", "tone", False)]:
+        shown = features.deltas(
+            example, features.sae_for_vector(example, task, vector), task, vector
+        )
+        assert ("It explains −" in shown.note) == ("may mislead" in shown.how) == unfit
 
 
 def test_a_steering_title_speaks_only_of_the_vector_shown(example, monkeypatch):

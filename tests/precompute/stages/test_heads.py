@@ -221,7 +221,7 @@ def test_the_few_large_heads_are_named_among_hundreds_that_are_significant():
     assert list(head_grids.ranked(grid).index[:3]) == ["L5 H7", "L5 H300", "L5 H9"]
     question = head_grids.Question("task", True, False, "place 2")
     assert heads.finding(question, grid) == (
-        "L5 H7 carries a preference for the option in place 2; L5 H300 works against it"
+        "L5 H7 carries a preference for the option in place 2; L5 H300 carries one against it"
     )
     chart = charts.heatmap(grid, "Head", "Layer", "Effect", star="Stands out")
     assert charts.to_svg(chart).count("★</text>") == 2
