@@ -287,8 +287,8 @@ def sentences(run: Results) -> list[str]:
         told = fitted and sae == sae_of(run, "features")
         # The fit of the other settings would hide this one's.
         warning = _MISLEADS * (_MISLEADS in exhibit.how)
-        fitted = exhibit.note if warning or not told else ""
-        lines.append(f"{exhibit.title}. {warning}{fitted}".strip())
+        note = exhibit.note if warning or not told else ""
+        lines.append(f"{exhibit.title}. {warning}{note}".strip())
     if between_tasks(run):
         lines.append(f"{coactivation(run).title}. {confound(run)}".strip())
     return lines

@@ -124,7 +124,6 @@ def test_the_lead_fills_the_first_screen_and_legends_are_whole_on_narrow_ones(ch
         page.reload()
         expect(page.get_by_role("heading", name="1577 shares its tokens")).to_be_visible()
 
-        legends = 0
         for name in ("overview?open-compared=1", "refinement", "behaviour", "mechanism"):
             page.set_viewport_size({"width": 1024, "height": 800})
             server.visit(name, page=page)
@@ -132,8 +131,7 @@ def test_the_lead_fills_the_first_screen_and_legends_are_whole_on_narrow_ones(ch
                 page.set_viewport_size({"width": width, "height": 800})
                 for svg in settle(page).locator("svg.marks").all():
                     assert svg.evaluate(CUT, ".role-legend text") == [], (name, width)
-                legends += page.locator(".role-legend").count()
-        assert legends > 20
+                assert page.locator(".role-legend").count() >= 2, (name, width)
 
         page.set_viewport_size({"width": 1024, "height": 800})
         for name in ("ranking", "vectors"):

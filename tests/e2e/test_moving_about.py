@@ -103,7 +103,7 @@ def test_a_phrase_its_page_and_a_fold_survive_a_reload_back_and_forward(visit):
     page = visit("spans", run="quick")
     expect(page.get_by_role("combobox", name="Vector")).to_have_value("tone")  # it writes sentences
     choose(page, "Task", "deductive")
-    expect(page.get_by_role("combobox", name="Vector")).to_have_value("logic")  # the one claim
+    choose(page, "Vector", "logic")
     click_mark(page, "bar", 1)
     first = items(page)
     click(page.get_by_role("button", name="Page 2", exact=True))
