@@ -133,9 +133,10 @@ def test_a_changed_set_up_is_not_compared_with_the_record(results):
 def assert_reproduced(backend, run, setup, folder):
     """Runs the download's Python, which loads the model anew, and gives its replies."""
     strengths, health = [0, setup.strength], Backend(backend.url).health()
-    talk = serving.play(backend.url, run, setup, strengths)
+    stops = [*strengths, -setup.strength]
+    talk = serving.play(backend.url, run, setup, stops)
     steering = serving.steering_of(backend.url, run, setup)
-    archive = download.archive(setup, health, steering, talk, strengths)
+    archive = download.archive(setup, health, steering, talk, stops)
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
     with redirect_stdout(io.StringIO()) as printed:
         by_turn = runpy.run_path(str(folder / "reproduce.py"))["replies"]
@@ -173,7 +174,7 @@ def test_the_downloaded_python_gives_the_replies(backend, results, tmp_path, cap
 
     # The script does not merely echo its file.
     record = json.loads((tmp_path / "replies.json").read_text())
-    record["replies"][0]["tokens"] = [70, 71]
+    record["replies"][0] |= {"tokens": [70, 71], "reply": "Other"}
     (tmp_path / "replies.json").write_text(json.dumps(record))
     assert runpy.run_path(str(tmp_path / "reproduce.py"))["replies"][0][0] == replies[0][0]
     assert capsys.readouterr().out.count("NOT as on the page") == 1

@@ -30,15 +30,19 @@ settings = {settings}
 # ties. Each is checked token by token, and written afresh if the model would not write it.
 saved = json.loads((here / "replies.json").read_bytes())["replies"]
 finished = [each for each in saved if each["finish"] != "unfinished"]
-chat = rs.Chat(model, steering, {shown!r}, opening, **settings)
+strengths = {shown!r}
+chat = rs.Chat(model, steering, strengths, opening, **settings)
 replies = []
 for number, turn in enumerate(turns, 1):
-    recorded = {{each["strength"]: each["tokens"] for each in finished if each["turn"] == number}}
+    page = {{each["strength"]: each for each in finished if each["turn"] == number}}
+    recorded = {{strength: page[strength]["tokens"] for strength in strengths if strength in page}}
     replies.append(chat.send(**turn, recorded=recorded))
     print(f"\\nUser: {{turn['text']}}")
-    for strength, ties in chat.ties.items():
-        how = "NOT as on the page" if ties is None else f"as on the page; ties: {{ties}}"
-        print(f"At strength {{strength:g}} ({{how}}): {{replies[-1][strength]}}")
+    for strength, reply in replies[-1].items():
+        same = strength in page and reply == page[strength]["reply"]
+        ties = chat.ties[strength] or 0
+        how = f"as on the page; ties: {{ties}}" if same else "NOT as on the page"
+        print(f"At strength {{strength:g}} ({{how}}): {{reply}}")
 '''
 
 
