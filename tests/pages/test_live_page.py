@@ -332,16 +332,18 @@ def test_a_backend_that_is_loading_is_not_to_be_started(show, study_run, monkeyp
     assert "still loading" in said and "reasonscope serve" not in said
 
 
-def test_another_models_backend_gets_none_of_the_runs_vectors(show, study_run, talker, monkeypatch):
+def test_another_models_backend_gets_none_of_the_runs_vectors(live, talker, monkeypatch):
     setup = Setup(model=str(talker), sources=[Named(vector="tone")], turns=["Well?"])
+    app = live(setup=setup.packed(), strength="0.3")
+    written = text_of(app)
     with serving.backend(tiny.folder()) as other:
         monkeypatch.setenv("REASONSCOPE_BACKEND", other.url)
         before = other.engine.tokens_run
-        app = show("live", [study_run], setup=setup.packed(), strength="0.3")
+        assert text_of(app.run()) == written
         assert f"serves {tiny.folder()}, but this run's" in browser.plain(app.warning)
         assert other.engine.tokens_run == before
         press(app, "Talk to")
-        assert "1 of 1 strengths ready" in browser.plain(app.caption) and not app.warning
+        assert other.engine.tokens_run > before and not app.warning
     assert app.session_state["live-setup"] == Setup(model=str(tiny.folder()), turns=["Well?"])
 
 

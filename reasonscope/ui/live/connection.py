@@ -119,10 +119,12 @@ def vector_of(source: Source, view: View, health: Json | None, online: bool) -> 
 
 def conversation(setup: Setup, health: Json | None, body: Json) -> Conversation:
     """Returns the reader's conversation under this request, and cancels the work of any other."""
-    model = [setup.model, *(health[key] for key in _WEIGHTS if health)]
-    kept: list[tuple[list[str], Conversation]] = st.session_state.get("live-conversations", [])
-    same = (each for of, each in kept if (of, each.body) == (model, body))
-    current = next(same, None) or Conversation(backend(), body)
+    # Another model's backend writes nothing here, so the replies that there are stay on show.
+    fitting = health if health and health["model"] == setup.model else None
+    model = [setup.model, *(fitting[key] for key in _WEIGHTS if fitting)]
+    kept = st.session_state.get("live-conversations", [])
+    same = ((of, each) for of, each in kept if (of[: len(model)], each.body) == (model, body))
+    model, current = next(same, None) or (model, Conversation(backend(), body))
     others = [(of, each) for of, each in kept if each is not current]
     for _, each in others:
         each.pause()
