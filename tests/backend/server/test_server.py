@@ -532,10 +532,10 @@ def test_a_thinking_budget_gives_the_studys_replies(tmp_path):
             base = offers.blank(run, None).changed(sources=[{"vector": "tone"}])
             setup = sent.item(run, base, reply["task"], reply["item_id"], "weak", 0).setup
             strength, backend = reply["strength"], Backend(server.url)
-            talk = serving.play(backend.url, run, setup, [strength])
-            assert vars(talk.reply(setup.turns, strength)) == {
-                k: reply[k] for k in ("text", "tokens", "finish")
-            }
+            stored = {key: reply[key] for key in ("text", "tokens", "finish")}
+            for recorded, ties in (({}, None), ({strength: reply["tokens"]}, 0)):
+                talk = serving.play(backend.url, run, setup, [strength], recorded=recorded)
+                assert vars(talk.reply(setup.turns, strength)) == stored | {"ties": ties}
             named = backend.post("/v1/chat/completions", body | {"model": f"tone@{strength}"})
             assert_same_parts(named, reply["text"])
     assert max(len(reply["tokens"]) for reply in replies) > 6
