@@ -159,7 +159,7 @@ def test_a_probes_checks_are_on_folds_that_it_did_not_see():
     x = np.random.default_rng(0).normal(size=(200, 2000)).astype(np.float32)  # only to be memorised
     groups, strong = [str(n) for n in range(100)], np.arange(200) < 100
     data = Pairs(x[:100], x[100:], 0, 1.0), Pooled(x, groups * 2, groups, strong, strong, ~strong)
-    inputs = "noise", "generated", 100, Extractor.named("probe"), *data
+    inputs = "noise", "generated", None, 100, Extractor.named("probe"), *data
     [probe] = fit(inputs, SimpleNamespace(device="cpu"))["probes"]
     assert probe["train_accuracy"] == 1 and 0.35 < probe["held_out_accuracy"] < 0.65
 
