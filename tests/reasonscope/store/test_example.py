@@ -91,5 +91,8 @@ def test_a_first_visit_finds_every_page_full(show, fixture, page, tmp_path, monk
     monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{free_port()}")
     app = show(page, [tmp_path / "quick"])
     notices = plain([*app.info, *app.warning])
-    assert "bundled example" in notices and not app.error
+    if page == "compare":  # It shows several runs, so it names each and has no notice on one.
+        assert "example (bundled)" in app.multiselect[0].value and not app.error
+    else:
+        assert "bundled example" in notices and not app.error
     assert ("stage" in notices) == (page == "ranking" and fixture == FORMAT_1)  # It had none.
