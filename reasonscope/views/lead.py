@@ -61,6 +61,12 @@ def _sentence(run: Results, judged: Sequence[Figures]) -> str:
                 f"No vector is shown to work yet, but “{figures.key[1]}” is worth a larger study "
                 f"on the task “{figures.key[0]}”: {promise}"
             )
+    for figures in judged:
+        if beneath := Story.of(run, figures).beneath():
+            return (
+                f"No vector is shown to work yet. The vector “{figures.key[1]}” shifts a bias on "
+                f"the task “{figures.key[0]}”, but {beneath}"
+            )
     if label in _DOES:
         start = "No vector is shown to work, and" if judged[1:] else "The vector"
         return f"{start} “{vector}” {_DOES[label]} {where}: {gist}"

@@ -108,6 +108,14 @@ class Story:
             f"{self.row['score_name']} rises from {before} to {after}"
         )
 
+    def beneath(self) -> str:
+        """Returns a clause on the discrimination that rose under a bias, if it clearly did."""
+        told = self.figures.get("discrimination")
+        if self.row["verdict"] != verdict.BIAS or (told.get("change_low") or 0) < SMALLEST:
+            return ""
+        before, after = (cell(told[key], ".2f") for key in ("before", "after"))
+        return f"with preferences taken out, the AUC rises from {before} to {after}"
+
     def headline(self) -> str:
         """Returns one sentence that gives the verdict without statistics, and says what to do."""
         row, cause = self.row, self.figures.cause
@@ -178,6 +186,11 @@ class Story:
             lines.append(
                 f"{_capital(self.promise())}. That is no claim, as it was picked on test: run the "
                 "study again with more dev items, so that dev can choose better."
+            )
+        if beneath := self.beneath():
+            lines.append(
+                f"{_capital(beneath)}. That did not pass the checks of a claim, but the bias may "
+                "hide a gain: try more strengths and more items."
             )
         if self.unreachable:
             lines.append(_FIRST_TOKEN)

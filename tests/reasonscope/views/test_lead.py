@@ -172,6 +172,20 @@ def test_a_strength_that_dev_passed_over_is_told_but_is_no_claim(example, tmp_pa
     assert found.verdict == "shifts a bias" and f"{told}. That is no claim" in found.caveats[0]
 
 
+def test_a_rise_in_auc_under_a_bias_is_told_but_is_no_claim(example, tmp_path):
+    assert not any("hide a gain" in " ".join(each.caveats) for each in findings.verdicts(example))
+    sql = """DELETE FROM verdicts WHERE arm = 'tone';
+    UPDATE verdicts SET verdict = 'shifts a bias' WHERE arm = 'logic';
+    DELETE FROM verdict_curves WHERE arm = 'logic' AND strength > 1;
+    UPDATE side_effects SET decides = aspect = 'bias' WHERE arm = 'logic'"""
+    with example_after(sql, tmp_path) as run:
+        title = lead.exhibit(run).title
+        (found,) = (each for each in findings.verdicts(run) if each.vector == "logic")
+    assert title.startswith("No vector is shown to work yet") and "only" not in title
+    assert title.endswith("the AUC rises from 0.51 to 0.83")
+    assert found.verdict == "shifts a bias" and "may hide a gain" in found.caveats[0]
+
+
 @pytest.mark.parametrize(("after", "lessens"), [(0.5, True), (1.0, False)])
 def test_a_bias_is_lessened_only_if_its_share_nears_the_right_answers(tmp_path, after, lessens):
     sql = f"""UPDATE side_effects SET before = 0.1, after = {after}
