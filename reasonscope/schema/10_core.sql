@@ -145,7 +145,7 @@ COMMENT ON COLUMN vectors.method IS 'How its weights were made, such as probe, m
 COMMENT ON COLUMN vectors.parent IS 'The vector that it refines, or is a control, variant or candidate of. Added in format 2.';
 COMMENT ON COLUMN vectors.site IS 'resid for a block''s output, or z for the outputs of its attention heads. Added in format 2.';
 COMMENT ON COLUMN vectors.head IS 'At z, the one head that it acts on; NULL for all. Added in format 2.';
-COMMENT ON COLUMN vectors.seen IS 'For a vector that was trained on a table: a line of hashes of its train questions, and one of its dev questions. Added in format 2.';
+COMMENT ON COLUMN vectors.seen IS 'For a vector that was trained on a table or extracted from one: a line of hashes of its train questions, and one of its dev questions. Added in format 2.';
 
 CREATE VIEW judged_vectors AS
 SELECT DISTINCT name, task, kind, method, parent FROM vectors WHERE role = 'judged';
