@@ -40,6 +40,7 @@ NOT_RUN = {  # by how the command begins
     "make lint": "CI runs it after these tests.",
     "make example": "An hour on real weights; test_example.py checks what it wrote.",
     "pip install ": "It downloads torch; test_install.py installs the package alone.",
+    "ssh -N ": "It only forwards a port.",
     "hf auth login": "It needs an account.",
     "python -m nltk.downloader wordnet": "A download; tests/setup.sh runs this or the next.",
     "apt-get install wordnet-base": "Likewise.",

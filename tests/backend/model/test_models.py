@@ -64,7 +64,7 @@ def assert_generates_tokens(engine, two_prompts):
 def test_real_weights_give_generates_tokens():
     card = read_card(SMALL)
     assert len(card.revision) == 40
-    engine = Engine(card, load_network(card, "cpu"), memory_gb=1)
+    engine = Engine(card, load_network(card, "cpu", "float32"), memory_gb=1)
     assert_generates_tokens(engine, [card.prompt(CHAT[1:2]), card.prompt(CHAT)])
 
 

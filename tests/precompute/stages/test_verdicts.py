@@ -121,8 +121,10 @@ def test_a_finding_starts_with_its_label_and_then_tells_the_whole_story(imported
     for finding in found.values():
         assert finding.verdict in finding.headline[:32] and ". " not in finding.headline
         assert not re.search(r"AUC|\[|signific", finding.headline)
-        assert finding.sentence.startswith(f"{finding.headline} Reasoning: the change of score is")
-        assert finding.sentence.count("accuracy went from") == 1
+        assert finding.sentence.startswith(f"{finding.headline} Reasoning: ")
+    # A claim's headline gives the two scores, so the rest does not repeat them.
+    assert found["helps"].aspects["Reasoning"].startswith("the change of score is")
+    assert found["helps"].sentence.count("accuracy went from") == 1
     assert list(found["helps"].aspects) == ["Reasoning", "Bias", "Format", "Fluency"]
     assert "No random direction of the 59" in found["helps"].aspects["Reasoning"]
     assert "pushes answers towards “B”" in found["leans"].headline
@@ -431,7 +433,7 @@ def test_a_likelihood_task_gets_verdicts_that_speak_of_no_written_reply(home):
         assert labels(results) == {"helps": verdict.IMPROVES, "leans": verdict.BIAS}
         for finding in findings.verdicts(results):
             assert "Only likelihoods were asked" in finding.sentence
-            assert "mc1 went" in finding.sentence or "mc1 stayed" in finding.sentence
+            assert "MC1 went" in finding.sentence or "MC1 stayed" in finding.sentence
             assert "Format" not in finding.aspects and "neutral text" in finding.aspects["Fluency"]
         assert "<svg" in report.to_html(results)
 
