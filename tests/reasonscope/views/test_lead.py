@@ -182,7 +182,7 @@ def test_a_rise_in_auc_under_a_bias_is_told_but_is_no_claim(example, tmp_path):
         title = lead.exhibit(run).title
         (found,) = (each for each in findings.verdicts(run) if each.vector == "logic")
     assert title.startswith("No vector is shown to work yet") and "only" not in title
-    assert title.endswith("the AUC rises from 0.51 to 0.83")
+    assert title.endswith("the AUC rises from 0.50 to 0.83")
     assert found.verdict == "shifts a bias" and "may hide a gain" in found.caveats[0]
 
 
