@@ -1,28 +1,40 @@
 """A loopback server that hands out a folder's files as the Hugging Face hub does."""
 
 import hashlib
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from huggingface_hub import close_session, constants
 
+COMMIT = "5" * 40
+
 
 @contextmanager
-def serve(folder, cache, monkeypatch):
-    """Every repository holds the files of `folder`. Gives the list of those that were asked for."""
-    asked = []
+def serve(folder, cache, monkeypatch, pages=None):
+    """Every repository holds the files of `folder`, and `pages` has the API's answers by path.
+
+    Gives the list of the files that were asked for, each as a method, a repository and a name.
+    """
+    asked, look_up = [], socket.getaddrinfo
+
+    def only_loopback(host, *others, **keys):
+        assert host == "127.0.0.1"
+        return look_up(host, *others, **keys)
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
-            repository, _, name = self.path[1:].partition("/resolve/main/")
-            asked.append(repository)
-            body = (folder / name).read_bytes() if (folder / name).is_file() else b""
+            repository, _, place = self.path[1:].partition("/resolve/")
+            if name := place.partition("/")[2]:
+                asked.append((self.command, repository, name))
+            page = (pages or {}).get(self.path.partition("?")[0], b"")
+            body = (folder / name).read_bytes() if (folder / name).is_file() else page
             self.send_response(200 if body else 404)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("X-Repo-Commit", "5" * 40)
-            if not body:
+            self.send_header("X-Repo-Commit", COMMIT)
+            if name and not body:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             if self.command == "GET":
@@ -46,6 +58,7 @@ def serve(folder, cache, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         close_session()  # an earlier one may have been given a proxy
         try:

@@ -165,7 +165,7 @@ def test_only_the_served_models_published_saes_are_downloaded(tmp_path, monkeypa
             assert np.allclose(vector.weights[1], row / np.linalg.norm(row), atol=1e-6)
         with pytest.raises(UserError, match="from 0 to 95"):
             backend.post("/v1/vectors/feature", {"sae": listed[1], "feature": 96})
-    assert set(fetched) == {"ctigges/pythia-70m-deduped__res-sm_processed"}
+    assert {repo for _, repo, _ in fetched} == {"ctigges/pythia-70m-deduped__res-sm_processed"}
 
     gemma = catalogue.listed("google/gemma-2-9b-it")
     assert {"gemma-2-9b/14-gemmascope-res-16k", "gemma-2-9b-it/20-gemmascope-res-16k"} < set(gemma)

@@ -2,14 +2,11 @@
 
 import hashlib
 import json
-import socket
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import published
 import pytest
-from huggingface_hub import close_session, constants
+from hub_server import COMMIT, serve
 
 from reasonscope.errors import UserError
 from reasonscope.precompute.tasks import records
@@ -17,7 +14,6 @@ from reasonscope.precompute.tasks.load import load_task
 from reasonscope.precompute.tasks.sources import read_table
 from reasonscope.study.tasks import TableKeys, TaskSpec
 
-COMMIT = "5" * 40
 ARC = {
     **{"dataset": "lab/arc", "config": "ARC-Challenge", "gold": "answerKey"},
     **{"choices": "choices.text", "options": "choices.label"},
@@ -41,53 +37,13 @@ def repo(tmp_path):
 
 @pytest.fixture
 def downloads(repo, tmp_path, monkeypatch):
-    """Serves `repo` as lab/arc, whose tag is v1, and lists the files that were downloaded."""
+    """Serves `repo` as lab/arc, whose tag is v1, and gives a function that lists the downloads."""
     files = {p.relative_to(repo).as_posix(): p.read_bytes() for p in repo.rglob("*.*")}
     siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
     info = json.dumps({"id": "lab/arc", "sha": COMMIT, "siblings": siblings}).encode()
     pages = {f"/api/datasets/lab/arc{tail}": info for tail in ("", "/revision/v1")}
-    sent = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name = self.path.removeprefix(f"/datasets/lab/arc/resolve/{COMMIT}/")
-            body = files.get(name) or pages.get(self.path.partition("?")[0], b"")
-            self.send_response(200 if body else 404)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.end_headers()
-            if self.command == "GET":
-                sent.extend([name] * (name in files))
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        url, look_up = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
-
-        def only_ours(*address, **keys):
-            assert address[:2] == server.server_address
-            return look_up(*address, **keys)
-
-        monkeypatch.setattr(socket, "getaddrinfo", only_ours)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        # The library builds this from the endpoint when it is imported.
-        files_at = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files_at)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("no_proxy", "*")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        close_session()  # an earlier one may have been given a proxy
-        yield sent
-        close_session()
-        server.shutdown()
+    with serve(repo, tmp_path / "cache", monkeypatch, pages) as asked:
+        yield lambda: [name for method, _, name in asked if method == "GET"]
 
 
 def test_only_the_configs_tables_are_downloaded_once_and_recorded(downloads, repo, capsys):
@@ -97,21 +53,21 @@ def test_only_the_configs_tables_are_downloaded_once_and_recorded(downloads, rep
     assert task.hashes == {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in tables}
     assert sizes(task) == {"train": 12, "dev": 6, "test": 8}
     assert load().items == load(folder=repo).items == task.items
-    assert sorted(downloads) == [*(f"ARC-Challenge/{p.name}" for p in tables), "README.md"]
+    assert sorted(downloads()) == [*(f"ARC-Challenge/{p.name}" for p in tables), "README.md"]
     assert capsys.readouterr().out == ""
 
 
 def test_splits_are_mapped(downloads):
     task = load(splits={"train": "train", "test": "validation"})
     assert sizes(task) == {"train": 10, "dev": 2, "test": 6}
-    assert not any("/test-" in name for name in downloads)
+    assert not any("/test-" in name for name in downloads())
 
 
 def test_too_large_a_data_set_is_refused_before_its_download(downloads, monkeypatch):
     monkeypatch.setattr(records, "MAX_BYTES", 3000)
     with pytest.raises(UserError, match=r"lab/arc \(ARC-Challenge\) holds more than"):
         load()
-    assert downloads == ["README.md"]
+    assert downloads() == ["README.md"]
 
 
 @pytest.mark.parametrize(
