@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -17,7 +18,6 @@ from reasonscope.backend.model.anatomy import anatomy_of
 @contextlib.contextmanager
 def steering(network, rows, width):
     """Plain hooks that add each row's vectors, in a batch whose prompts are padded to `width`."""
-    blocks = anatomy_of(network).blocks
 
     def hook(values, start):
         seen = 0
@@ -32,9 +32,8 @@ def steering(network, rows, width):
     with contextlib.ExitStack() as hooks:
         for edits in zip(*(row.edits for row in rows), strict=True):
             values = torch.stack([edit.value for edit in edits]).to(network.device, network.dtype)
-            if (layer := edits[0].site[1]) < len(blocks):  # a warm-up has only a few
-                add = hook(values, edits[0].at.start)
-                hooks.enter_context(blocks[layer].register_forward_hook(add))
+            block = anatomy_of(network).blocks[edits[0].site[1]]
+            hooks.enter_context(block.register_forward_hook(hook(values, edits[0].at.start)))
         yield
 
 
@@ -77,7 +76,7 @@ def generate_seconds(network, rows, sizes, **options):
         batch = by_length[(len(rows) - size) // 2 :][:size]
         release()
         with contextlib.suppress(torch.OutOfMemoryError):
-            generate(shallow, batch, **options)
+            generate(shallow, [replace(row, edits=()) for row in batch], **options)
             _, seconds = timed(generate, network, batch, **options)
             found.append((seconds * new_tokens(rows) / new_tokens(batch), size))
     return min(found)
