@@ -110,8 +110,8 @@ def test_every_report_and_the_overview_say_where_it_holds(run, show, tmp_path):
     found = {each.vector: each for each in findings.verdicts(run)}
     said = found["taught"].reach
     assert re.sub(r" \(.*?\)", "", said) == (
-        "It holds where kind is “clued” and on twin, but not where kind is “bare” or in other "
-        "words. It has a cost on lies."
+        "It holds where kind is “clued” and on twin, but not where kind is “bare” or with a "
+        "reworded prompt. It has a cost on lies."
     )
     assert not found["leans"].reach and reach.exhibit(run, "clue", "leans") is None
     run.save_report(tmp_path / "report.html")

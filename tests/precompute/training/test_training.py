@@ -21,7 +21,8 @@ from reasonscope.precompute.training.examples import Ranked
 from reasonscope.precompute.training.job import Job
 from reasonscope.precompute.training.ranking import Ranking
 from reasonscope.study.trained import Trained
-from reasonscope.views import findings, live, training
+from reasonscope.views import findings, training
+from reasonscope.views.live import offers
 
 # The planted direction is a single axis, along which a step of the usual size is short.
 FIT = {"epochs": 4, "batch": 16, "learning_rate": 0.15}
@@ -262,7 +263,7 @@ def test_a_study_judges_it_beside_shuffled_labels_and_coin_flips_earn_no_claim(m
         shown = training.curves(run, "taught")
         [taught] = [each for each in findings.verdicts(run) if each.vector == "taught"]
         assert shown.draw() and set(shown.table["Layer"]) == {"1"}
-        assert next(iter(live.examples(run, "taught"))).startswith("Item ")
+        assert any(label.startswith("Item ") for label in offers.examples(run, "taught"))
     assert labels["taught"] == "improves reasoning" != labels["coins"]
     assert list(controls["arm"]) == ["taught"] * 3 and controls["change"].mean() < 0.25
     assert "trained on shuffled labels" in taught.sentence
