@@ -7,13 +7,13 @@ so rounding does not add up with depth, and even in half precision a fault stand
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reasonscope.backend.engine.backoff import out_of_memory
+from reasonscope.backend.engine.plain import caches
 from reasonscope.backend.engine.plain.hooks import HookedModel, Visit, evaluating
 from reasonscope.backend.engine.plain.reasons import is_quantised
 from reasonscope.backend.rows import FINAL, Site
@@ -26,6 +26,15 @@ _PADDED_LAYERS = {
     *("full_attention", "sliding_attention", "attention", "linear_attention"),
     *("mamba", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"),
 }
+# Whether to batch, pad, select and join, with the fastest choice first.
+_SHORTCUTS = [
+    (True, True, True, True),
+    (True, True, True, False),
+    (True, True, False, False),
+    (True, False, True, False),
+    (True, False, False, False),
+    (False, False, False, False),
+]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Abilities:
     batches: bool  # decode several rows at once
     pads: bool  # decode prompts of different lengths together, padded at the start
     selects: bool  # copy or drop rows of its cache
+    joins: bool  # add the rows of another cache to it
     row_bytes: int  # what a row's cache takes however short the row is, such as recurrent states
     n_streams: int  # residual streams
 
@@ -46,11 +56,12 @@ def probe(model: HookedModel) -> Abilities:
         trial = _Trial(model)
     layers = getattr(model.card.config, "layer_types", None) or ()
     n_streams = trial.expected["resid", 0].shape[1]
-    paddings = (True, False) if _PADDED_LAYERS.issuperset(layers) else (False,)
-    for shortcuts in (*product([True], paddings, (True, False)), (False, False, False)):
-        if (row_bytes := trial.decode(*shortcuts)) is not None:
-            return Abilities(True, *shortcuts, row_bytes, n_streams)
-    return Abilities(False, True, False, False, 0, n_streams)
+    for batches, pads, selects, joins in _SHORTCUTS:
+        if pads and not _PADDED_LAYERS.issuperset(layers):
+            continue
+        if (row_bytes := trial.decode(batches, pads, selects, joins)) is not None:
+            return Abilities(True, batches, pads, selects, joins, row_bytes, n_streams)
+    return Abilities(False, True, False, False, False, 0, n_streams)
 
 
 class _Trial:
@@ -95,7 +106,7 @@ class _Trial:
         if not self._agrees(found, 0, _PROMPT):
             raise _refusal(self.model, "later tokens change what it computes for earlier ones")
 
-    def decode(self, batches: bool, pads: bool, selects: bool) -> int | None:
+    def decode(self, batches: bool, pads: bool, selects: bool, joins: bool) -> int | None:
         """Decode the row with these shortcuts. Returns its cache's size, or None if not exact."""
         model, padding = self.model, _PADDING if pads else 0
         prompts = self.tokens[-1].repeat(2 if batches else 1, padding + _PROMPT)
@@ -109,11 +120,17 @@ class _Trial:
             cache = model.extend(prompts, mask, None, self.sites, visit)
             row_bytes = _bytes_in(cache) // len(prompts)
             # A model that keeps state outside its cache would mix up batches that take turns.
-            model.extend(prompts.flip(1), torch.ones_like(mask), None, (), visit)
+            longer = prompts.flip(1).repeat(1, 2)
+            other = model.extend(longer, torch.ones_like(longer), None, (), visit)
             if selects:
                 order, row = torch.tensor([1, 0, 0], device=model.device), 2
                 cache.reorder_cache(order)
                 mask = mask[order]
+            if joins:
+                if not caches.can_join(cache):
+                    return None
+                caches.join(cache, other, longer.shape[1])
+                mask = caches.stacked(mask, torch.ones_like(longer), longer.shape[1])
             for position in range(_PROMPT, _LENGTH):
                 mask = torch.nn.functional.pad(mask, (0, 1), value=1)
                 tokens = self.tokens[position].repeat(len(mask), 1)

@@ -1,8 +1,8 @@
 """Batches for transformers' own forward pass.
 
 Rows that start together share a cache and decode together, as in `generate`. Rows that arrive
-later form another batch, and the batches take turns. Rows that only read a given text need no
-cache, and take one pass.
+later join that batch where the model's cache allows it. Otherwise they form another, and the
+batches take turns. Rows that only read a given text need no cache, and take one pass.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from reasonscope.backend.engine import edits
 from reasonscope.backend.engine.backoff import Backoff, Limits
 from reasonscope.backend.engine.edits import Stretch, Table
 from reasonscope.backend.engine.jobs import Job
+from reasonscope.backend.engine.plain import caches
 from reasonscope.backend.engine.plain.hooks import HookedModel
 from reasonscope.backend.engine.plain.probe import probe
 from reasonscope.backend.engine.sampling import Sampler
@@ -45,6 +46,10 @@ class _Batch:
     cache: Any = None
     mask: Tensor | None = None  # [row, pos], 0 for padding
 
+    @property
+    def alive(self) -> list[Job]:
+        return [job for job in self.jobs if not job.ended]
+
 
 class PlainScheduler(BaseScheduler):
     """Runs jobs on a `HookedModel`, with only the shortcuts that are exact for that model."""
@@ -59,6 +64,8 @@ class PlainScheduler(BaseScheduler):
         self._cache_bytes = spare - self._working_bytes
         self._cell_bytes = max(1, card.cache_width * itemsize)
         self._token_bytes = _ACTIVATIONS * card.d_model * itemsize
+        # A step reads the weights once, and goes over the cache three times to extend and read it.
+        self._pass_cells = model.network.num_parameters() * itemsize / self._cell_bytes / 3
         on_cuda = model.device.type == "cuda"
         self._limits = Limits(max_rows or (1024 if on_cuda else 256), 8192 if on_cuda else 1024)
         self._switch = _rope_switch(card.config)
@@ -124,15 +131,19 @@ class PlainScheduler(BaseScheduler):
         self._forget_ended()
 
     def _forget_ended(self) -> None:
-        self._batches = [b for b in self._batches if not all(job.ended for job in b.jobs)]
+        self._batches = [batch for batch in self._batches if batch.alive]
+
+    def _memory(self) -> tuple[int, float]:
+        """The bytes that the batches' caches may grow to, and the bytes that they are allowed."""
+        used = sum(self._cache_size(len(batch.jobs), batch.n_tokens) for batch in self._batches)
+        return used, max(self._cache_bytes - sum(self._loans), self._cache_bytes / 4)
 
     def _admit(self) -> list[Job]:
         """Take the first waiting job, with those that can share its passes and fit in memory."""
         free_rows = self._limits.rows - len(self._held)
         if not self._waiting or free_rows <= 0 or self._kept_apart(self._waiting[0].ticket):
             return []
-        used = sum(self._cache_size(len(batch.jobs), batch.n_tokens) for batch in self._batches)
-        room = max(self._cache_bytes - sum(self._loans), self._cache_bytes / 4)
+        used, room = self._memory()
         # Each batch costs a pass at every step, so a long queue waits for room for a large one.
         if len(self._waiting) > free_rows and (free_rows < len(self._held) or 2 * used > room):
             return []
@@ -208,6 +219,35 @@ class PlainScheduler(BaseScheduler):
             places = {key: n for n, key in enumerate(distinct)}
             final = final[self._select(batch, [places[self._prompt_key(job)] for job in jobs])]
         self._draw(jobs, final)
+        if self.abilities.joins and batch.alive:
+            for earlier in self._batches[:-1]:
+                if self._join(earlier, batch):
+                    self._batches.pop()
+                    break
+
+    def _join(self, batch: _Batch, late: _Batch) -> bool:
+        """Move a new batch's rows into another, if the padding costs less than a pass of their own.
+
+        Returns whether they moved.
+        """
+        if not (batch.alive and self._go_together(batch.alive[0], late.alive[0])):
+            return False
+        both, alive, n_rows = (batch, late), batch.alive + late.alive, len(batch.jobs + late.jobs)
+        width = max(map(_length, alive)) - 1  # a row's latest token has yet to be run
+        n_tokens = width + 1 + max(_longest(job) - _length(job) for job in alive)
+        padding = sum(len(b.alive) * (width + 1 - max(map(_length, b.alive))) for b in both)
+        used, room = self._memory()
+        used -= sum(self._cache_size(len(each.jobs), each.n_tokens) for each in both)
+        if (
+            padding > self._pass_cells
+            or n_tokens > self.model.card.context
+            or used + self._cache_size(n_rows, n_tokens) > room
+        ):
+            return False
+        caches.join(batch.cache, late.cache, width)
+        batch.mask = caches.stacked(batch.mask, late.mask, width)
+        batch.jobs, batch.n_tokens = batch.jobs + late.jobs, n_tokens
+        return True
 
     def _decode(self, batch: _Batch) -> None:
         for job in batch.jobs:

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from batches import assert_equal_to_single_rows, mixed_rows, new, tokens
+from batches import assert_close, assert_equal_to_single_rows, mixed_rows, new, tokens
 
 from reasonscope.backend.engine import Engine, load_engine
 from reasonscope.backend.engine.self_check import check_against_transformers
@@ -62,6 +62,48 @@ def test_a_mixed_batch_equals_single_rows_or_the_family_is_refused(family):
     for row, end in zip(arms, engine.run(arms), strict=True):
         logits = plain.forward(network, replace(row, reply=end.tokens[:-1]))[0][-4:]
         plain.assert_same_tokens(end.tokens, logits.argmax(-1).tolist(), logits)
+    # Rows that arrive one by one widen a batch past the sliding window, and then narrow it again.
+    engine._hooks._pass_cells = float("inf")
+    for ticket, logits in arrive_in_turn(engine, [(2, 9), (30, 2), (4, 6), (14, 3)]):
+        whole = replace(ticket.rows[0], reply=ticket.results[0].tokens[:-1])
+        assert_close(logits.take(0), plain.forward(network, whole)[0], 1e-3)
+
+
+def arrive_in_turn(engine, sizes):
+    """Start a row of each prompt and reply length, a decoding step apart. Gives tickets and taps."""
+    started = []
+    for n_prompt, n_new in sizes:
+        row, logits = (
+            Row(tokens(n_prompt), (), new(n_new), read=EVERYWHERE),
+            Keep(FINAL, engine.logits),
+        )
+        started.append((engine.submit([row], [logits]), logits))
+        engine.step(), engine.step()
+    while engine.busy:
+        engine.step()
+    return started
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_text"])
+def test_late_rows_share_a_pass_unless_their_padding_would_cost_more(family):
+    engine, shapes = hooks_on(families.network(family)), []
+    engine.network.get_input_embeddings().register_forward_hook(
+        lambda module, args, out: shapes.append(tuple(out.shape[:2]))
+    )
+    arrive_in_turn(engine, [(5, 4), (9, 3)])
+    assert shapes == [(1, 5), (1, 1), (1, 9), (2, 1), (2, 1)]
+    engine._hooks._pass_cells, shapes[:] = 2, []
+    arrive_in_turn(engine, [(5, 4), (9, 3)])
+    assert shapes == [(1, 5), (1, 1), (1, 9), *[(1, 1)] * 4]
+
+
+def test_a_batch_that_rows_keep_joining_does_not_keep_growing():
+    engine, widths = hooks_on(families.network("gpt2")), []
+    engine.network.register_forward_pre_hook(
+        lambda module, args, keys: widths.append(keys["attention_mask"].shape[1]), with_kwargs=True
+    )
+    arrive_in_turn(engine, [(3, 4)] * 20)
+    assert len(widths) == 42 and max(widths[:40]) == 6
 
 
 def assert_no_hooks(network):
