@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each test process gets one thread, so that they do not spin against each other.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
-PYTEST := $(ONE_THREAD) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+# The tests start Python many times, so it keeps its bytecode.
+PYTEST := $(ONE_THREAD) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
 .PHONY: run test test-all lint example setup
 

@@ -26,7 +26,7 @@ fi
 
 # These need another fsspec and python-dateutil than the product has, so they live apart.
 .venv/bin/python -m venv .venv/clients
-.venv/clients/bin/pip install --disable-pip-version-check --quiet \
+.venv/clients/bin/pip install --disable-pip-version-check --quiet --no-compile \
     inspect-ai==0.3.299 'lm-eval[api]==0.4.13' openai==3.77.0 transformers==5.23.0
 
 # The methods are compared with these. They ask for an older transformers and NumPy, but run on ours.

@@ -76,7 +76,10 @@ def visit(dashboard, window, port):
     window.goto("about:blank")  # or it would reconnect to the next server, and warm it up
 
 
-@pytest.mark.parametrize("name", run_pages())
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x == "examples" else pytest.mark.slow) for x in run_pages()],
+)
 def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile_run, name):
     server, page = visit(name, hostile_run)
     expect(page.get_by_role("heading", level=1)).to_have_text(name.capitalize())
@@ -106,6 +109,7 @@ def test_a_deep_link_to_a_fresh_server_shows_hostile_text_as_text(visit, hostile
     assert [url for url in server.requests if "leak" in urlsplit(url).path] == []
 
 
+@pytest.mark.slow
 def test_a_figure_downloads(visit, study_run, results):
     _, page = visit("strength?task=deductive&vector=deductive&open-figures=1", study_run)
     page.get_by_test_id("stVegaLiteChart").first.hover()
@@ -133,6 +137,7 @@ def test_a_copied_file_opens_without_torch_and_downloads_formulas_as_text(visit,
     assert r"$\backslash$input$\{$a$\}$" in download(probes, "LaTeX")
 
 
+@pytest.mark.slow
 def test_on_a_desktop_a_first_start_opens_the_browser_and_asks_nothing(tmp_path):
     port = free_port()
     for name in ("xdg-open", "open"):  # Linux, macOS
@@ -169,6 +174,7 @@ def test_behind_a_token_a_download_has_no_address(visit, study_run):
     assert not [url for url in served.requests if url.startswith(f"{served.url}/media/")]
 
 
+@pytest.mark.slow
 def test_a_token_guards_the_page_which_then_fills_in_by_itself(visit, study_run, tmp_path):
     folder = tmp_path / "secret-study"
     _, page = visit(f"vectors?run={folder.name}", folder, env={"REASONSCOPE_TOKEN": "sésame"})

@@ -97,6 +97,7 @@ def type_commands(token, reader):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if x != TUTORIAL], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands_and_snippets_run(page, reader):
     for token in tokens(page):
         assert token.type != "fence" or token.info in ("", "sh", "toml", "python", "sql")
@@ -113,6 +114,7 @@ def test_commands_and_snippets_run(page, reader):
     [x for x in PAGES if "```toml" in x.read_text("utf-8") and x not in (WHOLE_STUDIES, TUTORIAL)],
     ids=lambda p: p.name,
 )
+@pytest.mark.slow
 def test_a_pages_settings_run_when_pasted_into_a_new_study(page, reader):
     study = tomllib.loads(STARTER.read_text("utf-8"))
     for token in tokens(page):

@@ -57,6 +57,7 @@ def from_git(checkout, folder):
 
 
 @pytest.mark.parametrize("source", [from_sdist, from_git])
+@pytest.mark.slow
 def test_an_install_is_whole_and_works_elsewhere(checkout, tmp_path, source):
     site = tmp_path / "site"
     cheaply = "--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "--target", site

@@ -373,6 +373,7 @@ def test_published_figures_are_marked_and_off_by_default(study_run, show):
         assert published.NOTE in text_of(show(page, [study_run], published=published.LLAMA))
 
 
+@pytest.mark.slow
 def test_in_a_browser_a_cell_opens_its_features_and_explanations_stay_text(
     listed, server, dashboard
 ):
