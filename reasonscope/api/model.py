@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +38,9 @@ from reasonscope.study.files import validate
 from reasonscope.vectors import Vector
 
 T = TypeVar("T")
+
+# The model whose weights the call under way has already checked, as that reads them all.
+_checked = ContextVar["Model | None"]("checked", default=None)
 
 
 def load(
@@ -91,8 +96,9 @@ class Model:
         """The engine, with what identifies its weights. It is built when there is none."""
         s, tell = self._settings, say if self.progress else silent
         weights: str | None
-        if self._loaded and is_lent(self._loaded):
-            return self._loaded  # A scorer may use the model in the middle of a run.
+        # A scorer may use the model in the middle of a run, from any thread.
+        if self._loaded and (_checked.get() is self or is_lent(self._loaded)):
+            return self._loaded
         if self._given:
             # Its owner may have trained or moved it since the last call.
             weights = checksum(*self._given)
@@ -114,6 +120,16 @@ class Model:
             self._loaded = Loaded(engine, weights, s.random_weights)
         assert self._loaded
         return self._loaded
+
+    @contextmanager
+    def _one_call(self) -> Iterator[None]:
+        """Meanwhile the weights are taken to stay as they are now."""
+        self.loaded()
+        before = _checked.set(self)
+        try:
+            yield
+        finally:
+            _checked.reset(before)
 
     def close(self) -> None:
         """Give back the memory that the engine holds. The next call builds it again."""
@@ -149,11 +165,11 @@ class Model:
         """
         asked = {"max_new_tokens": max_new_tokens, "top_p": top_p, "seed": seed}
         asked |= {"temperature": temperature} if temperature else {}
-        template = self._template(chat_template, **asked)
+        with self._one_call():
+            engine, template = self.engine, self._template(chat_template, **asked)
         [strength] = _numbers([strength])
         if isinstance(prompts, pd.DataFrame | Mapping):
             raise UserError("Give a list of prompts, such as one column of the table.")
-        engine = self.engine
         if steering is not None:
             [vector] = _listed(Vector, [steering])
             steering = replace(vector, steer_from=steer_from or vector.steer_from)
@@ -181,10 +197,11 @@ class Model:
         `keys` are a contrast's, with `name`, `seed`, `sae` and `extraction`. A list of methods
         gives a list of vectors. Rows that are dev or test questions of `tasks` are left out.
         """
-        keys |= {"chat_template": self._template(chat_template)}
-        keys |= {"random_weights": self._settings.random_weights}
-        bar = partial(self._bar, "extract", self.engine) if self.progress else None
-        return extract(self, pairs, layer, bar=bar, **keys)
+        with self._one_call():
+            keys |= {"chat_template": self._template(chat_template)}
+            keys |= {"random_weights": self._settings.random_weights}
+            bar = partial(self._bar, "extract", self.engine) if self.progress else None
+            return extract(self, pairs, layer, bar=bar, **keys)
 
     def train(
         self,
@@ -245,14 +262,17 @@ class Model:
         settings: dict[str, Any],
         only: str | None = None,
     ) -> Run:
-        own = self.loaded().settings
-        for key in settings.keys() & {*own, "tasks", "vectors", "memory_gb", "max_rows"}:
-            raise UserError(f"{key} cannot be set here. Give it to `load`, or write a study file.")
-        if strengths is not None:
-            settings |= {"strengths": _numbers(strengths)}
-        keys = own | {"chat_template": self._settings.chat_template} | settings
-        study = StudyFile(_listed(Vector, vectors), _listed(Task, tasks), keys).write(out)
-        run = studies.run(study, study.parent, model=self, only=only, progress=self.progress)
+        with self._one_call():
+            own = self.loaded().settings
+            for key in settings.keys() & {*own, "tasks", "vectors", "memory_gb", "max_rows"}:
+                raise UserError(
+                    f"{key} cannot be set here. Give it to `load`, or write a study file."
+                )
+            if strengths is not None:
+                settings |= {"strengths": _numbers(strengths)}
+            keys = own | {"chat_template": self._settings.chat_template} | settings
+            study = StudyFile(_listed(Vector, vectors), _listed(Task, tasks), keys).write(out)
+            run = studies.run(study, study.parent, model=self, only=only, progress=self.progress)
         for note in run.notes() if self.progress else ():
             say(f"Note: {note}")
         return run

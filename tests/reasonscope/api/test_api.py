@@ -210,6 +210,17 @@ def test_a_passed_in_model_that_is_then_edited_is_never_served_old_work(home, ta
     assert before > 0.8 and model.sweep(HELPS, task, [1], **QUICK)["score"].iloc[-1] < 0.2
 
 
+def test_each_call_reads_a_passed_in_models_weights_once(talker, monkeypatch):
+    model, calls = rs.load(*from_disk(talker), progress=False), []
+    counted = lambda *given: calls.append(1) or checksum(*given)  # noqa: E731
+    monkeypatch.setattr("reasonscope.api.model.checksum", counted)
+    model.generate("Hi", max_new_tokens=2)
+    assert len(calls) == 1
+    pairs = [{"prompt": f"Is it {n}?", "positive": "Yes", "negative": "No"} for n in range(12)]
+    model.extract(pairs, layer=1, method=["probe", "iti"])
+    assert len(calls) == 2
+
+
 def test_every_change_to_a_model_in_memory_changes_its_checksum_and_a_call_does_not(talker):
     network, tokenizer = from_disk(talker)
     network = peft.get_peft_model(network, peft.LoraConfig(target_modules=["q_proj"]))
