@@ -188,11 +188,9 @@ def main():
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     llama = args.llama_cpp and peers.LlamaCpp(args.llama_cpp, network)
     for name, work, rows, seconds, gap in done:
-        sizes, others = (work.prompts, work.arms or 1, work.prompt_tokens, work.new_tokens), {}
-        if args.batches:
-            chunk = {"prefill_chunk_size": args.peer_chunk}
-            theirs, size = peers.generate_seconds(network, rows, args.batches, **chunk)
-            others[f"`generate` at batch {size}"] = theirs
+        sizes = work.prompts, work.arms or 1, work.prompt_tokens, work.new_tokens
+        chunk = {"prefill_chunk_size": args.peer_chunk}
+        others = peers.generate_seconds(network, rows, args.batches, **chunk)
         note, count = f"log-probabilities within {gap:.1g}", peers.new_tokens(rows)
         if llama:
             times = [llama.seconds(*sizes) for _ in range(args.repeats)]

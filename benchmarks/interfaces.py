@@ -121,8 +121,7 @@ class Bench:
             Row(self.card.prompt(each), (), Sampling(count), edits)
             for each, count in zip(messages, new_tokens, strict=True)
         ]
-        seconds, size = peers.generate_seconds(self.network, rows, self.args.batches)
-        return {f"`generate` at batch {size}": seconds}
+        return peers.generate_seconds(self.network, rows, self.args.batches)
 
     def replies(self, rows):
         new, texts = self.args.new_tokens, [row["question"] for row in rows]

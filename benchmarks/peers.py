@@ -63,9 +63,10 @@ def generate(network, rows, **options):
 
 
 def generate_seconds(network, rows, sizes, **options):
-    """What `generate` would take for the rows at its best batch size, and that size.
+    """By the peer's name, what `generate` would take for the rows at its best batch size.
 
-    Each size is timed on one batch of the rows of middling length, which need little padding.
+    Each size is timed on one batch of the rows of middling length, which need little padding. If
+    no size fits in memory, there is no entry.
     """
     # For experts, `generate` would copy their weights for each token, which no large batch fits.
     network._optimize_model_for_decode = contextlib.nullcontext
@@ -79,7 +80,7 @@ def generate_seconds(network, rows, sizes, **options):
             generate(shallow, [replace(row, edits=()) for row in batch], **options)
             _, seconds = timed(generate, network, batch, **options)
             found.append((seconds * new_tokens(rows) / new_tokens(batch), size))
-    return min(found)
+    return {f"`generate` at batch {size}": seconds for seconds, size in sorted(found)[:1]}
 
 
 def new_tokens(rows):

@@ -112,7 +112,8 @@ class Clock:
             self.monitor = subprocess.Popen(
                 ["nvidia-smi", *query, "-lms", "200"], stdout=subprocess.PIPE
             )
-            lines = ((time.monotonic(), int(line)) for line in self.monitor.stdout)
+            numbers = (line for line in self.monitor.stdout if line.strip().isdigit())
+            lines = ((time.monotonic(), int(line)) for line in numbers)
             threading.Thread(target=self.readings.extend, args=[lines], daemon=True).start()
         return self
 
@@ -146,9 +147,10 @@ class Clock:
         seconds = {kind: (kinds == kind).sum() / 1e3 for kind in ("loading", "engine", "rest")}
         line = f"| {stage:<14}{now - self.start:7.1f} s:"
         line += "".join(f"  {kind} {each:6.1f}" for kind, each in seconds.items())
-        if torch.cuda.is_available():
+        if self.readings:
             working = ticks[kinds != "loading"][::100]
             self.busy += list(np.interp(working, *np.array(list(self.readings)).T))
+        if torch.cuda.is_available():
             peak, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             line += f"  GPU peak {peak / 1e9:.2f} GB, {held / 1e9:.2f} reserved"
             line += f", {torch.cuda.memory_stats().get('num_ooms', 0)} out-of-memory errors so far"
