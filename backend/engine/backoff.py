@@ -2,16 +2,7 @@
 
 from typing import NamedTuple
 
-import torch
-
 _PATIENCE, _MOST_PATIENCE = 64, 4096  # steps
-
-
-def out_of_memory(error: BaseException) -> bool:
-    """Whether an error means that a device or the host had too little memory."""
-    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")  # GPUs; cuBLAS; the CPU
-    failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-    return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 class Limits(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from reasonscope.backend.engine.backoff import out_of_memory
 from reasonscope.backend.engine.jobs import Job
 from reasonscope.backend.engine.sampling import Drawn
 from reasonscope.backend.engine.taps import feed
+from reasonscope.backend.model.memory import out_of_memory
 from reasonscope.backend.rows import Event, Failed, Finished, Site, Ticket, Token
 
 

@@ -16,12 +16,12 @@ import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from reasonscope.backend.engine.backoff import out_of_memory
 from reasonscope.backend.engine.block_inputs import BlockInputs, stream_of
 from reasonscope.backend.kernels import attention
 from reasonscope.backend.kernels.attention import NO_WINDOW, AttentionShape
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.anatomy import Anatomy, Heads
+from reasonscope.backend.model.memory import out_of_memory
 from reasonscope.errors import UserError
 
 _NAME = "reasonscope_survey"  # of the attention implementation that only watches

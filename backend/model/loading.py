@@ -13,7 +13,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from reasonscope.backend.kernels.linear import pack_weights
 from reasonscope.backend.model import adapters, devices
 from reasonscope.backend.model.card import Checkpoint, ModelCard
-from reasonscope.backend.model.memory import free_bytes
+from reasonscope.backend.model.memory import free_bytes, out_of_memory
 from reasonscope.backend.model.reading import loader_for, not_loaded, read_config
 from reasonscope.errors import UserError
 
@@ -70,7 +70,9 @@ def load_network(
         else:
             network = _load_weights(card, where, options)
         pack_weights(network)
-    except torch.OutOfMemoryError as error:
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
         raise _too_large(card, where, dtype) from error
     return network.eval().requires_grad_(False)
 
@@ -141,7 +143,7 @@ def _read_weights(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
             ) from error
         raise not_loaded(name, error) from error
     except (ImportError, RuntimeError, ValueError) as error:
-        if not quantiser or isinstance(error, torch.OutOfMemoryError):
+        if not quantiser or out_of_memory(error):
             raise
         cause = " ".join(str(error).split()).rstrip(".")
         raise UserError(

@@ -10,6 +10,13 @@ import torch
 from reasonscope.errors import UserError
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """Whether an error means that a device or the host had too little memory."""
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")  # GPUs; cuBLAS; the CPU
+    failed = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return failed or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
 def sharing_weights(module: Any) -> Any:
     """A copy whose modules can be changed, over the same weights."""
     weights = itertools.chain(module.parameters(), module.buffers())

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from reasonscope.backend.model import ModelCard
 from reasonscope.backend.model.devices import turn
+from reasonscope.backend.model.memory import out_of_memory
 from reasonscope.backend.rows import Site
 from reasonscope.errors import UserError
 
@@ -188,7 +189,9 @@ def needing_memory(what: str, fix: str) -> Iterator[None]:
     """
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
         raise UserError(
             f"{what} needs more memory than the model and its cache leave: {fix}, or set "
             "max_rows = 64, which makes the cache smaller."

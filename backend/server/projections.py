@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reasonscope.backend.engine.edits import site_width
 from reasonscope.backend.engine.taps import Keep
+from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import Row, Site, Span, Tokens
 from reasonscope.backend.server.errors import ApiError, overflow
 from reasonscope.backend.server.protocol import Json, ProjectionRequest, Prompted
@@ -43,7 +44,7 @@ async def projections(service: Service, body: ProjectionRequest, request: Reques
 
 
 def _along(direction: Tensor, x: Tensor) -> Tensor:
-    return x.float() @ direction.to(x.device)
+    return x.float() @ upload(direction, x.device)
 
 
 def _unit_direction(service: Service, body: Prompted) -> dict[Site, Tensor]:

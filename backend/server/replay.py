@@ -14,6 +14,7 @@ from torch import Tensor
 
 from reasonscope.backend.engine.sampling import Sampler
 from reasonscope.backend.engine.taps import Keep
+from reasonscope.backend.kernels.transfer import upload
 from reasonscope.backend.rows import FINAL, Row, Sampling, Span, Tokens
 from reasonscope.backend.server.protocol import ArmsRequest, Replayed
 from reasonscope.backend.server.service import Service
@@ -85,7 +86,7 @@ class Replay(Keep):
         wanted = torch.zeros(logits.shape, dtype=torch.bool)  # [token, vocab]
         for n, (row, at) in enumerate(zip(rows, positions, strict=True)):
             wanted[n, list(self.rows[row].reply[at : at + 1] or stop)] = True
-        wanted = wanted.to(logits.device)
+        wanted = upload(wanted, logits.device)
         # The engine's own sampler draws from these logits, so the noise and top-p are the same.
         given: Any = SimpleNamespace(unembedding=logits.T, logit_cap=None, unembed=torch.clone)
         sampler, how = Sampler(given, False), [self._samplings[row] for row in rows]

@@ -75,7 +75,8 @@ class Storage:
     def _buffer(self, name: str, like: Tensor) -> Tensor:
         if name not in self._buffers:
             self._buffers[name] = torch.empty(self._largest, dtype=torch.uint8, device=self._device)
-            torch.cuda.synchronize(self._device)  # work that is queued may still use its memory
+            # Work that is queued may still use its memory.
+            torch.cuda.current_stream(self._device).synchronize()
         return self._buffers[name][: like.nbytes].view(like.dtype)
 
     def close(self) -> None:

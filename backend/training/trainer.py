@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reasonscope.backend.engine import Engine
+from reasonscope.backend.model.memory import out_of_memory
 from reasonscope.backend.training.blocks import STOP, Block, Example, Layout, Size, lay_out
 from reasonscope.backend.training.loss import Labels
 from reasonscope.backend.training.passes import CachedPasses, PlainPasses, Prefilled
@@ -138,8 +139,11 @@ class Trainer:
     def _sum(self, step: Step, batch: Batch, weights: Tensor, *labels: Labels) -> Gradient:
         """A step's results, summed over a batch's blocks. Passes shrink if memory runs out."""
         for attempt in range(_RETRIES):
-            with contextlib.suppress(torch.OutOfMemoryError):
+            try:
                 return self._sum_once(step, batch, weights, *labels)
+            except Exception as error:
+                if not out_of_memory(error):
+                    raise
             self._work_bytes /= 2
             if self._replay and not attempt:
                 self._replay.clear()

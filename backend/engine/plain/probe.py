@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reasonscope.backend.engine.backoff import out_of_memory
 from reasonscope.backend.engine.plain import caches
 from reasonscope.backend.engine.plain.hooks import HookedModel, Visit, evaluating
 from reasonscope.backend.engine.plain.reasons import is_quantised
+from reasonscope.backend.model.memory import out_of_memory
 from reasonscope.backend.rows import FINAL, Site
 from reasonscope.errors import UserError
 

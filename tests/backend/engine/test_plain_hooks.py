@@ -70,7 +70,7 @@ def test_a_mixed_batch_equals_single_rows_or_the_family_is_refused(family):
 
 
 def arrive_in_turn(engine, sizes):
-    """Start a row of each prompt and reply length, a decoding step apart. Gives tickets and taps."""
+    """Start a row of each prompt and reply length, a step apart. Gives tickets and taps."""
     started = []
     for n_prompt, n_new in sizes:
         row, logits = (

@@ -149,13 +149,16 @@ def test_little_memory_splits_the_work_and_changes_no_gradient(monkeypatch, keep
     assert len(batch.blocks) > 5 and bool(batch.kept) == keep
 
 
-def test_passes_shrink_when_memory_runs_out(monkeypatch):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError, RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_passes_shrink_when_memory_runs_out(monkeypatch, error):
     final, sizes = passes.CachedPasses.final, []
 
     def limited(self, block, weights):
         sizes.append(len(weights))
         if len(sizes) == 1:
-            raise torch.OutOfMemoryError
+            raise error
         return final(self, block, weights)
 
     monkeypatch.setattr(trainer, "_WORK_BYTES", 1.2e7)
