@@ -23,7 +23,7 @@ from reasonscope.precompute.stages import (
     imports,
     trained,
 )
-from reasonscope.precompute.stages.items import load_tasks
+from reasonscope.precompute.stages.items import load_tasks, reading_once
 from reasonscope.precompute.sweep.checks import check_context, prompt_lengths, reply_room
 from reasonscope.precompute.sweep.option_tokens import as_question, encode
 from reasonscope.precompute.sweep.readout import unrelated_references
@@ -54,10 +54,11 @@ def preview(study: Study) -> DryRun:
     """What a dry run finds. A mistake in the study raises a UserError."""
     study = resolve(study)
     stages = [stage for stage in STAGES if stage.wanted(study)]
-    for stage in stages:
-        stage.check(study)
-    tasks, notes = _tasks(study, card_of(study)) if study.tasks else ([], [])
-    notes += [*_contrasts(study), *trained.preview(study), *features.preview(study)]
+    with reading_once(study):
+        for stage in stages:
+            stage.check(study)
+        tasks, notes = _tasks(study, card_of(study)) if study.tasks else ([], [])
+        notes += [*_contrasts(study), *trained.preview(study), *features.preview(study)]
     if study.bias:
         notes += behaviour.preview(study)
     return DryRun(tasks=tasks, notes=notes, stages=[stage.name for stage in stages])

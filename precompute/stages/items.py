@@ -1,6 +1,10 @@
 """Load the tasks, and check the study against the model before any weights load."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 from reasonscope.errors import located
@@ -20,12 +24,29 @@ from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.vectors.files import read_seen
 
+_kept = ContextVar[tuple[Study, Callable[[], dict[str, Task]]] | None]("kept", default=None)
+
+
+@contextmanager
+def reading_once(study: Study) -> Iterator[None]:
+    """Meanwhile, the study's tasks are read only once, so every stage sees the same rows."""
+    before = _kept.set((study, cache(partial(_read_tasks, study))))
+    try:
+        yield
+    finally:
+        _kept.reset(before)
+
 
 def load_tasks(study: Study) -> dict[str, Task]:
     """Return the study's tasks by name, read and checked.
 
     No task chooses or tests on a question that one of the study's vectors was made from.
     """
+    kept = _kept.get()
+    return dict(kept[1]()) if kept and kept[0] is study else _read_tasks(study)
+
+
+def _read_tasks(study: Study) -> dict[str, Task]:
     trained = {each.task for each in study.trained.values()}
 
     def load(name: str, *met: Seen) -> Task:

@@ -35,9 +35,8 @@ def check(study: Study) -> None:
         with located(f"scorers.{name}"):
             key_for(judge.base_url)
     graders = {task: found for task in study.tasks if (found := further_graders(study, task))}
-    scored = study.model_copy(update={"tasks": {task: study.tasks[task] for task in graders}})
-    for name, task in load_tasks(scored).items():
-        for grader in graders[name]:
+    for name, task in load_tasks(study).items() if graders else ():
+        for grader in graders.get(name, ()):
             check_fit(grader, task)
 
 

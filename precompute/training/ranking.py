@@ -76,8 +76,10 @@ class Ranking:
         if batch not in self._labels:
             baseline = self._baseline([laid_out], weights)
             rngs = (self._job.rng("labels", batch, n) for n in range(len(self._job.placements)))
-            labelled = [shuffled(examples, rng) if self._job.shuffled else examples for rng in rngs]
-            own = [self._labelled(each, baseline) for each in labelled]
+            if self._job.shuffled:
+                own = [self._labelled(shuffled(examples, rng), baseline) for rng in rngs]
+            else:
+                own = [self._labelled(examples, baseline)] * len(self._job.placements)
             self._labels[batch] = stack(own, weights.device)
         found = self._trainer.gradient(laid_out, self._labels[batch].select(vectors), weights)
         return Gradient(*(each / len(examples) for each in found))

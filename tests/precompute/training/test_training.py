@@ -16,6 +16,7 @@ from planted import ATTEND, LEAN
 import reasonscope as rs
 from reasonscope.backend.training.blocks import Example, Reply
 from reasonscope.backend.training.trainer import Trainer
+from reasonscope.precompute.stages import items
 from reasonscope.precompute.training import rounds
 from reasonscope.precompute.training.examples import Ranked
 from reasonscope.precompute.training.job import Job
@@ -59,6 +60,13 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(model):
     return model.train(task(), layer=[1, 2], **SHORT)
+
+
+def test_a_run_reads_its_table_once_and_the_next_run_reads_it_again(model, monkeypatch):
+    monkeypatch.setattr(items, "load_task", load := Mock(wraps=items.load_task))
+    for runs in (1, 2):
+        model.train(task(questions(40)), layer=1, **SHORT)
+        assert load.call_count == runs
 
 
 def accuracy(model, vector, column="label"):
