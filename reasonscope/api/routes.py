@@ -15,17 +15,17 @@ from reasonscope.backend.server.protocol import Json, Replayed, Strict, Template
 from reasonscope.backend.server.replay import Reply, tolerance
 from reasonscope.backend.server.service import Service
 from reasonscope.backend.server.steered_rows import edits_of
+from reasonscope.clients.live_client import MAX_EXAMPLES, MAX_PASSAGE
 from reasonscope.errors import UserError
 from reasonscope.precompute.sweep.neutral import residual_norms
 from reasonscope.precompute.sweep.option_scores import measures
 from reasonscope.precompute.sweep.option_tokens import Asked, encode
 from reasonscope.vectors import Vector, transport
 
-MAX_EXAMPLES = 200  # on each side of a contrast
 MAX_OPTIONS = 128
 MAX_READ = 2**17  # characters that one request has the model read, since nothing cancels that work
 
-Passage = Annotated[str, Field(min_length=1, max_length=2000)]
+Passage = Annotated[str, Field(min_length=1, max_length=MAX_PASSAGE)]
 Side = Annotated[list[Passage], Field(min_length=1, max_length=MAX_EXAMPLES)]
 
 
@@ -43,7 +43,7 @@ class OptionsRequest(Replayed):
     """A question of a likelihood task, to be answered at each of `strengths`."""
 
     options: list[Passage] = Field(min_length=1, max_length=MAX_OPTIONS)
-    prefill: str = Field("", max_length=2000)
+    prefill: str = Field("", max_length=MAX_PASSAGE)
 
 
 def add_routes(app: FastAPI, service: Service) -> None:

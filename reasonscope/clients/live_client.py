@@ -15,6 +15,9 @@ from reasonscope.clients.web import JsonClient, RequestFailed, RequestTimedOut
 from reasonscope.errors import UserError
 from reasonscope.processes import listening
 
+MAX_EXAMPLES = 200  # on each side of a contrast that a backend makes
+MAX_PASSAGE = 2000  # characters of an example or an option
+
 Json = dict[str, Any]
 
 QUICK_SECONDS = 5

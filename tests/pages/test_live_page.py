@@ -25,7 +25,7 @@ from reasonscope.backend.server import replay
 from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.steering import steering_edits
 from reasonscope.clients.live_client import Backend
-from reasonscope.processes import uploads
+from reasonscope.processes import launch, uploads
 from reasonscope.vectors import Vector
 from reasonscope.views.live import offers
 from reasonscope.views.live.setup import Named, Setup
@@ -249,8 +249,12 @@ def test_other_pages_send_what_live_replays(live, show, study_run, page, query):
 
 def test_typed_examples_become_the_vector(live):
     app = live(vector="tone", make="examples")
-    app.text_area(key="live-positive").set_value("So grey.\n\nAll is lost.")
     app.text_area(key="live-negative").set_value("So bright!")
+    for typed, refusal in ("So. " * 600, "has 2,399 characters"), ("a\n" * 201, "has 201 examples"):
+        app.text_area(key="live-positive").set_value(typed)
+        next(button for button in app.button if button.label == "Make the vector").click().run()
+        assert refusal in browser.plain(app.error)
+    app.text_area(key="live-positive").set_value("So grey.\n\nAll is lost.")
     press(app, "Make the vector")
     app.chat_input[0].set_value("Well?").run()
     [typed] = app.session_state["live-setup"].sources
@@ -311,6 +315,19 @@ def test_without_its_backend_live_says_why_and_shows_what_was_recorded(
         app = show("live", [copied], **{k: str(v) for k, v in sent.items() if v is not None})
         assert text_of(app).endswith(f"(recorded){text}")
         assert f"Item {sent['item']} of" in browser.plain(app.subheader)
+
+
+def test_without_a_backend_the_example_opens_on_a_reply_that_steering_put_right(show, monkeypatch):
+    monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{browser.free_port()}")
+    [item] = [box.value for box in show("live", [launch.EXAMPLE]).selectbox if box.label == "Item"]
+    with store.Results(launch.EXAMPLE) as run:
+        scores = run.column(
+            """SELECT score FROM generations WHERE task = 'deductive' AND item_id = ?
+            AND variant = 'weak' AND sample = 0 AND (arm = 'unsteered' OR (arm, strength) IN (
+                SELECT arm, strength FROM choices WHERE arm = 'logic')) ORDER BY abs(strength)""",
+            [item],
+        )
+    assert scores == [0, 1]
 
 
 def test_an_item_of_the_first_format_can_be_sent(show, monkeypatch):

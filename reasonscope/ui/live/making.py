@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from reasonscope.clients.live_client import Json
+from reasonscope.clients.live_client import MAX_EXAMPLES, MAX_PASSAGE, Json
 from reasonscope.clients.neuronpedia import Neuronpedia
 from reasonscope.errors import UserError
 from reasonscope.processes import uploads
@@ -77,6 +77,14 @@ def _examples(view: View, health: Json) -> Source | None:
                 return None
     if not all(sides.values()):
         raise UserError("Write at least one example on each side.")
+    for lines in sides.values():
+        if len(lines) > MAX_EXAMPLES:
+            raise UserError(f"A side has {len(lines):,} examples. Keep at most {MAX_EXAMPLES}.")
+        if len(longest := max(lines, key=len)) > MAX_PASSAGE:
+            raise UserError(
+                f"The example that begins “{longest[:30]}” has {len(longest):,} characters. Keep "
+                f"it to {MAX_PASSAGE:,}, and put each example on its own line."
+            )
     return Typed.checked(name=name.strip() or "mine", layer=layer, **sides)
 
 

@@ -23,10 +23,11 @@ def show(run: Results, setup: Setup, arrived: Sent | None) -> None:
         return _replies(arrived, setup.strength)
     if not (swept := scores.swept(run)):
         return widgets.notice("This run has no recorded sweep to show instead.")
-    widgets.heading("Recorded sweeps", _HOW)
+    widgets.heading("Recorded sweeps", f"{_HOW} The items that gain most come first.")
     task, vector, beside = controls.choose_trial(run, swept, clears=["recorded"])
-    item = controls.choose("recorded", "Item", sent.swept_items(run, task, vector), within=beside)
     chosen = run.value("SELECT strength FROM choices WHERE task = ? AND arm = ?", [task, vector])
+    items = sent.swept_items(run, task, vector, chosen)
+    item = controls.choose("recorded", "Item", items, within=beside)
     base = setup.changed(sources=[Named(vector=vector)])
     _replies(sent.item(run, base, task, item, "weak", 0), chosen)
 

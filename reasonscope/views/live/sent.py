@@ -119,12 +119,16 @@ def _arms(setup: Setup) -> list[str]:
     return [UNSTEERED, *(each.vector for each in setup.sources[:1] if isinstance(each, Named))]
 
 
-def swept_items(run: Results, task: str, vector: str) -> list[str]:
-    """Returns items that were swept with a vector, from those with the most varied replies."""
+def swept_items(run: Results, task: str, vector: str, chosen: float | None) -> list[str]:
+    """Returns items that were swept with a vector.
+
+    First come those whose score the `chosen` strength raises most, then those with varied replies.
+    """
     return run.column(
-        """SELECT item_id FROM replies
-        WHERE task = ? AND arm = ? AND variant = 'weak' AND sample = 0
-            AND split NOT IN ('harder', 'reworded') GROUP BY item_id
-        ORDER BY count(*) DESC, count(DISTINCT hash(text)) DESC, item_id LIMIT ?""",
-        [task, vector, _RECORDED_ITEMS],
+        """SELECT item_id FROM generations
+        WHERE task = $1 AND arm IN ($2, $3) AND variant = 'weak' AND sample = 0
+            AND split NOT IN ('harder', 'reworded') GROUP BY item_id HAVING bool_or(arm = $2)
+        ORDER BY max(score) FILTER (strength = $4) - max(score) FILTER (arm = $3) DESC,
+            count(*) DESC, count(DISTINCT hash(text)) DESC, item_id LIMIT $5""",
+        [task, vector, UNSTEERED, chosen, _RECORDED_ITEMS],
     )
