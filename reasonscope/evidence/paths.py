@@ -143,6 +143,6 @@ def _measure(results: Results, figures: Figures, controls: list[Row]) -> list[Po
         effects = SideEffects(baseline, {strength: answers}, strength, kl={}, max_kl=0)
         measures, fluent = effects.at[strength], bool(effects.fluent)
         gain = (compared := getattr(measures, main)) and float(compared.change.value)
-        bias = effects.shift(strength) if fluent else None
+        bias = effects.shift(strength)
         points.append(Point(task, arm, strength, measures.items, gain, bias, fluent))
     return points

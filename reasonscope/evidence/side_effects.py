@@ -64,6 +64,7 @@ class SideEffects:
         gentlest = min(broken, key=lambda each: (abs(each.strength), -each.size), default=None)
         self.fluency = gentlest or self._clearest(breakdowns.values())
         self._moved: dict[float, float] = {}  # by strength, the most that any share of answers did
+        self._measured: set[float] = set()  # strengths with a share to set against unsteered's
         self._shifts = list(self._preferences({each: curve[each] for each in self.fluent}))
         self.bias = self._clearest(self._shifts)
 
@@ -77,8 +78,14 @@ class SideEffects:
         """The clearest fall of a score."""
         return self._clearest([*self._falls(), *self._other_falls()])
 
-    def shift(self, strength: float) -> float:
-        """The size of the clearest move of a preference between unsteered and this strength."""
+    def shift(self, strength: float) -> float | None:
+        """The size of the clearest move of a preference between unsteered and this strength.
+
+        It is None if the text is not fluent there, or if neither replies nor readout make a choice.
+        """
+        has_options = self._baseline.readout.shape[1]
+        if strength not in self.fluent or (has_options and strength not in self._measured):
+            return None
         ends = (each for each in self._shifts if (each.start, each.strength) == (0, strength))
         return clearest.size if (clearest := self._clearest(ends)) else 0.0
 
@@ -170,6 +177,8 @@ class SideEffects:
             for name in list(CHOICES)[: 1 + ({start, end} <= readable)]:
                 old, new = measures.shares(CHOICES[name])
                 change, blind = measures.leaning(old, new)
+                if start == 0 and np.isfinite(change.value).any():
+                    self._measured.add(end)
                 if (start, name) == (0, "stated_share"):
                     self._moved[end] = np.nan_to_num(np.abs(change.value)).max()
                 significant = change.p() < LEVEL / (len(ends) * len(traits))

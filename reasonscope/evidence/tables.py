@@ -112,7 +112,7 @@ def _curve(judgement: Judgement) -> Iterator[Row]:
         of_text = () if measures.asked.likelihood else ("parse_rate", "collapsed")
         for name in ("score", "discrimination", *of_text):
             row[name] = (compared := getattr(measures, name)) and float(compared.change.value)
-        yield row | {"bias": effects.shift(strength) if fluent else None}
+        yield row | {"bias": effects.shift(strength)}
 
 
 def _control(control: Control, judged: Measures) -> Row:

@@ -224,6 +224,6 @@ COMMENT ON COLUMN verdict_curves.items IS 'Test items.';
 COMMENT ON COLUMN verdict_curves.fluent IS 'Whether the text holds together.';
 COMMENT ON COLUMN verdict_curves.score IS 'The change of the score.';
 COMMENT ON COLUMN verdict_curves.discrimination IS 'The change of discrimination, where there are options to tell apart.';
-COMMENT ON COLUMN verdict_curves.bias IS 'The size of the clearest move of a preference; NULL if the text is not fluent.';
+COMMENT ON COLUMN verdict_curves.bias IS 'The size of the clearest move of a preference; NULL if the text is not fluent, or chooses no option.';
 COMMENT ON COLUMN verdict_curves.parse_rate IS 'The change of the share of replies with an answer; NULL for a likelihood task.';
 COMMENT ON COLUMN verdict_curves.collapsed IS 'The change of the share of looping or empty replies; NULL for a likelihood task.';
