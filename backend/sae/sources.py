@@ -107,8 +107,12 @@ def obtain(engine: Engine, settings: SaeSettings, layer: int, rows: Sequence[Row
     `find(settings, card, layer)` among the part's inputs, so that its key follows a folder's
     weights. That call also refuses an SAE which does not fit the model.
     """
-    found = find(settings, engine.card, layer) or train_saes(engine, settings, [layer], rows)[layer]
-    return on_engine(engine, *found)
+    return on_engine(engine, *find_or_train(engine, settings, layer, rows))
+
+
+def find_or_train(engine: Engine, settings: SaeSettings, layer: int, rows: Sequence[Row]) -> Found:
+    """As `obtain`, but it gives the SAE's description and weights file, and loads nothing."""
+    return find(settings, engine.card, layer) or train_saes(engine, settings, [layer], rows)[layer]
 
 
 def sae_for(results: Tables, role: str) -> SaeInfo | None:

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from reasonscope import store
@@ -16,6 +18,9 @@ from reasonscope.disk import weights
 from reasonscope.errors import UserError
 from reasonscope.study.verdict import OWN_STRENGTHS
 from reasonscope.vectors import OFFERED, Vector
+
+_LISTED_FEATURE = """SELECT layer, direction FROM feature_directions JOIN saes ON sae = name
+WHERE ? IN (name, neuronpedia) AND feature = ?"""
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,12 @@ class Library:
 
         `name` is only looked up among those, so a client can name no file or repository.
         """
+        with self._results() as results:
+            found = results.rows(_LISTED_FEATURE, [name, feature]) if results else []
+        if found:
+            direction = np.array(found[0]["direction"], np.float32)
+            direction /= np.linalg.norm(direction) or 1
+            return Vector({found[0]["layer"]: direction}, f"feature-{feature}")
         with self._sae_lock:
             sae = self._steered_sae
             if sae is None or name not in (sae.info.name, sae.info.neuronpedia):
@@ -110,19 +121,24 @@ class Library:
             raise UserError(f"This SAE's features run from 0 to {sae.info.width - 1:,}.")
         return Vector({sae.info.layer: sae.directions([feature])[0].numpy()}, f"feature-{feature}")
 
+    def _results(self) -> AbstractContextManager[Any]:
+        """Opens the run's results, or gives None if it has none that fit the model."""
+        if self.run and store.stamp(self.run) and not self.published().problem:
+            return store.Results(self.run)
+        return nullcontext()
+
     def _find_sae(self, name: str) -> tuple[SaeInfo, Path | None]:
         from reasonscope.backend.sae.sources import stored
 
-        if self.run and store.stamp(self.run) and not self.published().problem:
-            with store.Results(self.run) as results:
-                sql = "SELECT * EXCLUDE (role) FROM saes WHERE ? IN (name, neuronpedia)"
-                for row in results.rows(sql, [name]):
-                    if found := stored(results, SaeInfo(**row)):
-                        return found
+        with self._results() as results:
+            sql = "SELECT * EXCLUDE (role) FROM saes WHERE ? IN (name, neuronpedia)"
+            for row in results.rows(sql, [name]) if results else ():
+                if found := stored(results, SaeInfo(**row)):
+                    return found
         if info := catalogue.describe(name, self.engine.card):
             return info, None
         raise UserError(
             f"The weights of the SAE {name} are not at hand. It is not published for "
-            f"{self.engine.card.name}, and not in the run's files folder. Serve the run that "
-            "trained it, with that folder. The bundled example has none, so make a run of your own."
+            f"{self.engine.card.name}, and not in the run's files folder. Choose a feature that "
+            "the run lists, or serve the run with that folder."
         )

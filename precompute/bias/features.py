@@ -1,6 +1,6 @@
 """The SAE features that tell parent-answering puzzles from child-answering ones."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -9,12 +9,13 @@ from reasonscope.backend.analysis.likelihood import split_shared
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Span
 from reasonscope.backend.sae.fit import fit_row, misfit
-from reasonscope.backend.sae.sources import obtain
+from reasonscope.backend.sae.sources import find_or_train, on_engine
 from reasonscope.backend.sae.tap import FeatureTap
 from reasonscope.precompute.bias.decoding import differing_features
 from reasonscope.precompute.bias.mechanism import note
 from reasonscope.precompute.bias.prompts import as_choice
 from reasonscope.precompute.bias.selection import Sample
+from reasonscope.precompute.inside.saes import stored
 from reasonscope.precompute.runtime.stage import Output, Worker
 from reasonscope.study.sae import SaeSettings
 
@@ -30,13 +31,14 @@ def compare(inputs: tuple[Sample, int, SaeSettings], worker: Worker) -> Output:
     rows = [replace(row, read=Span(len(instruction) - len(row.prompt))) for row in rows]
     starts = accumulate((len(row.reply) - row.read.start for row in rows), initial=0)
     training = [row for row, start in zip(rows, starts, strict=False) if start < source.tokens]
-    sae = obtain(worker.engine, source, layer, training)
+    found = find_or_train(worker.engine, source, layer, training)
+    sae = on_engine(worker.engine, *found)
     tap = FeatureTap(sae, range(len(rows)), len(rows))
     worker.engine.run(rows, [tap])
 
     totals, places, pieces = tap.totals(), tap.peaks()[1], Pieces(worker.card)
     fit = fit_row("bias", "the puzzles", f"layer {layer}", len(rows), totals.of(*range(len(rows))))
-    about = {"saes": [asdict(sae.info) | {"role": "bias"}], "sae_fit": [fit]}
+    about = {**stored({"bias": found}), "sae_fit": [fit]}
     if notes := misfit(fit, source.min_explained_variance, f"layer {layer} has no features"):
         return {**about, **note(notes[0]["message"])}
     features = differing_features(totals.mean.numpy(), np.array(sample.parent))

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, groupby, zip_longest
 
+import torch
+
 from reasonscope.backend.rows import Span
-from reasonscope.backend.sae import Sae, SaeInfo
+from reasonscope.backend.sae import Sae, SaeInfo, load_sae
 from reasonscope.backend.sae.sources import Found, for_weights, on_engine
 from reasonscope.backend.sae.tap import FeatureTap
 from reasonscope.backend.sae.training import train_saes
 from reasonscope.errors import UserError
-from reasonscope.precompute.runtime.stage import Output, Worker, card_of
+from reasonscope.precompute.runtime.stage import Output, Part, Worker, card_of
 from reasonscope.precompute.sweep.replay import StoredReply, by_item
+from reasonscope.store import Tables
 from reasonscope.study import Study
 from reasonscope.study.sae import SaeSettings
 
@@ -87,6 +90,32 @@ def stored(found: dict[str, Found]) -> Output:
     """The rows of `saes` for each role's SAE, and the weights of those that are not published."""
     files = {info.file: path.read_bytes() for info, path in found.values() if info.file and path}
     return {"saes": [asdict(info) | {"role": role} for role, (info, _) in found.items()], **files}
+
+
+def direction_parts(results: Tables, listed: str) -> list[Part]:
+    """The parts that store the direction of each `sae` and `feature` that a query lists.
+
+    Published SAEs are left out, since a backend can download them.
+    """
+    found = results.rows(
+        f"""SELECT s.* EXCLUDE (role), list(DISTINCT feature ORDER BY feature) AS features
+        FROM saes s JOIN ({listed}) ON sae = name GROUP BY ALL ORDER BY name"""
+    )
+    wanted = [(row.pop("features"), SaeInfo(**row)) for row in found]
+    return [Part(_directions, each, files=each[1].files) for each in wanted if each[1].file]
+
+
+def _directions(inputs: tuple[list[int], SaeInfo], worker: Worker) -> Output:
+    features, info = inputs
+    assert info.file
+    sae = load_sae(info, worker.file(info.file), torch.device("cpu"))
+    rounded = (sae.directions(features) * torch.iinfo(torch.int16).max).round().short().tolist()
+    return {
+        "feature_directions": [
+            {"sae": info.name, "feature": feature, "direction": direction}
+            for feature, direction in zip(features, rounded, strict=True)
+        ]
+    }
 
 
 def load(info: SaeInfo, worker: Worker) -> Sae:

@@ -8,6 +8,7 @@ from reasonscope.precompute.bias.decoding import FEWEST
 from reasonscope.precompute.bias.features import compare
 from reasonscope.precompute.bias.selection import answered, has_mechanism, settings
 from reasonscope.precompute.inside.explanations import explain
+from reasonscope.precompute.inside.saes import direction_parts
 from reasonscope.precompute.runtime.stage import Part, Plan, Stage, card_of, ready
 from reasonscope.precompute.sweep.checks import check_layer
 from reasonscope.precompute.sweep.pairs import steering_layer
@@ -45,6 +46,7 @@ def plan(study: Study, results: Tables) -> Plan:
     used = results.rows("SELECT * EXCLUDE (role) FROM saes WHERE role = 'bias' ORDER BY layer")
     listed = "SELECT feature FROM bias_features WHERE sae = ? ORDER BY 1"
     yield [ready(explain(SaeInfo(**sae), results.column(listed, [sae["name"]]))) for sae in used]
+    yield direction_parts(results, "SELECT sae, feature FROM bias_features")
 
 
 def _wanted(study: Study) -> bool:

@@ -38,6 +38,9 @@ _COMPARED = f"""task = $1 AND {TESTED} AND (arm = '{UNSTEERED}' OR (task, arm, s
 _PLAIN = f"arm = '{UNSTEERED}' AND variant = 'weak' AND sample = 0"
 _UNEXPLAINED = """SELECT task, arm FROM judged_arms ANTI JOIN feature_changes USING (task, arm)
 ANTI JOIN (FROM notes WHERE kind = 'no_features') USING (task, arm) ORDER BY ALL"""
+_LISTED = """SELECT sae, feature FROM feature_shifts UNION SELECT name, feature FROM saes,
+(SELECT feature FROM feature_deltas UNION SELECT feature FROM top_features) WHERE role = 'features'
+"""
 
 
 def plan(study: Study, results: Tables) -> Plan:
@@ -65,6 +68,7 @@ def plan(study: Study, results: Tables) -> Plan:
     if left := [(row["task"], row["arm"]) for row in results.rows(_UNEXPLAINED)]:
         reason = "Its test replies are empty, or it changed no feature's activation in them."
         yield [ready({"notes": no_features(left, reason)})]
+    yield saes.direction_parts(results, _LISTED)
 
 
 def _own(study: Study, results: Tables, sae: SaeInfo, arms: Arms) -> Plan:

@@ -165,6 +165,16 @@ COMMENT ON COLUMN feature_contexts.before IS 'Text before the token.';
 COMMENT ON COLUMN feature_contexts.token IS 'The token.';
 COMMENT ON COLUMN feature_contexts.after IS 'Text after it.';
 
+CREATE TABLE feature_directions (
+    sae VARCHAR NOT NULL,
+    feature INTEGER NOT NULL,
+    direction SMALLINT[] NOT NULL
+);
+COMMENT ON TABLE feature_directions IS 'The decoder rows of the listed features of SAEs that are not published, so that this file alone can steer with them. Added in format 2.';
+COMMENT ON COLUMN feature_directions.sae IS 'Name of the SAE.';
+COMMENT ON COLUMN feature_directions.feature IS 'Index of the feature.';
+COMMENT ON COLUMN feature_directions.direction IS 'Its decoder row, scaled to a length of 32,767 and rounded.';
+
 CREATE TABLE feature_explanations (
     sae VARCHAR NOT NULL,
     feature INTEGER NOT NULL,

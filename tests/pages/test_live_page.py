@@ -25,7 +25,8 @@ from reasonscope.backend.server import replay
 from reasonscope.backend.server.errors import ApiError
 from reasonscope.backend.steering import steering_edits
 from reasonscope.clients.live_client import Backend
-from reasonscope.processes import launch, uploads
+from reasonscope.processes import uploads
+from reasonscope.processes.launch import EXAMPLE
 from reasonscope.vectors import Vector
 from reasonscope.views.live import offers
 from reasonscope.views.live.setup import Named, Setup
@@ -319,8 +320,8 @@ def test_without_its_backend_live_says_why_and_shows_what_was_recorded(
 
 def test_without_a_backend_the_example_opens_on_a_reply_that_steering_put_right(show, monkeypatch):
     monkeypatch.setenv("REASONSCOPE_BACKEND", f"http://127.0.0.1:{browser.free_port()}")
-    [item] = [box.value for box in show("live", [launch.EXAMPLE]).selectbox if box.label == "Item"]
-    with store.Results(launch.EXAMPLE) as run:
+    [item] = [box.value for box in show("live", [EXAMPLE]).selectbox if box.label == "Item"]
+    with store.Results(EXAMPLE) as run:
         scores = run.column(
             """SELECT score FROM generations WHERE task = 'deductive' AND item_id = ?
             AND variant = 'weak' AND sample = 0 AND (arm = 'unsteered' OR (arm, strength) IN (

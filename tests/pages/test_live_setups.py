@@ -204,7 +204,8 @@ def test_a_feature_is_its_decoder_row_from_the_runs_files_or_from_the_backend(ba
     length = 0.5 * client.get("/v1/norms")["norms"][sae["layer"]]
     for run in (results, None):
         added = sources.fetched(feature, Setup(), run, client).at(0.5)[sae["layer"]]
-        assert np.allclose(added, length * row / np.linalg.norm(row), atol=1e-4)
+        # The backend has the row from the results file, which keeps it in 16 bits.
+        assert np.allclose(added, length * row / np.linalg.norm(row), atol=length / 2**15)
         with pytest.raises(UserError, match="features run from 0"):
             sources.fetched(feature.changed(feature=sae["width"]), Setup(), run, client)
 

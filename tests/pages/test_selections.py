@@ -1,8 +1,10 @@
 """What a URL opens, on the bundled example, against counts made from its tables. No browser."""
 
 import re
+import shutil
 from urllib.parse import parse_qsl, urlsplit
 
+import duckdb
 import numpy as np
 import pytest
 from browser import links, plain
@@ -117,11 +119,17 @@ def test_a_categorys_cell_opens_the_replies_that_give_its_change(counted, exampl
         assert (every, (fixed - broken) / every) == (cell["items"], pytest.approx(cell["change"]))
 
 
-def test_refinement_says_where_strengths_are_opposite(example):
-    how = refinement.ablations(example).how
+def test_refinement_says_where_strengths_are_opposite(tmp_path):
+    with duckdb.connect(shutil.copy(EXAMPLE / store.FILE, tmp_path)) as con:
+        con.execute(
+            """UPDATE ablations SET strength = -0.3 WHERE vector LIKE 'deductive/%';
+            UPDATE choices SET strength = -0.3 WHERE arm = 'deductive/complementary';
+            UPDATE effects SET chosen = strength = -0.3 WHERE arm = 'deductive/complementary'"""
+        )
+    with store.Results(tmp_path) as run:
+        how, rows = refinement.ablations(run).how, set(refinement.transfer(run).table["Steering"])
     assert "naive probe on deductive, +0.3 against −0.3, the opposite way" in how
     assert "abductive" not in how  # both of whose vectors are at one strength
-    rows = set(refinement.transfer(example).table["Steering"])
     assert {"deductive at +0.3", "deductive/complementary at −0.3"} <= rows
 
 

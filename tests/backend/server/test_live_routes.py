@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import hub_server
 import numpy as np
@@ -10,16 +11,22 @@ import pytest
 import serving
 import tiny
 import torch
+from safetensors.numpy import load_file
 from served import HELLO, OWN, TONE, WEIGHTS, tone
 from served import endless as endless
 from served import server as server
 
+from reasonscope import store
+from reasonscope.backend.engine import load_engine
+from reasonscope.backend.model import read_card
 from reasonscope.backend.rows import Row, Sampling
 from reasonscope.backend.sae import catalogue
+from reasonscope.backend.server.library import Library
 from reasonscope.backend.server.protocol import MAX_BODY_BYTES
 from reasonscope.clients.live_client import Backend
 from reasonscope.clients.live_conversation import Conversation
 from reasonscope.errors import UserError
+from reasonscope.store.saes import sae_weights
 from reasonscope.vectors import Vector
 from reasonscope.vectors.transport import from_json, steering_entries
 
@@ -139,6 +146,24 @@ def test_bad_requests_are_named(backend, path, body, message):
     prompted = {} if path.startswith("vectors") else {"messages": HELLO}
     with pytest.raises(UserError, match=message):
         backend.post(f"/v1/{path}", prompted | body)
+
+
+def test_a_results_file_alone_steers_with_each_feature_that_it_lists(study_run, talker, tmp_path):
+    copied = Path(shutil.copy(study_run / store.FILE, tmp_path / "copied.duckdb"))
+    with store.Results(study_run) as run:
+        listed = run.rows(
+            """SELECT DISTINCT sae, feature, layer FROM saes JOIN (SELECT sae, feature
+            FROM feature_contexts UNION SELECT sae, feature FROM bias_features) ON sae = name"""
+        )
+        decoders = {row["sae"]: load_file(sae_weights(run, row["sae"]))["W_dec"] for row in listed}
+    library = Library(load_engine(read_card(str(talker)), "cpu"), copied)
+    assert len(decoders) > 1
+    for row in listed:
+        ours = library.feature(row["sae"], row["feature"]).weights[row["layer"]]
+        theirs = decoders[row["sae"]][row["feature"]]
+        assert np.allclose(ours, theirs / np.linalg.norm(theirs), atol=1e-4)
+    with pytest.raises(UserError, match="Choose a feature that the run lists"):
+        library.feature(listed[0]["sae"], 10**6)
 
 
 @pytest.mark.slow

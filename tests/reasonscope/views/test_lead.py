@@ -11,6 +11,7 @@ from paths import FORMAT_1
 from sklearn.metrics import roc_auc_score
 
 from reasonscope.evidence import interest
+from reasonscope.evidence.measures import LITTLE
 from reasonscope.processes.launch import EXAMPLE
 from reasonscope.store import FILE, Results
 from reasonscope.views import findings, glossary, lead, notebook, picture, report
@@ -63,11 +64,22 @@ def test_every_point_is_the_change_in_auc_and_in_an_answers_share(example):
     for point in table.to_dict("records"):
         replies = arms.get_group((point["Vector"], point["Strength"]))
         new, old = (roc_auc_score(replies["gold"], replies[m]) for m in MARGINS)
-        # Half precision leaves ties, and rounding decides a few of them.
+        # Rounding decides a few near ties.
         assert point[GAIN] == pytest.approx(new - old, abs=0.1 / point["Items"] ** 0.5)
         assert point["Items"] == replies["item_id"].nunique()
         assert point[picture.BIAS] in map(pytest.approx, shifts(replies))
-    assert (table["Path"] == picture.RANDOM).sum() == 58 and len(table) == 69
+    assert (table["Path"] == picture.RANDOM).sum() == 57 and len(table) == 68
+
+
+def test_a_direction_whose_replies_choose_nothing_is_not_drawn_as_free_of_bias(example):
+    silent = example.column(
+        """SELECT arm FROM generations JOIN readouts USING (reply_id)
+        WHERE arm LIKE 'logic/random%' GROUP BY arm
+        HAVING count(answer) = 0 AND avg(exp(logprobs[1]) + exp(logprobs[2])) < ?""",
+        [LITTLE],
+    )
+    found = lead.exhibit(example)
+    assert silent and not set(silent) & set(found.table["Vector"]) and "Left out" in found.note
 
 
 def test_a_behaviour_has_its_own_picture_and_no_axis_of_bias(example):
@@ -114,13 +126,13 @@ def test_a_run_of_format_1_draws_the_figures_that_its_verdicts_gave():
         (
             "DELETE FROM verdicts WHERE arm = 'logic'",
             "The vector “tone” steers the model's behaviour on the task “mood”: the behaviour's "
-            "rate rises from 14% to 54%",
+            "rate rises from 13% to 52%",
             True,
         ),
         (
             NO_CLAIM,
             "No vector is shown to work, and “inductive/complementary” only shifts a bias on the "
-            "task “inductive”: the share of answers for “B” rises from 1% to 100%",
+            "task “inductive”: the share of answers for “B” rises from 3% to 100%",
             True,
         ),
         (
@@ -182,7 +194,7 @@ def test_a_rise_in_auc_under_a_bias_is_told_but_is_no_claim(example, tmp_path):
         title = lead.exhibit(run).title
         (found,) = (each for each in findings.verdicts(run) if each.vector == "logic")
     assert title.startswith("No vector is shown to work yet") and "only" not in title
-    assert title.endswith("the AUC rises from 0.50 to 0.83")
+    assert title.endswith("the AUC rises from 0.50 to 0.82")
     assert found.verdict == "shifts a bias" and "may hide a gain" in found.caveats[0]
 
 
@@ -220,8 +232,10 @@ def test_the_page_and_the_reports_lead_with_the_same_finding(show, study_run, re
 def test_the_sketch_puts_a_gain_above_the_line_and_a_bias_along_it(example):
     table, plane = lead.exhibit(example).table, next(iter(picture.planes(example)))
     rows = [row for row in picture.sketch(table, plane).splitlines() if " |" in row]
-    assert rows[0].partition("|")[2].index("A") == round(0.444 * 63)
-    assert next(row for row in rows if row.startswith("  0.00")).endswith("B")
+    [bias] = table.query("Vector == 'logic' and Strength == 1")[picture.BIAS]
+    assert rows[0].partition("|")[2].index("A") == round(bias / table[picture.BIAS].max() * 63)
+    level = next(row for row in rows if row.startswith("  0.00")).partition("|")[2]
+    assert level.rindex("b") > 0.75 * len(level)
 
 
 def test_a_verdicts_evidence_opens_from_the_url_and_tells_all_of_it(show, altered):
