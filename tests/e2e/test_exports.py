@@ -116,13 +116,15 @@ def test_the_lead_fills_the_first_screen_and_legends_are_whole_on_narrow_ones(ch
         expect(settle(page).get_by_text("logic/random-26 at +1").first).to_be_visible()
 
         chips = server.visit("features", page=page).locator("svg.marks").nth(1)
-        chips.get_by_text("1577", exact=True).click()
-        expect(page).to_have_url(re.compile("feature=1577"))
-        expect(page.get_by_role("heading", name="Feature 1577: fires on")).to_be_visible()
+        chip = chips.locator(".role-mark text").filter(has_text=re.compile(r"^\d+$")).nth(1)
+        feature = chip.text_content()
+        chip.click()
+        expect(page).to_have_url(re.compile(f"feature={feature}"))
+        expect(page.get_by_role("heading", name=f"Feature {feature}: fires on")).to_be_visible()
         settle(page).get_by_text("Features that are like").click()
         expect(page).to_have_url(re.compile("open-related=1"))
         page.reload()
-        expect(page.get_by_role("heading", name="1577 shares its tokens")).to_be_visible()
+        expect(page.get_by_role("heading", name=f"{feature} shares its tokens")).to_be_visible()
 
         for name in ("overview?open-compared=1", "refinement", "behaviour", "mechanism"):
             page.set_viewport_size({"width": 1024, "height": 800})

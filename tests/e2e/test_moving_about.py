@@ -198,9 +198,9 @@ def test_overview_keeps_its_evidence_and_tab_until_the_run_changes(visit):
 def test_a_dot_opens_its_own_replies_and_one_step_back_returns(visit):
     page = visit("refinement", run="quick")
     click_mark(page, "circle")
-    # The stored ablation has the naive vector behind by one item in 32.
+    # The stored ablation has the naive vector ahead by four items in 32.
     said = (
-        "deductive at +0.3 scores higher than deductive/complementary at −0.3 on 1 and lower on 2"
+        "deductive at +0.3 scores higher than deductive/complementary at +0.3 on 6 and lower on 2"
     )
     expect(heading(page, f"{said} of 32 test items")).to_be_visible()
     back(page)
