@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -126,6 +127,12 @@ def of_run(results: Results, engine: Engine) -> Sae | None:
     info = sae_for(results, "features")
     found = stored(results, info) if info else None
     return on_engine(engine, *found) if found else None
+
+
+def to_store(found: dict[str, Found]) -> dict[str, Any]:
+    """The rows of `saes` for each role's SAE, and the weights of those that are not published."""
+    files = {info.file: path.read_bytes() for info, path in found.values() if info.file and path}
+    return {"saes": [asdict(info) | {"role": role} for role, (info, _) in found.items()], **files}
 
 
 def stored(results: Results, info: SaeInfo) -> Found | None:

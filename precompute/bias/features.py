@@ -9,13 +9,12 @@ from reasonscope.backend.analysis.likelihood import split_shared
 from reasonscope.backend.model.pieces import Pieces
 from reasonscope.backend.rows import Span
 from reasonscope.backend.sae.fit import fit_row, misfit
-from reasonscope.backend.sae.sources import find_or_train, on_engine
+from reasonscope.backend.sae.sources import find_or_train, on_engine, to_store
 from reasonscope.backend.sae.tap import FeatureTap
 from reasonscope.precompute.bias.decoding import differing_features
 from reasonscope.precompute.bias.mechanism import note
 from reasonscope.precompute.bias.prompts import as_choice
 from reasonscope.precompute.bias.selection import Sample
-from reasonscope.precompute.inside.saes import stored
 from reasonscope.precompute.runtime.stage import Output, Worker
 from reasonscope.study.sae import SaeSettings
 
@@ -38,7 +37,7 @@ def compare(inputs: tuple[Sample, int, SaeSettings], worker: Worker) -> Output:
 
     totals, places, pieces = tap.totals(), tap.peaks()[1], Pieces(worker.card)
     fit = fit_row("bias", "the puzzles", f"layer {layer}", len(rows), totals.of(*range(len(rows))))
-    about = {**stored({"bias": found}), "sae_fit": [fit]}
+    about = {**to_store({"bias": found}), "sae_fit": [fit]}
     if notes := misfit(fit, source.min_explained_variance, f"layer {layer} has no features"):
         return {**about, **note(notes[0]["message"])}
     features = differing_features(totals.mean.numpy(), np.array(sample.parent))

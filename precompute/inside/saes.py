@@ -1,14 +1,14 @@
 """A run's SAEs: training one, storing it in the run, and reading replies through it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, zip_longest
 
 import torch
 
 from reasonscope.backend.rows import Span
 from reasonscope.backend.sae import Sae, SaeInfo, load_sae
-from reasonscope.backend.sae.sources import Found, for_weights, on_engine
+from reasonscope.backend.sae.sources import for_weights, on_engine, to_store
 from reasonscope.backend.sae.tap import FeatureTap
 from reasonscope.backend.sae.training import train_saes
 from reasonscope.errors import UserError
@@ -83,13 +83,7 @@ def train(inputs: Training, worker: Worker) -> Output:
         # A prompt's first token is left out, as its norm dwarfs all others.
         rows = [replace(row, read=Span(-min(most, len(row.prompt) - 1))) for row in rows]
     found = train_saes(worker.engine, inputs.sizes, sorted(set(inputs.layers.values())), rows)
-    return stored({role: found[layer] for role, layer in inputs.layers.items()})
-
-
-def stored(found: dict[str, Found]) -> Output:
-    """The rows of `saes` for each role's SAE, and the weights of those that are not published."""
-    files = {info.file: path.read_bytes() for info, path in found.values() if info.file and path}
-    return {"saes": [asdict(info) | {"role": role} for role, (info, _) in found.items()], **files}
+    return to_store({role: found[layer] for role, layer in inputs.layers.items()})
 
 
 def direction_parts(results: Tables, listed: str) -> list[Part]:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from reasonscope.backend.sae import SaeInfo
-from reasonscope.backend.sae.sources import find, published, sae_for
+from reasonscope.backend.sae.sources import find, published, sae_for, to_store
 from reasonscope.errors import UserError
 from reasonscope.precompute.inside import explanations, features, saes
 from reasonscope.precompute.inside.features import no_features
@@ -128,7 +128,7 @@ def _sae_part(study: Study, results: Tables, role: str, arms: Arms) -> Part:
     try:
         # This is done on the driver, since a worker may not see the SAE's folder.
         if found := find(saes.settings_of(study), card_of(study), layer):
-            return ready(saes.stored({role: found}))
+            return ready(to_store({role: found}))
     except UserError as error:
         return ready({"notes": no_features(arms, str(error))})
     inputs = saes.training(

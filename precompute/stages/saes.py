@@ -1,12 +1,11 @@
 """The SAEs of the tasks' own vectors: found or trained once, for all the parts that need them."""
 
-from reasonscope.backend.sae.sources import find, try_loading
+from reasonscope.backend.sae.sources import find, to_store, try_loading
 from reasonscope.precompute.inside.saes import (
     analyses,
     features_layer,
     refines,
     settings_of,
-    stored,
     train,
     training,
 )
@@ -46,7 +45,7 @@ def plan(study: Study, results: Tables) -> Plan:
     for role, layer in layers.items():
         # This is done on the driver, since a worker may not see the SAE's folder.
         if found := find(settings_of(study), card_of(study), layer):
-            parts.append(ready(stored({role: found})))
+            parts.append(ready(to_store({role: found})))
         else:
             lacking[role] = layer
     if lacking:
