@@ -95,5 +95,7 @@ def run_study(
     """
     if loaded and options.get("ray"):
         raise UserError("Ray's workers load their own model. Leave out `model` or `ray`.")
-    with lending(loaded) if loaded else nullcontext(), items.reading_once(study := resolve(study)):
-        run_stages(study, out, stages, only, **options)
+    with lending(loaded) if loaded else nullcontext():
+        study = resolve(study)
+        with items.reading_once(study):
+            run_stages(study, out, stages, only, **options)

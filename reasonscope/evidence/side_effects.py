@@ -57,6 +57,7 @@ class SideEffects:
         max_kl: float,
     ) -> None:
         self._baseline, self._chosen = baseline, chosen
+        self._has_options = bool(baseline.readout.shape[1])
         self.at = {strength: Measures(baseline, curve[strength]) for strength in sorted(curve)}
         breakdowns = {strength: self._breakdown(strength, kl, max_kl) for strength in self.at}
         self.fluent = [strength for strength, each in breakdowns.items() if not each.found]
@@ -83,8 +84,7 @@ class SideEffects:
 
         It is None if the text is not fluent there, or if neither replies nor readout make a choice.
         """
-        has_options = self._baseline.readout.shape[1]
-        if strength not in self.fluent or (has_options and strength not in self._measured):
+        if strength not in self.fluent or (self._has_options and strength not in self._measured):
             return None
         ends = (each for each in self._shifts if (each.start, each.strength) == (0, strength))
         return clearest.size if (clearest := self._clearest(ends)) else 0.0
@@ -164,11 +164,12 @@ class SideEffects:
     def _preferences(self, curve: dict[float, Answers]) -> Iterator[SideEffect]:
         """For each two strengths, the trait whose share of the answers differs most clearly."""
         arms = {0.0: self._baseline} | curve
-        has_options = bool(self._baseline.readout.shape[1])
-        if not has_options and not self._baseline.asked.behaviour:
+        if not self._has_options and not self._baseline.asked.behaviour:
             arms = as_choices(arms)
         traits = arms[0.0].asked.traits
-        readable = {strength for strength, arm in arms.items() if has_options and trusted(arm)}
+        readable = {
+            strength for strength, arm in arms.items() if self._has_options and trusted(arm)
+        }
         ends = list(combinations(arms, 2)) if traits else []
         for start, end in ends:
             # A shift is told from unsteered, or else towards the sign that dev chose.

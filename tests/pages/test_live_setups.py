@@ -202,10 +202,10 @@ def test_a_feature_is_its_decoder_row_from_the_runs_files_or_from_the_backend(ba
     row = load_file(results.path.parent / store.FILES / f"{sae['name']}.safetensors")["W_dec"][5]
     client, feature = Backend(backend.url), Feature(sae=sae["name"], feature=5)
     length = 0.5 * client.get("/v1/norms")["norms"][sae["layer"]]
-    for run in (results, None):
+    # The backend has the row from the results file, which keeps it in 16 bits.
+    for run, atol in ((results, 1e-4), (None, length / 2**15)):
         added = sources.fetched(feature, Setup(), run, client).at(0.5)[sae["layer"]]
-        # The backend has the row from the results file, which keeps it in 16 bits.
-        assert np.allclose(added, length * row / np.linalg.norm(row), atol=length / 2**15)
+        assert np.allclose(added, length * row / np.linalg.norm(row), atol=atol)
         with pytest.raises(UserError, match="features run from 0"):
             sources.fetched(feature.changed(feature=sae["width"]), Setup(), run, client)
 

@@ -235,7 +235,8 @@ def test_the_sketch_puts_a_gain_above_the_line_and_a_bias_along_it(example):
     [bias] = table.query("Vector == 'logic' and Strength == 1")[picture.BIAS]
     assert rows[0].partition("|")[2].index("A") == round(bias / table[picture.BIAS].max() * 63)
     level = next(row for row in rows if row.startswith("  0.00")).partition("|")[2]
-    assert level.rindex("b") > 0.75 * len(level)
+    [bias] = table.query("Vector == 'inductive/complementary' and Strength == 0.15")[picture.BIAS]
+    assert level.rindex("b") == round(bias / table[picture.BIAS].max() * 63)
 
 
 def test_a_verdicts_evidence_opens_from_the_url_and_tells_all_of_it(show, altered):
